@@ -1,0 +1,1 @@
+"""What the numbers mean: statistics, score tables, numerics and reports."""

@@ -1,0 +1,16 @@
+"""Bad input, which reaches a user as one message and no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """Something that the user must change. The message names it, and what would work."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or else lists them."""
+    choices = sorted(known)
+    if nearest := difflib.get_close_matches(name, choices, n=1):
+        return f"Did you mean {nearest[0]}?"
+    return f"Choose from: {', '.join(choices[:30])}."

@@ -1,0 +1,1 @@
+"""From scores to a verdict. Needs numpy and scipy, and no torch."""

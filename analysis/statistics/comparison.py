@@ -1,0 +1,111 @@
+"""The result of comparing a variant with a baseline."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, Literal
+
+from . import wording
+
+Requirement = Literal["equivalent", "not_worse"]
+
+
+class Verdict(str, Enum):
+    WORSE = "worse"
+    BETTER = "better"
+    EQUIVALENT = "equivalent"
+    INCONCLUSIVE = "inconclusive"
+
+    def __str__(self) -> str:
+        return self.value
+
+
+@dataclass(frozen=True)
+class Labels:
+    """What a comparison is about."""
+
+    baseline: str = "baseline"
+    variant: str = "variant"
+    metric: str = "score"
+    task: str | None = None
+    subject: str | None = None
+    """Completes "On ...": for example "the small UNet and synthetic data"."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    unit: str = "seed"
+    """What each pair of scores belongs to."""
+
+
+@dataclass(frozen=True)
+class ArmSummary:
+    runs: int
+    mean: float | None
+    sd: float | None
+    diverged: int
+    collapsed: int
+
+
+@dataclass(frozen=True)
+class Support:
+    """Figures that are shown beside the verdict and decide nothing."""
+
+    wilcoxon_pvalue: float | None = None
+    """The signed-rank test when paired, else the rank-sum test."""
+    permutation_pvalue: float | None = None
+    probability_higher: float | None = None
+    """P(variant > baseline), with ties counted half."""
+    correlation: float | None = None
+    skew: float | None = None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A verdict with its evidence. Prints as a sentence.
+
+    `gap` and every interval are variant minus baseline in the metric's own units, whichever
+    direction is better. A figure that the scores cannot give is None.
+    """
+
+    labels: Labels
+    verdict: Verdict
+    beyond_noise: bool
+    not_worse: bool
+    """A loss as large as the margin is ruled out, and no guard objects."""
+    gap: float | None
+    interval: tuple[float, float] | None
+    confidence_level: float
+    margin: float | None
+    margin_is_default: bool
+    pvalue: float | None
+    seeds: int
+    paired: bool
+    lower_is_better: bool
+    method: str
+    guards: tuple[str, ...]
+    baseline_scores: ArmSummary
+    variant_scores: ArmSummary
+    support: Support
+    step: float | None = None
+    test_items: int | None = None
+    seeds_needed: int | None = None
+    interval_without_collapses: tuple[float, float] | None = None
+    anytime_interval: tuple[float, float] | None = None
+    stopped_early: bool = False
+    missing_runs: int = 0
+    warnings: tuple[str, ...] = ()
+
+    def meets(self, requirement: Requirement) -> bool:
+        return self.not_worse if requirement == "not_worse" else self.verdict is Verdict.EQUIVALENT
+
+    def to_dict(self) -> dict[str, Any]:
+        """The entry that `verdict.json` holds."""
+        fields = dataclasses.asdict(self)
+        return {**fields.pop("labels"), **fields, "sentence": str(self), "notes": self.notes}
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """How far the verdict reaches, and what to do next."""
+        return tuple(wording.notes(self))
+
+    def __str__(self) -> str:
+        return wording.sentence(self)

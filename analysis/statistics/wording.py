@@ -1,0 +1,115 @@
+"""A comparison in plain words."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .comparison import Comparison
+
+_METRICS = {"miou": "mIoU"}
+
+
+def metric_name(metric: str) -> str:
+    return _METRICS.get(metric, metric)
+
+
+def number(value: float, *, signed: bool = False, beside: float | None = None) -> str:
+    """Two significant digits, or as many as tell it from a value `beside` away."""
+    sign = "+" if signed and value else ""
+    if value == 0:
+        return "0"
+    scale = min(abs(value), 10 * beside) if beside else abs(value)
+    decimals = 1 - math.floor(math.log10(scale))
+    if abs(value) < 1e-6 or abs(value) >= 1e9:
+        return f"{value:{sign}.1e}"
+    return f"{value:{sign}.{min(max(decimals, 0), 8)}f}"
+
+
+def span(interval: tuple[float, float]) -> str:
+    width = interval[1] - interval[0]
+    return " to ".join(number(end, signed=True, beside=width) for end in interval)
+
+
+def title(comparison: Comparison) -> str:
+    labels = comparison.labels
+    task = f" on {labels.task}" if labels.task else ""
+    return f"{labels.variant} against {labels.baseline}{task}"
+
+
+def sentence(c: Comparison) -> str:
+    """Answers the noise question first, then whether the gap matters."""
+    text = _finding(c)
+    return f"On {c.labels.subject}, {text}." if c.labels.subject else f"{text[0].upper()}{text[1:]}."
+
+
+def _finding(c: Comparison) -> str:
+    unit = c.labels.unit
+    if "fails_beyond_noise" in c.guards:
+        failed = [arm.diverged + arm.collapsed for arm in (c.variant_scores, c.baseline_scores)]
+        return (
+            f"the variant is worse: it diverged or collapsed in {failed[0]} of "
+            f"{c.variant_scores.runs} runs and the baseline in {failed[1]} of "
+            f"{c.baseline_scores.runs}, which is beyond {unit} noise"
+        )
+    if c.gap is None:
+        return "there are no finite scores to compare"
+    if c.paired and c.gap == 0 and (c.interval == (0, 0) or c.seeds == 1):
+        return f"the scores were identical on all {c.seeds} {unit}s"
+    if c.interval is None or "few_seeds" in c.guards:
+        return (
+            f"there are too few {unit}s ({c.seeds}) to tell the gap "
+            f"({number(c.gap, signed=True)} {metric_name(c.labels.metric)}) from noise"
+        )
+    low, high = c.interval
+    count = f"{c.seeds} paired {unit}s"
+    if not c.paired:
+        count = f"{c.baseline_scores.runs} and {c.variant_scores.runs} unpaired runs"
+    figures = (
+        f"{number(c.gap, signed=True, beside=high - low)} {metric_name(c.labels.metric)}, "
+        f"{100 * c.confidence_level:.4g}% interval {span(c.interval)}, {count}"
+    )
+    noise = "real" if c.beyond_noise else f"within {unit} noise"
+    opening = f"the gap is {noise} ({figures})"
+    side = "worse" if (c.gap < 0) != c.lower_is_better else "better"
+    if c.margin is None:
+        return f"{opening}: the variant scores {side}" if c.beyond_noise else opening
+    margin = f"the margin ({c.margin:g})"
+    if c.margin_is_default:
+        margin = f"the seed-to-seed spread ({number(c.margin)})"
+    if c.verdict == "equivalent":
+        return f"{opening} {'but' if c.beyond_noise else 'and'} smaller than {margin}"
+    if -c.margin < low and high < c.margin:
+        return f"{opening}; it looks smaller than {margin}, but a warning keeps that open"
+    if not c.beyond_noise:
+        return f"{opening}, but a gap as large as {margin} is not ruled out"
+    if c.verdict == "inconclusive":
+        return f"{opening} among the runs that ended well, but a warning keeps the verdict open"
+    if low > c.margin or high < -c.margin:
+        return f"{opening}: the variant is {side} by more than {margin}"
+    return f"{opening}: the variant is {side}, by an amount that may or may not exceed {margin}"
+
+
+def notes(c: Comparison) -> Iterator[str]:
+    unit = c.labels.unit
+    if "few_seeds" in c.guards and c.gap is not None:
+        means = c.baseline_scores.mean, c.variant_scores.mean
+        yield f"Mean scores: baseline {means[0]:.6g}, variant {means[1]:.6g}."
+    if c.verdict == "equivalent":
+        yield (
+            f"{c.seeds} {unit}s cannot rule out rare failures, in up to "
+            f"{100 * (1 - 0.05 ** (1 / c.seeds)):.2g}% of {unit}s."
+        )
+    if c.seeds_needed:
+        yield f"About {c.seeds_needed} {unit}s in all should decide it, if the gap stays as it is."
+    if c.stopped_early:
+        yield "It stopped early, once decided. A gap measured at such a stop runs a little large."
+    if c.step:
+        items = f", on {c.test_items} test items" if c.test_items else ""
+        yield f"The score moves in steps of {number(c.step)}{items}."
+    elif c.test_items:
+        yield f"Each score comes from {c.test_items} test items."
+    if c.margin_is_default and c.margin is not None:
+        yield "The spread says nothing of what matters to you: set margin to the gap that does."

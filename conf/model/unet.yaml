@@ -1,0 +1,3 @@
+_target_: runner.models.unet.UNet
+width: ${size.unet.width}
+norm: batch  # or group

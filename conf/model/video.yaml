@@ -1,0 +1,3 @@
+_target_: runner.models.video.VideoClassifier
+width: ${size.video.width}
+norm: batch  # or group

@@ -1,0 +1,15 @@
+# @package _global_
+task:
+  name: unet
+train:
+  steps: ${size.unet.steps}
+  batch_size: ${size.unet.batch_size}
+  lr: ${size.unet.lr}  # the peak: it rises over a tenth of the steps, then falls to zero
+  weight_decay: 0.01
+  crop: ${size.unet.crop}
+  flip: true
+  channels_last: true
+  tf32: false
+  deterministic: false
+  stream: 0
+  ulp_noise: false

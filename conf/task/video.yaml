@@ -1,0 +1,15 @@
+# @package _global_
+task:
+  name: video
+train:
+  steps: ${size.video.steps}
+  batch_size: ${size.video.batch_size}
+  lr: ${size.video.lr}  # the peak: it rises over a tenth of the steps, then falls to zero
+  weight_decay: 0.01
+  crop: ${size.video.crop}
+  flip: false  # a mirrored motion may be another class
+  channels_last: true
+  tf32: false
+  deterministic: false
+  stream: 0
+  ulp_noise: false

@@ -1,0 +1,1 @@
+description: The model as it is written.

@@ -1,0 +1,3 @@
+description: A control, with the baseline on other random streams.
+train:
+  stream: 1

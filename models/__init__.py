@@ -1,0 +1,1 @@
+"""The built-in networks and op rewrites: ordinary PyTorch that knows nothing about trials."""

@@ -1,0 +1,21 @@
+"""The Euclidean norm without a norm op."""
+
+from collections.abc import Sequence
+from types import NotImplementedType
+
+import torch
+from torch import Tensor
+
+
+def explicit(
+    input: Tensor,
+    p: float | str | None = "fro",
+    dim: int | Sequence[int] | None = None,
+    keepdim: bool = False,
+    dtype: torch.dtype | None = None,
+) -> Tensor | NotImplementedType:
+    """`torch.norm` as the square root of the sum of squares."""
+    if p not in ("fro", 2, None) or input.is_complex():
+        return NotImplemented
+    x = input if dtype is None else input.to(dtype)
+    return (x * x).sum(dim, keepdim=keepdim).sqrt()

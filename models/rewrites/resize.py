@@ -1,0 +1,75 @@
+"""Two ways to avoid one large bilinear resize."""
+
+from collections.abc import Sequence
+from types import NotImplementedType
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Size = int | Sequence[int] | None
+Scale = float | Sequence[float] | None
+
+
+def chained(
+    input: Tensor,
+    size: Size = None,
+    scale_factor: Scale = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Tensor | NotImplementedType:
+    """A bilinear resize by 4, 8, 16 and so on, as repeated doublings."""
+    if mode != "bilinear" or antialias:
+        return NotImplemented
+    rows, columns = _factors(input, size, scale_factor)
+    if rows != columns or rows < 4 or rows % 1 or int(rows).bit_count() != 1:
+        return NotImplemented
+    for _ in range(int(rows).bit_length() - 1):
+        input = F.interpolate(input, scale_factor=2, mode=mode, align_corners=align_corners)
+    return input
+
+
+def by_matmul(
+    input: Tensor,
+    size: Size = None,
+    scale_factor: Scale = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Tensor | NotImplementedType:
+    """A bilinear resize as one constant matrix product along each axis."""
+    if mode != "bilinear" or antialias:
+        return NotImplemented
+    matrices = []
+    for axis, factor in enumerate(_factors(input, size, scale_factor)):
+        old = input.shape[2 + axis]
+        new = round(old * factor) if scale_factor is None else int(old * factor)
+        step = old / new if recompute_scale_factor else 1 / factor
+        matrices.append(_weights(old, new, step, bool(align_corners), input))
+    return matrices[0] @ input @ matrices[1].T
+
+
+def _factors(input: Tensor, size: Size, scale_factor: Scale) -> tuple[float, float]:
+    wanted = size if scale_factor is None else scale_factor
+    if wanted is None:
+        raise ValueError("either size or scale_factor should be defined")
+    rows, columns = wanted if isinstance(wanted, Sequence) else (wanted, wanted)
+    if scale_factor is None:
+        return rows / input.shape[2], columns / input.shape[3]
+    return rows, columns
+
+
+def _weights(old: int, new: int, step: float, align_corners: bool, like: Tensor) -> Tensor:
+    """The (new, old) matrix whose rows hold each output pixel's two interpolation weights."""
+    # Pixel positions need more digits than a half-precision type has.
+    dtype = torch.promote_types(like.dtype, torch.float32)
+    index = torch.arange(new, dtype=dtype, device=like.device)
+    if align_corners:
+        source = index * ((old - 1) / max(new - 1, 1))
+    else:
+        source = ((index + 0.5) * step - 0.5).clamp(0, old - 1)
+    distance = source[:, None] - torch.arange(old, dtype=dtype, device=like.device)
+    return (1 - distance.abs()).clamp(min=0).to(like.dtype)

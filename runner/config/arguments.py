@@ -1,0 +1,58 @@
+"""Making a command line, as people type it, fit Hydra's grammar."""
+
+import re
+from collections.abc import Sequence
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+
+from runner.analysis.errors import InputError, suggest
+
+_FLAGS_WITH_VALUE = (
+    "--config-dir", "-cd", "--config-name", "-cn", "--cfg", "-c", "--package", "-p",
+)  # fmt: skip
+_FLAGS = ("--multirun", "-m", "--resolve", "--hydra-help", "--info")
+_NAMES = ("out", "results", "experiment", "data.root", "data.images", "data.masks")
+
+
+def for_hydra(arguments: Sequence[str]) -> list[str]:
+    """Put the flags last, since Hydra refuses one between two overrides, and quote plain text."""
+    flags, overrides = [], []
+    remaining = iter(arguments)
+    for argument in remaining:
+        if argument in _FLAGS_WITH_VALUE:
+            flags += [argument, next(remaining, "")]
+        elif argument.split("=")[0] in _FLAGS + _FLAGS_WITH_VALUE:
+            flags.append(argument)
+        elif argument.startswith("-"):
+            raise InputError(
+                f"There is no flag {argument}. Settings are written key=value. "
+                + suggest(argument, [f for f in _FLAGS + _FLAGS_WITH_VALUE if f[1] == "-"])
+            )
+        else:
+            overrides.append(_override(argument))
+    return overrides + flags
+
+
+def literal(text: str) -> str:
+    """`text` as an override's value, safe from Hydra's grammar and from interpolation."""
+    escaped = re.sub(r"(\\*)\$\{", lambda match: 2 * match[1] + r"\${", text)
+    return QuotedString(escaped, Quote.single).with_quotes()
+
+
+def _override(argument: str) -> str:
+    key, equals, value = argument.partition("=")
+    try:
+        parsed = OverridesParser.create().parse_override(argument)
+    except HydraException as error:
+        if equals and (key in _NAMES or re.fullmatch(r"[\w .'-]+", value)):
+            return f"{key}={literal(value)}"
+        raise InputError(
+            f"Cannot read {argument!r}: {str(error).splitlines()[0]}. Settings are written "
+            "key=value; text with special characters needs inner quotes, as in key='\"a=b\"'."
+        ) from None
+    if key in _NAMES and not parsed.is_sweep_override():
+        if not isinstance(parsed.value(), str | None):  # a folder named 007, or [old]
+            return f"{key}={literal(value)}"
+    return argument

@@ -1,0 +1,93 @@
+"""Composing one arm from Hydra's config."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from runner.analysis.errors import InputError, suggest
+from runner.config.arguments import literal
+from runner.config.schema import Arm, Settings, flatten, parse
+
+from hydra_plugins.seedtrial_sweeper import Sweep
+
+_SECTIONS = ("task", "size", "data", "model", "train")
+_TOP_LEVEL = ("device", "threads", "timeout")
+_SET_BY_VARIANTS = ("task", "data", "model", "train")
+_IN_A_VARIANT = ("description", "rewrites")
+_FROM_ENVIRONMENT = re.compile(r"(?<!\\)\$\{oc\.env:\s*(\w+)(?:[^{}]|\{[^{}]*\})*\}")
+
+
+def compose(sweep: Sweep, overrides: Sequence[str], variant: str) -> DictConfig:
+    return sweep.context.config_loader.load_configuration(
+        sweep.config.hydra.job.config_name,
+        [*overrides, f"variant={literal(variant)}"],
+        RunMode.RUN,
+        from_shell=False,
+    )
+
+
+def own_task(config: DictConfig) -> str | None:
+    """The task that the composed variant names as its own."""
+    task = (config.get("variant") or {}).get("task")
+    return task if isinstance(task, str) else None
+
+
+def build_arm(config: DictConfig, name: str) -> Arm:
+    """The arm for a composed config, with the keys that its variant sets applied."""
+    tree = cast(dict[str, Any], OmegaConf.to_container(config))
+    del tree["hydra"]
+    variant = tree.pop("variant", None) or {}
+    if not isinstance(variant, dict):
+        raise InputError(f"variant={name}: its file must hold keys such as rewrites, not a list.")
+    # A variant file under "# @package _global_" leaves its keys at the top level.
+    variant |= {key: tree.pop(key) for key in _IN_A_VARIANT if key in tree}
+    for key in tree.keys() - {*_SECTIONS, *_TOP_LEVEL, *Settings.model_fields, "seed"}:
+        raise InputError(f"There is no setting {key}. {suggest(key, tree.keys() - {key})}")
+    for key in variant.keys() - {*_IN_A_VARIANT, *_SET_BY_VARIANTS}:
+        known = _IN_A_VARIANT + _SET_BY_VARIANTS
+        raise InputError(f"variant={name} has an unknown key, {key}. {suggest(str(key), known)}")
+    if own_task(config):
+        del variant["task"]
+    for key in _SET_BY_VARIANTS:
+        changes = variant.pop(key, {})
+        if not isinstance(changes, dict):
+            raise InputError(f"variant={name}: {key} must hold keys and values, not {changes!r}.")
+        if changes:
+            tree[key] = OmegaConf.to_container(OmegaConf.merge(tree.get(key, {}), changes))
+    tree["variant"] = {**variant, "name": name}
+
+    values = _resolve(tree)
+    shown = dict(flatten(_resolve(_mask(tree))))
+    masked = {key: shown.get(key, "<env>") for key, text in flatten(values) if shown.get(key) != text}
+    try:
+        return parse(Arm, {**values, "masked": masked}, masked)
+    except InputError as error:
+        if str(error).startswith(("variant.", "There is no setting variant.")):
+            raise InputError(f"variant={name}: {error}") from None
+        raise
+
+
+def _resolve(tree: Mapping[str, Any]) -> dict[str, Any]:
+    config = OmegaConf.create(dict(tree))
+    values = {}
+    for key in (*_SECTIONS, *_TOP_LEVEL, "variant"):
+        if key in config:
+            node = config[key]
+            is_section = OmegaConf.is_config(node)
+            values[key] = OmegaConf.to_container(node, resolve=True) if is_section else node
+    return {**values, "size": config.size.name}
+
+
+def _mask(node: Any) -> Any:
+    """The same tree with each use of an environment variable replaced by its name."""
+    if isinstance(node, dict):
+        return {key: _mask(value) for key, value in node.items()}
+    if isinstance(node, list):
+        return [_mask(value) for value in node]
+    if not isinstance(node, str):
+        return node
+    masked = _FROM_ENVIRONMENT.sub(r"<env \1>", node)
+    return "<env>" if masked != node and "${oc.decode" in node else masked

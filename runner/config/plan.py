@@ -1,0 +1,138 @@
+"""The plan of a trial: which arms are compared, on which seeds."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from omegaconf import ListConfig
+
+from runner.analysis.errors import InputError
+from runner.config.arguments import literal
+from runner.config.arms import build_arm, compose, own_task
+from runner.config.schema import Arm, Settings, parse
+from runner.config.seeds import read_seeds, sweep_values
+from runner.config.sweep import BUILT_IN, config_errors
+
+from hydra_plugins.seedtrial_sweeper import Sweep
+
+MAX_PAIRS = 500
+MAX_RUNS = 200_000
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Two arms to compare."""
+
+    baseline: Arm
+    variant: Arm
+    swept: dict[str, Any]
+    """This pair's value of each swept key other than task, variant and seed."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    pairs: tuple[Pair, ...]
+    seeds: tuple[int, ...]
+    settings: Settings
+
+
+def make_plan(sweep: Sweep) -> Plan:
+    with config_errors():
+        return _make_plan(sweep)
+
+
+def _make_plan(sweep: Sweep) -> Plan:
+    refuse_name_clashes(sweep)
+    config = sweep.config
+    parser = OverridesParser.create(sweep.context.config_loader)
+    given = {override.key_or_group: override for override in parser.parse_overrides(sweep.overrides)}
+    for key in given.keys() & Settings.model_fields.keys():
+        if given[key].is_sweep_override():
+            raise InputError(f"{given[key].input_line} cannot be swept: a trial has one {key}.")
+    settings = parse(Settings, {key: config[key] for key in Settings.model_fields})
+    seed = given.pop("seed", config.seed)
+    seeds = read_seeds(list(seed) if isinstance(seed, ListConfig) else seed)
+    variants = _variants(given.pop("variant", None), config.hydra.runtime.choices.variant, settings)
+
+    axes = {key: _choices(override) for key, override in given.items()}
+    count = len(variants) * math.prod(map(len, axes.values()))
+    if count > MAX_PAIRS or count * len(seeds) > MAX_RUNS:
+        raise InputError(
+            f"The sweep has {count:,} comparisons of {len(seeds):,} seeds. The limits are "
+            f"{MAX_PAIRS} comparisons and {MAX_RUNS:,} variant runs."
+        )
+    pairs = []
+    for choice in itertools.product(*axes.values()):
+        overrides = [text for text, _ in choice]
+        swept = {
+            key: value
+            for key, (_, value) in zip(axes, choice, strict=True)
+            if given[key].is_sweep_override() and key != "task"
+        }
+        baselines: dict[str, Arm] = {}
+        for name in variants:
+            composed, task = compose(sweep, overrides, name), []
+            if "task" not in given and (own := own_task(composed)):
+                task = [f"task={literal(own)}"]
+                if own != composed.hydra.runtime.choices.task:
+                    composed = compose(sweep, overrides + task, name)
+            variant = build_arm(composed, name)
+            if variant.task.name not in baselines:
+                composed = compose(sweep, overrides + task, settings.baseline)
+                baselines[variant.task.name] = build_arm(composed, settings.baseline)
+            pairs.append(Pair(baselines[variant.task.name], variant, swept))
+            _refuse_no_change(pairs[-1])
+    return Plan(tuple(pairs), seeds, settings)
+
+
+def refuse_name_clashes(sweep: Sweep) -> None:
+    """Hydra would silently take the built-in file and ignore the user's."""
+    for source in sweep.config.hydra.runtime.config_sources:
+        folder = Path(source.path)
+        if source.schema == "file" and folder.resolve() != BUILT_IN.resolve():
+            for path in folder.glob("*/*.yaml"):
+                if (BUILT_IN / path.relative_to(folder)).exists():
+                    raise InputError(
+                        f"{path} has the name of the built-in {path.parent.name} {path.stem}, "
+                        "which would be used in its place. Rename the file."
+                    )
+
+
+def _choices(override: Override) -> list[tuple[str, Any]]:
+    """Each single override that this one stands for, with its value."""
+    if not override.is_sweep_override():
+        return [(str(override.input_line), override.value())]
+    values = [getattr(value, "text", value) for value in sweep_values(override, MAX_PAIRS)]
+    if not values:
+        raise InputError(f"{override.input_line} matches nothing. See: seedtrial list")
+    key = override.get_key_element()
+    texts = [f"{key}={text}" for text in override.sweep_string_iterator()]
+    if len(set(texts)) < len(texts):
+        raise InputError(f"{override.input_line} names a value twice; give each once.")
+    return list(zip(texts, values, strict=True))
+
+
+def _variants(override: Override | None, default: str, settings: Settings) -> list[str]:
+    chosen = [value for _, value in _choices(override)] if override else [default]
+    names = [str(name) for value in chosen for name in (value if isinstance(value, list) else [value])]
+    names = [name for name in dict.fromkeys(names) if name != settings.baseline]
+    if not names or chosen == [None]:
+        raise InputError(
+            f"Name a variant to compare with {settings.baseline}, such as variant=chained_interp. "
+            "See: seedtrial list"
+        )
+    return names
+
+
+def _refuse_no_change(pair: Pair) -> None:
+    old, new = pair.baseline.flat(), pair.variant.flat()
+    changed = {key for key in old | new if old.get(key) != new.get(key)}
+    if changed <= {"variant.name", "variant.description"}:
+        raise InputError(
+            f"variant={pair.variant.variant.name} changes nothing: it has the same rewrites and "
+            f"settings as {pair.baseline.variant.name}, so it would be reported as harmless."
+        )

@@ -1,0 +1,93 @@
+"""Starting Hydra, and turning its errors into ours."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import hydra
+import yaml
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf.errors import OmegaConfBaseException
+
+import runner.conf
+from runner.analysis.errors import InputError, suggest
+from runner.config.arguments import for_hydra
+from runner.config.schema import flatten
+
+from hydra_plugins.seedtrial_sweeper import Sweep
+
+T = TypeVar("T")
+BUILT_IN = Path(runner.conf.__file__).parent
+
+
+def with_sweep(arguments: Sequence[str], command: Callable[[Sweep], T]) -> T:
+    """Let Hydra read `arguments`, and call `command` from its sweeper."""
+    answers: list[T] = []
+    argv, full_error = sys.argv, os.environ.get("HYDRA_FULL_ERROR")
+
+    def receive(sweep: Any) -> None:
+        if full_error is None:
+            del os.environ["HYDRA_FULL_ERROR"]  # the user's own Hydra scripts would inherit it
+        if type(sweep).__name__ != Sweep.__name__:  # Hydra's plugin scan reloads the class
+            raise InputError("A trial needs its own sweeper: leave hydra.mode and hydra/sweeper.")
+        try:
+            answers.append(command(sweep))
+        except Exception as error:
+            raise _Escape(error) from None
+
+    sys.argv = ["seedtrial", *for_hydra(arguments)]
+    os.environ["HYDRA_FULL_ERROR"] = "1"
+    try:
+        with config_errors():
+            hydra.main(str(BUILT_IN), "config", version_base="1.3")(receive)()
+    except _Escape as escape:
+        raise escape.args[0] from None
+    finally:
+        sys.argv = argv
+    if not answers:  # a flag such as --cfg, which Hydra has answered
+        raise SystemExit(0)
+    return answers[0]
+
+
+class _Escape(BaseException):
+    """Carries an error past Hydra, which would print it and exit with status 1."""
+
+
+@contextmanager
+def config_errors() -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except yaml.YAMLError as error:
+        raise InputError(f"A config file is not valid YAML: {' '.join(str(error).split())}") from None
+    except UnicodeDecodeError:
+        raise InputError("A config file is not UTF-8 text. Save it as UTF-8.") from None
+    except (HydraException, OmegaConfBaseException, ValueError, OSError) as error:
+        raise InputError(_explain(error)) from None
+
+
+def _explain(error: Exception) -> str:
+    message = str(error)
+    option = re.search(r"Could not find '(.+)/([^/]+)'", message)
+    if isinstance(error, MissingConfigException) and option and error.options:
+        group, name = option.groups()
+        own = " Your own files go under --config-dir." if group == "variant" else ""
+        return f"{group}={name} is not known. {suggest(name, error.options)}{own}"
+    if key := re.search(r"Could not override '([^']+)'", message):
+        if key[1] in (known := _known_keys()):
+            return f"{key[1]} does not apply to the chosen task or data. Set task= or data= too."
+        return f"There is no setting {key[1]}. {suggest(key[1], known)}"
+    return " ".join(re.split(r"\n\s*(?:Config search path|object_type)", message)[0].split())
+
+
+def _known_keys() -> set[str]:
+    keys = {group.name for group in BUILT_IN.iterdir() if any(group.glob("*.yaml"))}
+    for pattern, prefix in [("", ""), ("task/", ""), ("data/", "data."), ("model/", "model.")]:
+        for path in BUILT_IN.glob(f"{pattern}*.yaml"):
+            keys.update(key for key, _ in flatten(yaml.safe_load(path.read_text()), prefix))
+    return {key for key in keys if not key.startswith(("hydra", "defaults"))}

@@ -1,0 +1,1 @@
+"""Synthetic data and folders of images or videos, decoded once."""

@@ -1,0 +1,67 @@
+"""Decoded data, in the one form that every source gives and the training loop reads."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+from runner.analysis.errors import InputError
+
+FRAMES = 40
+VOID = 255
+"""The label of a pixel that is neither trained on nor scored."""
+
+
+@dataclass(frozen=True)
+class Split:
+    """Images (N, C, H, W) with masks (N, H, W), or videos (N, C, T, H, W) with labels (N,).
+
+    `extents` (N, 2) holds each item's own height and width; the rest of it is padding.
+    """
+
+    inputs: NDArray[Any]
+    targets: NDArray[Any]
+    extents: NDArray[np.int64]
+
+    @classmethod
+    def whole(cls, inputs: NDArray[Any], targets: NDArray[Any]) -> "Split":
+        """A split whose items have no padding."""
+        return cls(inputs, targets, np.tile(inputs.shape[-2:], (len(inputs), 1)))
+
+
+@dataclass(frozen=True)
+class Dataset:
+    train: Split
+    test: Split
+    classes: Sequence[str]
+    origin: str
+    """For people: where the items came from and how they were split."""
+    notes: Sequence[str] = ()
+
+    def describe(self) -> str:
+        noun = "images" if self.train.inputs.ndim == 4 else "videos"
+        names = ", ".join(self.classes[:12]) + (", ..." if len(self.classes) > 12 else "")
+        train, test = len(self.train.inputs), len(self.test.inputs)
+        found = (
+            f"{train + test} {noun}, {len(self.classes)} classes ({names}); "
+            f"{train} to train on and {test} held out ({self.origin})."
+        )
+        return " ".join([found, *self.notes])
+
+
+def require_memory(size_bytes: int, advice: str) -> None:
+    """Refuse data that would take over half of the free memory once decoded."""
+    free = psutil.virtual_memory().available
+    if size_bytes > free / 2:
+        raise InputError(
+            f"The decoded data would take {size_bytes / 1e9:.1f} GB, over half of the "
+            f"{free / 1e9:.1f} GB of free memory. {advice}"
+        )
+
+
+def padded(side: int) -> int:
+    """An image's side rounded up to a multiple of 32, which any usual UNet can take."""
+    return -(-side // 32) * 32

@@ -1,0 +1,89 @@
+"""Fingerprints, and files that are either whole or absent."""
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict
+
+from runner.analysis.errors import InputError
+
+FORMAT = 1
+
+
+class StorageError(RuntimeError):
+    """Results could not be stored."""
+
+
+class DamagedFileError(ValueError):
+    """A stored file does not match its checksum."""
+
+
+class Stored(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+StoredT = TypeVar("StoredT", bound=Stored)
+
+
+def digest(value: Any) -> str:
+    """A fingerprint of bytes, or of anything that JSON can hold."""
+    content = value if isinstance(value, bytes) else json.dumps(value, sort_keys=True).encode()
+    return hashlib.sha256(content).hexdigest()[:24]
+
+
+def file_digest(path: Path | str) -> str | None:
+    """`digest` of a file's bytes, or None if it cannot be read."""
+    hashed = hashlib.sha256()
+    try:
+        with open(path, "rb") as file:
+            while block := file.read(1 << 20):
+                hashed.update(block)
+    except OSError:
+        return None
+    return hashed.hexdigest()[:24]
+
+
+@contextmanager
+def storing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(f"Cannot write {path}: {error.strerror or error}.") from None
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    with storing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            temporary.write_bytes(content)
+            os.replace(temporary, path)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+def save(path: Path, record: Stored) -> None:
+    content = record.model_dump(mode="json")
+    document = {"format": FORMAT, "checksum": digest(content), "content": content}
+    write_whole(path, json.dumps(document, allow_nan=False).encode())
+
+
+def load(path: Path, kind: type[StoredT]) -> StoredT:
+    try:
+        document = json.loads(path.read_bytes())
+        if document["format"] <= FORMAT:
+            if digest(document["content"]) != document["checksum"]:
+                raise ValueError("wrong checksum")
+            return kind.model_validate(document["content"])
+    except (OSError, ValueError, KeyError, TypeError):
+        raise DamagedFileError(f"{path} is damaged") from None
+    raise InputError(
+        f"{path} has format {document['format']}, and this seedtrial reads up to {FORMAT}. "
+        "Upgrade it, or set results= to another folder."
+    )

@@ -1,0 +1,129 @@
+"""Result files: one for each run that ended, never overwritten."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from enum import Enum
+from pathlib import Path
+
+from pydantic import Field
+
+from runner.record import files
+from runner.record.files import Stored
+
+
+class Status(str, Enum):
+    FINISHED = "finished"
+    DIVERGED = "diverged"
+    """A loss or score was not finite. That is a result, and is kept."""
+    CRASHED = "crashed"
+    """Not a result: the run is trained again next time."""
+
+
+class Identity(Stored):
+    """All that could change a score, apart from the seed."""
+
+    task: str
+    variant: str
+    config: dict[str, str]
+    environment: dict[str, str]
+    """Versions, the kind of device, and fingerprints of our code and of the data."""
+
+    @property
+    def key(self) -> str:
+        """Equal keys mean that a seed's result can be reused. It is also the results' folder."""
+        label = re.sub(r"[^A-Za-z0-9_-]+", "_", f"{self.task}-{self.variant}")[:60]
+        return f"{label}/{files.digest(self.model_dump())}"
+
+    def changes_since(self, old: "Identity") -> list[str]:
+        before, after = old.config | old.environment, self.config | self.environment
+        changes = []
+        for name in sorted(before.keys() | after.keys()):
+            values = before.get(name, "unset"), after.get(name, "unset")
+            if values[0] != values[1]:
+                opaque = any(len(v) > 60 or re.search(r"[0-9a-f]{24}", v) for v in values)
+                changes.append(name if opaque else f"{name} ({values[0]} -> {values[1]})")
+        return changes
+
+
+class Outcome(Stored):
+    """What training gives."""
+
+    status: Status
+    metric: str = "score"
+    score: float | None = None
+    metrics: dict[str, float] = Field(default_factory=dict)
+    curve: list[tuple[int, float]] = Field(default_factory=list)
+    """The mean training loss over each stretch of steps, by its last step."""
+    fired: dict[str, dict[str, int]] = Field(default_factory=dict)
+    """For each rewrite, its calls in each module."""
+    warnings: list[str] = Field(default_factory=list)
+    initial_weights: str | None = None
+    test_items: int | None = None
+    step: float | None = None
+    predictions: str | None = None
+    """Packed class maps for the first few held-out images."""
+    error: str | None = None
+
+
+class Result(Outcome):
+    identity: Identity
+    seed: int
+    trial: str
+    attempt: str
+    """One command's id. A trial that was resumed has several."""
+    started: float
+    wall_seconds: float
+
+    @property
+    def id(self) -> str:
+        return f"{self.identity.key}/{self.seed}.{self.trial}.{self.attempt}"
+
+
+class Results:
+    """The result files in a results folder."""
+
+    def __init__(self, folder: Path, on_damage: Callable[[str], None] = lambda _: None) -> None:
+        self._folder = folder / "results"
+        self._on_damage = on_damage
+
+    def path(self, result_id: str) -> Path:
+        return self._folder / f"{result_id}.json"
+
+    def save(self, result: Result) -> None:
+        files.save(self.path(result.id), result)
+
+    def load(self, result_id: str) -> Result | None:
+        path = self.path(result_id)
+        try:
+            result = files.load(path, Result)
+            if result.id == result_id:
+                return result
+        except files.DamagedFileError:
+            pass
+        if path.exists():
+            self._on_damage(f"{path} is damaged, so it is set aside and not used.")
+            with files.storing(path):
+                path.replace(path.with_suffix(".damaged"))
+        return None
+
+    def ids(self, key: str, *, having: str = "") -> list[str]:
+        """The results stored under a key, optionally only those of one trial or attempt."""
+        try:
+            names = os.listdir(self._folder / key)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        return [f"{key}/{n[:-5]}" for n in names if n.endswith(".json") and having in n]
+
+    def under(self, key: str, *, having: str = "") -> Iterator[Result]:
+        return filter(None, map(self.load, self.ids(key, having=having)))
+
+    def nearest(self, identity: Identity) -> Identity | None:
+        """The most similar other identity under which this task and variant were trained."""
+        others = []
+        for folder in (self._folder / identity.key).parent.glob("*"):
+            key = folder.relative_to(self._folder).as_posix()
+            if key != identity.key and (result := next(self.under(key), None)):
+                distance = len(identity.changes_since(result.identity))
+                others.append((distance, -result.started, result.identity))
+        return min(others, key=lambda other: other[:2])[2] if others else None

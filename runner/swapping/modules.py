@@ -1,0 +1,100 @@
+"""Building a module's replacement so that pairing holds."""
+
+import copy
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from runner.analysis.errors import InputError
+
+
+@contextmanager
+def random_state_kept() -> Iterator[None]:
+    states = random.getstate(), np.random.get_state()
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(devices):
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+
+
+def build_replacement(
+    old: nn.Module, build: Callable[[nn.Module], Any], name: str, model: nn.Module
+) -> nn.Module | None:
+    """`build(old)` with the old weights, device and mode, or None if `build` leaves `old` alone."""
+    before = _tensors(old)
+    pristine = copy.deepcopy(old) if all(t.is_leaf for t in _loose_tensors(old)) else None
+    with random_state_kept():
+        try:
+            new = build(old)
+        except Exception as error:
+            raise InputError(
+                f"{name} raised {type(error).__name__}: {error}. It is called with the old "
+                f"{type(old).__name__} module alone, and must return the new module."
+            ) from error
+    if new is NotImplemented:
+        return None
+    if not isinstance(new, nn.Module):
+        raise InputError(f"{name} returned {type(new).__name__}; it must return a torch module.")
+
+    like = next(chain(old.parameters(), model.parameters()), None)
+    kept = {id(tensor) for tensor in before.values()}
+    for tensor in _tensors(new).values():
+        if like is not None and id(tensor) not in kept:
+            tensor.data = tensor.data.to(like.device, like.dtype if tensor.is_floating_point() else None)
+    _keep_weights(before, new, _derived(pristine, build) if pristine else lambda _: False)
+    existing = set(old.modules())
+    for module in new.modules():
+        if module not in existing:
+            module.training = old.training
+    return new
+
+
+def _tensors(module: nn.Module) -> dict[str, Tensor]:
+    return dict(chain(module.named_parameters(), module.named_buffers()))
+
+
+def _loose_tensors(module: nn.Module) -> Iterator[Tensor]:
+    """Tensors kept as plain attributes, which `deepcopy` refuses if they have a history."""
+    return (v for m in module.modules() for v in vars(m).values() if isinstance(v, Tensor))
+
+
+def _derived(old: nn.Module, build: Callable[[nn.Module], Any]) -> Callable[[str], bool]:
+    """Tells whether `build` computes a tensor from the old weights, or initialises it afresh."""
+    builds: list[dict[str, Tensor]] = []
+
+    def is_derived(name: str) -> bool:
+        for shift in range(len(builds), 2):
+            shifted = copy.deepcopy(old)
+            for tensor in _tensors(shifted).values():
+                tensor.data += shift * (tensor.dtype != torch.bool) or False
+            with random_state_kept():
+                builds.append(_tensors(build(shifted)))
+        return not torch.equal(builds[0][name], builds[1][name])
+
+    return is_derived
+
+
+def _keep_weights(old: dict[str, Tensor], new: nn.Module, is_derived: Callable[[str], bool]) -> None:
+    """Give `new` the very tensors of the old module wherever name and shape agree.
+
+    An optimizer or a tied layer may already hold them. A tensor that the rewrite derived from the
+    old ones, such as a transposed weight, stays as it was made.
+    """
+    kept = {id(tensor) for tensor in old.values()}
+    for name, tensor in _tensors(new).items():
+        owner, _, leaf = name.rpartition(".")
+        original = old.get(name)
+        if id(tensor) in kept or original is None or original.shape != tensor.shape:
+            continue
+        same_kind = isinstance(original, nn.Parameter) == isinstance(tensor, nn.Parameter)
+        if same_kind and (torch.equal(original, tensor) or not is_derived(name)):
+            setattr(new.get_submodule(owner), leaf, original)

@@ -1,0 +1,1 @@
+"""The training loop that both built-in tasks share."""

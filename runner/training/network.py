@@ -1,0 +1,58 @@
+"""Building an arm's model for a seed."""
+
+import hashlib
+import inspect
+
+import torch
+from torch import nn
+
+from runner.analysis.errors import InputError
+from runner.config.schema import Arm
+from runner.swapping.names import resolve
+from runner.training.batches import Batches
+from runner.training.streams import Stream, seed_everything, stream_seed
+
+_CHANNELS = ("channels", "in_channels", "n_channels", "in_chans")
+_CLASSES = ("classes", "num_classes", "n_classes", "out_channels")
+
+
+def build_model(arm: Arm, batches: Batches, seed: int) -> nn.Module:
+    """The model before any rewrite. It is initialised on the CPU, so alike for every device."""
+    arguments = dict(arm.model)
+    target = str(arguments.pop("_target_", None))
+    build = resolve(target, "model._target_")
+    accepted = inspect.signature(build).parameters
+    for names, value in ((_CHANNELS, batches.channels), (_CLASSES, batches.classes)):
+        # The most specific name wins: beside in_channels, channels means something else.
+        if (name := next((n for n in names[1:] + names[:1] if n in accepted), None)) is not None:
+            arguments.setdefault(name, value)
+    seed_everything(stream_seed(seed, Stream.WEIGHTS, arm.train.stream))
+    try:
+        model = build(**arguments)
+    except Exception as error:
+        raise InputError(
+            f"Building {target} with {', '.join(arguments) or 'no arguments'} raised "
+            f"{type(error).__name__}: {error}. Give its arguments as model.NAME=VALUE."
+        ) from error
+    if not isinstance(model, nn.Module):
+        raise InputError(f"model._target_={target} gave {type(model).__name__}, not a torch module.")
+    if arm.train.ulp_noise:
+        _nudge(model, stream_seed(seed, Stream.ULP_NOISE, arm.train.stream))
+    return model
+
+
+def weights_digest(model: nn.Module) -> str:
+    """A fingerprint of the parameters' values, whatever their names, order and memory layout."""
+    tensors = (p.detach().cpu().contiguous().flatten().view(torch.uint8) for p in model.parameters())
+    parts = sorted(hashlib.sha256(tensor.numpy()).digest() for tensor in tensors)
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:24]
+
+
+@torch.no_grad()
+def _nudge(model: nn.Module, seed: int) -> None:
+    """Move each weight to the next float up or down. Zeros stay: their neighbours are denormal."""
+    generator = torch.Generator().manual_seed(seed)
+    for weight in model.parameters():
+        up = torch.rand(weight.shape, generator=generator) < 0.5
+        moved = torch.nextafter(weight, torch.where(up, torch.inf, -torch.inf).to(weight.dtype))
+        weight.copy_(torch.where(weight == 0, weight, moved))
