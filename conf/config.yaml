@@ -18,6 +18,11 @@ alpha: 0.05
 stop: all           # or early
 require: null       # or equivalent, not_worse
 
+# How the built-in loop applies a rewrite.
+apply: training     # or inference: train the baseline, and evaluate it with each rewrite
+weights: null       # a checkpoint to evaluate, in place of any training
+stack: 1            # seeds trained together in one process
+
 # Where it runs.
 device: auto        # or cpu, cuda
 workers: auto
@@ -33,6 +38,8 @@ experiment: ${oc.env:MLFLOW_EXPERIMENT_NAME,seedtrial}
 hydra:
   mode: MULTIRUN
   output_subdir: null
+  sweep:
+    subdir: ""
   job:
     name: seedtrial
     chdir: false

@@ -37,6 +37,8 @@ class Design:
     lower_is_better: bool = False
     look: Look | None = None
     """The look at which these scores end, in a trial that may stop early."""
+    max_seeds: int | None = None
+    """The seeds that such a trial planned."""
     stopped_early: bool = False
     extends_seeds: int = 0
     """How many of these seeds had already given a verdict."""
@@ -104,7 +106,8 @@ def judge(baseline: Floats, variant: Floats, design: Design, labels: Labels) -> 
         design.sign * baseline[None],
         design.sign * variant[None],
         level=design.level,
-        margin=design.margin,
+        # The spread over test items is no yardstick: it is nearly 0.5 for any accuracy.
+        margin=math.nan if design.margin is None and labels.unit != "seed" else design.margin,
         paired=design.paired,
         step=design.step,
         precision=design.precision,
@@ -173,11 +176,18 @@ def _warnings(c: Comparison, design: Design) -> Iterator[str]:
             f"Coarse scores: a third or more of the {'gaps' if c.paired else 'scores'} are equal, "
             f"so equivalent and not_worse need {rule.MIN_SEEDS_COARSE} {unit}s."
         )
-    if c.margin is None and c.seeds > 1:
+    if c.margin is None and unit != "seed":
+        yield f"Over {unit}s there is no default margin: set margin to the gap that matters."
+    elif c.margin is None and c.seeds > 1:
         yield "The baseline's scores do not vary, so there is no default margin: set margin."
     if c.step and c.margin and c.step > c.margin:
         yield f"The score's step ({wording.number(c.step)}) is larger than the margin."
-    if "margin_below_precision" in c.guards:
+    if "margin_below_precision" in c.guards and unit != "seed":
+        yield (
+            f"{c.seeds} {unit}s can hide a loss of {design.precision:.2g}, which is more than the "
+            "margin, so it cannot be equivalent or not_worse."
+        )
+    elif "margin_below_precision" in c.guards:
         yield (
             f"The score is printed to {design.precision:g}, more coarsely than the margin, so it "
             "cannot be equivalent or not_worse. Print more digits."
@@ -232,11 +242,15 @@ def _seeds_needed(decision: Decision, design: Design) -> int | None:
 
 
 def _anytime(estimate: Estimate, design: Design) -> tuple[float, float] | None:
-    multiplier = anytime_multiplier(max(int(estimate.seeds[0]), 1), design.alpha / design.comparisons)
+    multiplier = anytime_multiplier(
+        max(int(estimate.seeds[0]), 1), design.alpha / design.comparisons
+    )
     if math.isinf(multiplier):
         return None
     half = multiplier * estimate.standard_error
-    return _interval(replace(estimate, low=estimate.gap - half, high=estimate.gap + half), design.sign)
+    return _interval(
+        replace(estimate, low=estimate.gap - half, high=estimate.gap + half), design.sign
+    )
 
 
 def _interval(estimate: Estimate, sign: int) -> tuple[float, float] | None:

@@ -32,6 +32,8 @@ class Labels:
     subject: str | None = None
     """Completes "On ...": for example "the small UNet and synthetic data"."""
     settings: Mapping[str, Any] = field(default_factory=dict)
+    swept: tuple[str, ...] = ()
+    """The settings that differ between the trial's comparisons."""
     unit: str = "seed"
     """What each pair of scores belongs to."""
 
@@ -92,6 +94,8 @@ class Comparison:
     anytime_interval: tuple[float, float] | None = None
     stopped_early: bool = False
     missing_runs: int = 0
+    predictions_changed: float | None = None
+    """The share of predictions that the rewrite changed, where both arms had the same weights."""
     warnings: tuple[str, ...] = ()
 
     def meets(self, requirement: Requirement) -> bool:

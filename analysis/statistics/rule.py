@@ -81,15 +81,15 @@ def decide(
     collapsed = _collapsed(baseline, steps), _collapsed(variant, steps)
     healthy = np.where(collapsed[0], np.nan, baseline), np.where(collapsed[1], np.nan, variant)
 
-    estimate = _estimate(baseline, variant, level, paired)
-    robust = _estimate(*healthy, level, paired)
+    whole = estimate(baseline, variant, level, paired)
+    robust = estimate(*healthy, level, paired)
     if margin is None:
         spread = np.sqrt(_moments(healthy[0])[1])
         margins = np.where(spread > 0, spread, np.nan)
     else:
         margins = np.full(len(baseline), margin)
 
-    seeds = estimate.seeds
+    seeds = whole.seeds
     few_seeds = seeds < MIN_SEEDS
     rough_margin = (seeds < MIN_SEEDS_DEFAULT_MARGIN) & (margin is None)
     if paired:
@@ -102,11 +102,11 @@ def decide(
     imprecise = precision > margins
 
     allowed = ~(few_seeds | rough_margin | coarse | fails_more | imprecise) & complete
-    not_worse = allowed & (estimate.low > -margins) & (robust.low > -margins)
-    equivalent = not_worse & (estimate.high < margins) & (robust.high < margins)
-    below, above = ~few_seeds & (estimate.high < 0), ~few_seeds & (estimate.low > 0)
+    not_worse = allowed & (whole.low > -margins) & (robust.low > -margins)
+    equivalent = not_worse & (whole.high < margins) & (robust.high < margins)
+    below, above = ~few_seeds & (whole.high < 0), ~few_seeds & (whole.low > 0)
     return Decision(
-        estimate=estimate,
+        estimate=whole,
         without_collapses=robust,
         margin=margins,
         step=steps,
@@ -140,7 +140,7 @@ def _moments(values: Floats) -> tuple[Floats, Floats, Counts]:
     return origin[:, 0] + mean, variance, count
 
 
-def _estimate(baseline: Floats, variant: Floats, level: float, paired: bool) -> Estimate:
+def estimate(baseline: Floats, variant: Floats, level: float, paired: bool) -> Estimate:
     with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
         if paired:
             gap, variance, seeds = _moments(variant - baseline)

@@ -42,7 +42,9 @@ def title(comparison: Comparison) -> str:
 def sentence(c: Comparison) -> str:
     """Answers the noise question first, then whether the gap matters."""
     text = _finding(c)
-    return f"On {c.labels.subject}, {text}." if c.labels.subject else f"{text[0].upper()}{text[1:]}."
+    return (
+        f"On {c.labels.subject}, {text}." if c.labels.subject else f"{text[0].upper()}{text[1:]}."
+    )
 
 
 def _finding(c: Comparison) -> str:
@@ -102,6 +104,8 @@ def notes(c: Comparison) -> Iterator[str]:
             f"{c.seeds} {unit}s cannot rule out rare failures, in up to "
             f"{100 * (1 - 0.05 ** (1 / c.seeds)):.2g}% of {unit}s."
         )
+    if c.predictions_changed is not None:
+        yield f"The rewrite changed {100 * c.predictions_changed:.3g}% of the predictions."
     if c.seeds_needed:
         yield f"About {c.seeds_needed} {unit}s in all should decide it, if the gap stays as it is."
     if c.stopped_early:

@@ -8,7 +8,7 @@ train:
   weight_decay: 0.01
   crop: ${size.unet.crop}
   flip: true
-  channels_last: true
+  channels_last: null  # on for the built-in networks only
   tf32: false
   deterministic: false
   stream: 0

@@ -8,7 +8,7 @@ train:
   weight_decay: 0.01
   crop: ${size.video.crop}
   flip: false  # a mirrored motion may be another class
-  channels_last: true
+  channels_last: null  # on for the built-in networks only
   tf32: false
   deterministic: false
   stream: 0

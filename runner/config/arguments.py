@@ -8,12 +8,18 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from runner.analysis.errors import InputError, suggest
+from runner.config.schema import OUR_MODELS
 
 _FLAGS_WITH_VALUE = (
     "--config-dir", "-cd", "--config-name", "-cn", "--cfg", "-c", "--package", "-p",
 )  # fmt: skip
 _FLAGS = ("--multirun", "-m", "--resolve", "--hydra-help", "--info")
-_NAMES = ("out", "results", "experiment", "data.root", "data.images", "data.masks")
+_NAMES = (
+    "out", "results", "experiment", "weights", "data.root", "data.images", "data.masks",
+    "task.path", "task.metric",
+)  # fmt: skip
+_PRESETS = ("ray", "submitit_slurm")  # in conf/launcher; they ask for GPUs
+_LITERAL = ("task.args", "task.pattern")
 
 
 def for_hydra(arguments: Sequence[str]) -> list[str]:
@@ -32,7 +38,18 @@ def for_hydra(arguments: Sequence[str]) -> list[str]:
             )
         else:
             overrides.append(_override(argument))
-    return overrides + flags
+    overrides += [f"+launcher={name}" for name in _PRESETS if f"hydra/launcher={name}" in overrides]
+    if not any(flag.split("=")[0] in ("--cfg", "-c", "--info") for flag in flags):
+        flags.append("--multirun")  # without it, a fault in the config is blamed on the sweep
+    return _for_users_model(overrides) + flags
+
+
+def _for_users_model(overrides: list[str]) -> list[str]:
+    """A network of the user's own takes any arguments, and none of ours."""
+    given = dict(override.lstrip("+").partition("=")[::2] for override in overrides)
+    if "model" in given or given.get("model._target_", OUR_MODELS).startswith(OUR_MODELS):
+        return overrides
+    return ["model=own", *(re.sub(r"^\+*model\.", "++model.", text) for text in overrides)]
 
 
 def literal(text: str) -> str:
@@ -43,6 +60,11 @@ def literal(text: str) -> str:
 
 def _override(argument: str) -> str:
     key, equals, value = argument.partition("=")
+    if equals and key.lstrip("+") in _LITERAL:
+        return f"{key}={literal(value)}"
+    if key == "task.inputs" and value != "null":
+        globs = (glob.strip(" '\"") for glob in re.sub(r"^\[(.*)\]$", r"\1", value).split(","))
+        return f"{key}=[{','.join(literal(glob) for glob in globs if glob)}]"
     try:
         parsed = OverridesParser.create().parse_override(argument)
     except HydraException as error:

@@ -2,22 +2,22 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Override, ValueType
 from omegaconf import ListConfig
 
+from hydra_plugins.seedtrial_sweeper import Sweep
 from runner.analysis.errors import InputError
 from runner.config.arguments import literal
-from runner.config.arms import build_arm, compose, own_task
-from runner.config.schema import Arm, Settings, parse
+from runner.config.arms import LOOP_SECTIONS, NotApplicableError, build_arm, compose, own_task
+from runner.config.schema import Arm, ExternalArm, LoopArm, Settings, parse
 from runner.config.seeds import read_seeds, sweep_values
 from runner.config.sweep import BUILT_IN, config_errors
-
-from hydra_plugins.seedtrial_sweeper import Sweep
 
 MAX_PAIRS = 500
 MAX_RUNS = 200_000
@@ -31,6 +31,27 @@ class Pair:
     variant: Arm
     swept: dict[str, Any]
     """This pair's value of each swept key other than task, variant and seed."""
+    optional: bool = False
+    """A glob found the variant, and it is written for another task."""
+
+    @property
+    def inference(self) -> bool:
+        return isinstance(self.variant, LoopArm) and self.variant.apply == "inference"
+
+    @property
+    def checkpoint(self) -> bool:
+        """Whether given weights are scored, so that there are test items in place of seeds."""
+        return isinstance(self.variant, LoopArm) and self.variant.weights is not None
+
+
+@dataclass(frozen=True)
+class Skip:
+    """A variant that does not apply to one task."""
+
+    variant: str
+    task: str
+    reason: str
+    optional: bool
 
 
 @dataclass(frozen=True)
@@ -38,6 +59,17 @@ class Plan:
     pairs: tuple[Pair, ...]
     seeds: tuple[int, ...]
     settings: Settings
+    skips: tuple[Skip, ...] = ()
+
+
+def refuse_skips(skips: Sequence[Skip], pairs: Sequence[Pair]) -> None:
+    """A variant may be skipped on a task only as a whole, and only if another task has it."""
+    kept = {(pair.variant.variant.name, pair.variant.task.name) for pair in pairs}
+    names = {name for name, _ in kept}
+    for skip in skips:
+        elsewhere = skip.variant in names and (skip.variant, skip.task) not in kept
+        if not (elsewhere or (skip.optional and pairs)):
+            raise InputError(skip.reason)
 
 
 def make_plan(sweep: Sweep) -> Plan:
@@ -49,14 +81,18 @@ def _make_plan(sweep: Sweep) -> Plan:
     refuse_name_clashes(sweep)
     config = sweep.config
     parser = OverridesParser.create(sweep.context.config_loader)
-    given = {override.key_or_group: override for override in parser.parse_overrides(sweep.overrides)}
+    given = {
+        override.key_or_group: override for override in parser.parse_overrides(sweep.overrides)
+    }
     for key in given.keys() & Settings.model_fields.keys():
         if given[key].is_sweep_override():
             raise InputError(f"{given[key].input_line} cannot be swept: a trial has one {key}.")
     settings = parse(Settings, {key: config[key] for key in Settings.model_fields})
     seed = given.pop("seed", config.seed)
     seeds = read_seeds(list(seed) if isinstance(seed, ListConfig) else seed)
-    variants = _variants(given.pop("variant", None), config.hydra.runtime.choices.variant, settings)
+    named = given.pop("variant", None)
+    globbed = named is not None and named.value_type == ValueType.GLOB_CHOICE_SWEEP
+    variants = _variants(named, config.hydra.runtime.choices.variant, settings)
 
     axes = {key: _choices(override) for key, override in given.items()}
     count = len(variants) * math.prod(map(len, axes.values()))
@@ -65,7 +101,7 @@ def _make_plan(sweep: Sweep) -> Plan:
             f"The sweep has {count:,} comparisons of {len(seeds):,} seeds. The limits are "
             f"{MAX_PAIRS} comparisons and {MAX_RUNS:,} variant runs."
         )
-    pairs = []
+    pairs, skips = [], []
     for choice in itertools.product(*axes.values()):
         overrides = [text for text, _ in choice]
         swept = {
@@ -76,17 +112,39 @@ def _make_plan(sweep: Sweep) -> Plan:
         baselines: dict[str, Arm] = {}
         for name in variants:
             composed, task = compose(sweep, overrides, name), []
-            if "task" not in given and (own := own_task(composed)):
+            own = own_task(composed)
+            if own and "task" not in given:
                 task = [f"task={literal(own)}"]
                 if own != composed.hydra.runtime.choices.task:
                     composed = compose(sweep, overrides + task, name)
-            variant = build_arm(composed, name)
-            if variant.task.name not in baselines:
-                composed = compose(sweep, overrides + task, settings.baseline)
-                baselines[variant.task.name] = build_arm(composed, settings.baseline)
-            pairs.append(Pair(baselines[variant.task.name], variant, swept))
-            _refuse_no_change(pairs[-1])
-    return Plan(tuple(pairs), seeds, settings)
+            kind = composed.task.name
+            if kind not in baselines:
+                baseline = compose(sweep, overrides + task, settings.baseline)
+                baselines[kind] = build_arm(baseline, settings.baseline)
+            try:
+                variant = build_arm(composed, name)
+                pair = Pair(baselines[kind], variant, swept, globbed and own not in (None, kind))
+                _refuse_no_change(pair)
+                pairs.append(pair)
+            except NotApplicableError as error:
+                skips.append(Skip(name, kind, str(error), globbed))
+    refuse_skips(skips, pairs)
+    _refuse_unused(given, pairs)
+    if any(pair.checkpoint for pair in pairs):
+        seeds = seeds[:1]
+    return Plan(tuple(pairs), seeds, settings, tuple(skips))
+
+
+def _refuse_unused(given: dict[str, Override], pairs: list[Pair]) -> None:
+    if pairs and all(isinstance(pair.variant, ExternalArm) for pair in pairs):
+        for key in given:
+            if key.split(".")[0] in LOOP_SECTIONS:
+                raise InputError(
+                    f"{given[key].input_line} would do nothing: task={pairs[0].variant.task.name} "
+                    "has its own model, data and recipe."
+                )
+    if len({pair.checkpoint for pair in pairs}) > 1:
+        raise InputError("weights= holds for a whole trial; it cannot be swept with null.")
 
 
 def refuse_name_clashes(sweep: Sweep) -> None:
@@ -118,7 +176,9 @@ def _choices(override: Override) -> list[tuple[str, Any]]:
 
 def _variants(override: Override | None, default: str, settings: Settings) -> list[str]:
     chosen = [value for _, value in _choices(override)] if override else [default]
-    names = [str(name) for value in chosen for name in (value if isinstance(value, list) else [value])]
+    names = [
+        str(name) for value in chosen for name in (value if isinstance(value, list) else [value])
+    ]
     names = [name for name in dict.fromkeys(names) if name != settings.baseline]
     if not names or chosen == [None]:
         raise InputError(
@@ -135,4 +195,15 @@ def _refuse_no_change(pair: Pair) -> None:
         raise InputError(
             f"variant={pair.variant.variant.name} changes nothing: it has the same rewrites and "
             f"settings as {pair.baseline.variant.name}, so it would be reported as harmless."
+        )
+    changed -= {"variant.name", "variant.description"}
+    if pair.inference and all(key.startswith(("train.", "data.")) for key in changed):
+        raise NotApplicableError(
+            f"variant={pair.variant.variant.name} changes only the training, which apply=inference "
+            "leaves to the baseline."
+        )
+    if pair.inference and any(key.startswith(("train.crop", "data.")) for key in changed):
+        raise InputError(
+            f"variant={pair.variant.variant.name} changes the data, but apply=inference scores "
+            "both arms on the same items."
         )

@@ -1,12 +1,16 @@
 """The config as typed, checked values."""
 
 import json
+import re
+import shlex
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from runner.analysis.errors import InputError, suggest
+
+OUR_MODELS = "runner.models."
 
 Count = Annotated[int, Field(gt=0, strict=True)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)]
@@ -43,6 +47,7 @@ class Variant(Section):
     name: str
     description: str = ""
     rewrites: tuple[Rewrite, ...] = ()
+    args: str = ""
 
 
 class Recipe(Section):
@@ -52,7 +57,7 @@ class Recipe(Section):
     weight_decay: Annotated[float, Field(ge=0, allow_inf_nan=False)]
     crop: Annotated[Count, Field(le=8192)]
     flip: bool
-    channels_last: bool
+    channels_last: bool | None
     tf32: bool
     deterministic: bool
     stream: Annotated[int, Field(ge=0)]
@@ -87,15 +92,28 @@ class LoopTask(Section):
         return "miou" if self.name == "unet" else "accuracy"
 
 
-class Arm(Section):
-    """One task under one variant: all that a worker needs to train any seed of it."""
+class ExternalTask(Section):
+    """A task that the user's own code runs."""
 
-    task: LoopTask
+    metric: Text | None
+    direction: Literal["max", "min"] | None
+    inputs: Text | tuple[Text, ...] | None
+
+
+class FunctionTask(ExternalTask):
+    name: Literal["function"]
+    train: Text
+
+
+class ScriptTask(ExternalTask):
+    name: Literal["script"]
+    path: Text
+    args: str
+    pattern: Text | None
+
+
+class BaseArm(Section):
     variant: Variant
-    size: str
-    data: Annotated[SyntheticData | FolderData, Field(discriminator="name")]
-    model: dict[str, Any]
-    train: Recipe
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
     threads: Annotated[Count, Field(le=1024)]
     timeout: Annotated[Positive, Field(le=1e8)]
@@ -105,6 +123,60 @@ class Arm(Section):
     def flat(self) -> dict[str, str]:
         """Every setting by its dotted key."""
         return dict(flatten(self.model_dump(by_alias=True, exclude={"masked"})))
+
+
+class LoopArm(BaseArm):
+    task: LoopTask
+    size: str
+    data: Annotated[SyntheticData | FolderData, Field(discriminator="name")]
+    model: dict[str, Any]
+    train: Recipe
+    apply: Literal["training", "inference"]
+    weights: Text | None
+    stack: Annotated[Count, Field(le=1024)]
+
+    @property
+    def users_model(self) -> bool:
+        return not str(self.model.get("_target_")).startswith(OUR_MODELS)
+
+    @property
+    def users_code(self) -> bool:
+        names = (name for r in self.variant.rewrites for name in (r.target, r.replacement))
+        return self.users_model or not all(n.startswith((OUR_MODELS, "torch.")) for n in names)
+
+
+class ExternalArm(BaseArm):
+    task: Annotated[ScriptTask | FunctionTask, Field(discriminator="name")]
+
+    @property
+    def users_code(self) -> bool:
+        return True
+
+    @property
+    def arguments(self) -> list[str]:
+        """A script's arguments, with {seed} and {run_dir} still in them."""
+        own = self.task.args if isinstance(self.task, ScriptTask) else ""
+        return [*shlex.split(own), *shlex.split(self.variant.args)]
+
+    @model_validator(mode="after")
+    def _text_can_be_read(self) -> "ExternalArm":
+        if isinstance(self.task, ScriptTask):
+            try:
+                re.compile(self.task.pattern or "")
+                _ = self.arguments
+            except re.error as error:
+                raise ValueError(
+                    f"task.pattern={self.task.pattern} is not valid: {error}"
+                ) from None
+            except ValueError as error:
+                raise ValueError(
+                    f"task.args or the variant's args cannot be split: {error}"
+                ) from None
+        return self
+
+
+Arm = LoopArm | ExternalArm
+"""One task under one variant: all that a worker needs to train any seed of it."""
 
 
 class Settings(Section):

@@ -14,11 +14,10 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf.errors import OmegaConfBaseException
 
 import runner.conf
+from hydra_plugins.seedtrial_sweeper import Sweep
 from runner.analysis.errors import InputError, suggest
 from runner.config.arguments import for_hydra
 from runner.config.schema import flatten
-
-from hydra_plugins.seedtrial_sweeper import Sweep
 
 T = TypeVar("T")
 BUILT_IN = Path(runner.conf.__file__).parent
@@ -64,7 +63,9 @@ def config_errors() -> Iterator[None]:
     except InputError:
         raise
     except yaml.YAMLError as error:
-        raise InputError(f"A config file is not valid YAML: {' '.join(str(error).split())}") from None
+        raise InputError(
+            f"A config file is not valid YAML: {' '.join(str(error).split())}"
+        ) from None
     except UnicodeDecodeError:
         raise InputError("A config file is not UTF-8 text. Save it as UTF-8.") from None
     except (HydraException, OmegaConfBaseException, ValueError, OSError) as error:

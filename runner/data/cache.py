@@ -12,13 +12,13 @@ import PIL
 from filelock import FileLock
 
 from runner.analysis.errors import InputError
-from runner.config.schema import Arm, FolderData
+from runner.config.schema import FolderData, LoopArm
 from runner.data import synthetic
 from runner.data.dataset import FRAMES, Dataset, Split, require_memory
 from runner.record.files import FORMAT, digest, file_digest, storing
 
 
-def fingerprint(arm: Arm) -> dict[str, str]:
+def fingerprint(arm: LoopArm) -> dict[str, str]:
     """What the data depends on besides its settings and our code. Reads every file."""
     if not isinstance(arm.data, FolderData):
         return {}
@@ -29,10 +29,13 @@ def fingerprint(arm: Arm) -> dict[str, str]:
             raise InputError(f"Cannot read the file {path}.")
         contents.append((os.path.relpath(path, arm.data.root), content))
     decoder = PIL if arm.task.name == "unet" else reader.av
-    return {"data files": digest(contents), "data decoder": f"{decoder.__name__} {decoder.__version__}"}
+    return {
+        "data files": digest(contents),
+        "data decoder": f"{decoder.__name__} {decoder.__version__}",
+    }
 
 
-def prepare(arm: Arm, found: dict[str, str], cache: Path) -> Dataset:
+def prepare(arm: LoopArm, found: dict[str, str], cache: Path) -> Dataset:
     """The arm's data, whose fingerprint is `found`, mapped from the cache."""
     code = [file_digest(path) for path in sorted(Path(__file__).parent.glob("*.py"))]
     settings = arm.data.model_dump(exclude={"root"})
@@ -50,7 +53,7 @@ def prepare(arm: Arm, found: dict[str, str], cache: Path) -> Dataset:
             return _read(folder)
 
 
-def _reader(arm: Arm) -> ModuleType:
+def _reader(arm: LoopArm) -> ModuleType:
     if arm.task.name == "unet":
         from runner.data import images
 
@@ -60,7 +63,7 @@ def _reader(arm: Arm) -> ModuleType:
     return videos
 
 
-def _decode(arm: Arm) -> Dataset:
+def _decode(arm: LoopArm) -> Dataset:
     data, crop = arm.data, arm.train.crop
     scaled_to_side = arm.task.name == "video" or not isinstance(data, FolderData)
     if scaled_to_side and crop > data.side:
@@ -68,7 +71,9 @@ def _decode(arm: Arm) -> Dataset:
     if isinstance(data, FolderData):
         dataset: Dataset = _reader(arm).load(data, crop)
         return dataset
-    generate, planes = (synthetic.shapes, 4) if arm.task.name == "unet" else (synthetic.motions, FRAMES)
+    generate, planes = (
+        (synthetic.shapes, 4) if arm.task.name == "unet" else (synthetic.motions, FRAMES)
+    )
     items = data.train_items + data.test_items
     require_memory(items * planes * data.side**2, "Lower data.train_items or data.side.")
     return generate(data.train_items, data.test_items, data.side)

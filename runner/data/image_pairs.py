@@ -78,7 +78,7 @@ def _in_folders(
         inside = layout.find_files(root / given, layout.IMAGE_SUFFIXES)
         found = [_locate(root / given, path, None) for path in inside]
     else:
-        candidates = ([given.lower()] if given else usual)
+        candidates = [given.lower()] if given else usual
         groups = (
             [_locate(root, path, name) for path in files if name in _words(path)]
             for name in candidates
@@ -115,8 +115,9 @@ def _locate(root: Path, path: Path, role_folder: str | None) -> _File:
 def _match(images: Sequence[_File], masks: Sequence[_File]) -> dict[str, list[ImagePair]]:
     exact, unmarked = defaultdict(list), defaultdict(list)
     for mask in masks:
-        exact[mask.split, *mask.name].append(mask.path)
-        unmarked[mask.split, *mask.name[:-1], _MASK_MARK.sub("", mask.name[-1])].append(mask.path)
+        exact[(mask.split, *mask.name)].append(mask.path)
+        bare = (mask.split, *mask.name[:-1], _MASK_MARK.sub("", mask.name[-1]))
+        unmarked[bare].append(mask.path)
     by_split, lonely = defaultdict(list), []
     owners: dict[Path, Path] = {}
     for image in images:

@@ -1,5 +1,6 @@
 """Result files: one for each run that ended, never overwritten."""
 
+import functools
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -10,6 +11,10 @@ from pydantic import Field
 
 from runner.record import files
 from runner.record.files import Stored
+from runner.record.reads import Reads
+
+_FINGERPRINT = re.compile(r"[0-9a-f]{24}")
+_SOURCE = "the baseline's training"
 
 
 class Status(str, Enum):
@@ -29,11 +34,25 @@ class Identity(Stored):
     environment: dict[str, str]
     """Versions, the kind of device, and fingerprints of our code and of the data."""
 
-    @property
+    @functools.cached_property
     def key(self) -> str:
         """Equal keys mean that a seed's result can be reused. It is also the results' folder."""
         label = re.sub(r"[^A-Za-z0-9_-]+", "_", f"{self.task}-{self.variant}")[:60]
         return f"{label}/{files.digest(self.model_dump())}"
+
+    @property
+    def versions(self) -> dict[str, str]:
+        """The part of the environment that means something to a person."""
+        return {k: v for k, v in self.environment.items() if not _FINGERPRINT.fullmatch(v)}
+
+    def evaluating(self, baseline: "Identity") -> "Identity":
+        """This arm's identity when it is scored on the weights that `baseline` trains."""
+        environment = self.environment | {_SOURCE: files.digest(baseline.key)}
+        return Identity(**self.model_dump() | {"environment": environment})
+
+    def without_source(self) -> "Identity":
+        environment = {name: text for name, text in self.environment.items() if name != _SOURCE}
+        return Identity(**self.model_dump() | {"environment": environment})
 
     def changes_since(self, old: "Identity") -> list[str]:
         before, after = old.config | old.environment, self.config | self.environment
@@ -41,9 +60,24 @@ class Identity(Stored):
         for name in sorted(before.keys() | after.keys()):
             values = before.get(name, "unset"), after.get(name, "unset")
             if values[0] != values[1]:
-                opaque = any(len(v) > 60 or re.search(r"[0-9a-f]{24}", v) for v in values)
+                opaque = any(len(v) > 60 or _FINGERPRINT.fullmatch(v) for v in values)
                 changes.append(name if opaque else f"{name} ({values[0]} -> {values[1]})")
         return changes
+
+
+class Observed(Stored):
+    """What was seen of a script or function from outside."""
+
+    random_state: str | None = None
+    """A fingerprint of torch's generator at the first forward pass."""
+    ops: str | None = None
+    final_weights: str | None = None
+    line: str | None = None
+    """The printed line that the score was read from."""
+    precision: float = 0.0
+    """The unit of the score's last printed digit."""
+    output: str = ""
+    """The end of what it printed. All of it is kept beside the result."""
 
 
 class Outcome(Stored):
@@ -64,11 +98,26 @@ class Outcome(Stored):
     predictions: str | None = None
     """Packed class maps for the first few held-out images."""
     error: str | None = None
+    refused: bool = False
+    """The error is bad input, which no other seed would escape."""
+    outdated: bool = False
+    """The error is that the run's key no longer describes what would be run."""
+    reads: Reads | None = None
+    """What the user's code depended on."""
+    observed: Observed | None = None
+    item_scores: list[float] | None = None
+    """A score for each held-out item, where a checkpoint was evaluated."""
+    saved_weights: str | None = None
+    """The fingerprint of the weights kept for `apply=inference`."""
+    source: str | None = None
+    """The result whose weights this run evaluated."""
 
 
 class Result(Outcome):
     identity: Identity
     seed: int
+    stack: list[int] = Field(default_factory=list)
+    """The seeds trained together with this one, padding included."""
     trial: str
     attempt: str
     """One command's id. A trial that was resumed has several."""
@@ -77,7 +126,15 @@ class Result(Outcome):
 
     @property
     def id(self) -> str:
-        return f"{self.identity.key}/{self.seed}.{self.trial}.{self.attempt}"
+        return result_id(self.identity.key, self.seed, self.trial, self.attempt)
+
+
+def result_id(key: str, seed: int, trial: str, attempt: str) -> str:
+    return f"{key}/{seed}.{trial}.{attempt}"
+
+
+def trial_of(result_id: str) -> str:
+    return result_id.split(".")[1]
 
 
 class Results:
@@ -89,6 +146,10 @@ class Results:
 
     def path(self, result_id: str) -> Path:
         return self._folder / f"{result_id}.json"
+
+    def attachments(self, result_id: str) -> Path:
+        """The folder for a run's output and weights."""
+        return self._folder / f"{result_id}.files"
 
     def save(self, result: Result) -> None:
         files.save(self.path(result.id), result)
@@ -113,7 +174,7 @@ class Results:
             names = os.listdir(self._folder / key)
         except (FileNotFoundError, NotADirectoryError):
             return []
-        return [f"{key}/{n[:-5]}" for n in names if n.endswith(".json") and having in n]
+        return [f"{key}/{n[:-5]}" for n in sorted(names) if n.endswith(".json") and having in n]
 
     def under(self, key: str, *, having: str = "") -> Iterator[Result]:
         return filter(None, map(self.load, self.ids(key, having=having)))

@@ -21,6 +21,8 @@ class State(str, Enum):
     PARTIAL = "partial"
     """It ended with runs missing. The same command goes on with it."""
     FINISHED = "finished"
+    REFUSED = "refused"
+    """Its first runs showed that it was set up wrongly."""
 
 
 class TrialRecord(Stored):

@@ -30,8 +30,8 @@ def build_replacement(
     old: nn.Module, build: Callable[[nn.Module], Any], name: str, model: nn.Module
 ) -> nn.Module | None:
     """`build(old)` with the old weights, device and mode, or None if `build` leaves `old` alone."""
-    before = _tensors(old)
-    pristine = copy.deepcopy(old) if all(t.is_leaf for t in _loose_tensors(old)) else None
+    before = named_tensors(old)
+    pristine = copy.deepcopy(old) if all(t.is_leaf for t in loose_tensors(old)) else None
     with random_state_kept():
         try:
             new = build(old)
@@ -47,9 +47,11 @@ def build_replacement(
 
     like = next(chain(old.parameters(), model.parameters()), None)
     kept = {id(tensor) for tensor in before.values()}
-    for tensor in _tensors(new).values():
+    for tensor in named_tensors(new).values():
         if like is not None and id(tensor) not in kept:
-            tensor.data = tensor.data.to(like.device, like.dtype if tensor.is_floating_point() else None)
+            tensor.data = tensor.data.to(
+                like.device, like.dtype if tensor.is_floating_point() else None
+            )
     _keep_weights(before, new, _derived(pristine, build) if pristine else lambda _: False)
     existing = set(old.modules())
     for module in new.modules():
@@ -58,11 +60,11 @@ def build_replacement(
     return new
 
 
-def _tensors(module: nn.Module) -> dict[str, Tensor]:
+def named_tensors(module: nn.Module) -> dict[str, Tensor]:
     return dict(chain(module.named_parameters(), module.named_buffers()))
 
 
-def _loose_tensors(module: nn.Module) -> Iterator[Tensor]:
+def loose_tensors(module: nn.Module) -> Iterator[Tensor]:
     """Tensors kept as plain attributes, which `deepcopy` refuses if they have a history."""
     return (v for m in module.modules() for v in vars(m).values() if isinstance(v, Tensor))
 
@@ -74,23 +76,26 @@ def _derived(old: nn.Module, build: Callable[[nn.Module], Any]) -> Callable[[str
     def is_derived(name: str) -> bool:
         for shift in range(len(builds), 2):
             shifted = copy.deepcopy(old)
-            for tensor in _tensors(shifted).values():
-                tensor.data += shift * (tensor.dtype != torch.bool) or False
+            for tensor in named_tensors(shifted).values():
+                if tensor.dtype != torch.bool:
+                    tensor.data += shift
             with random_state_kept():
-                builds.append(_tensors(build(shifted)))
+                builds.append(named_tensors(build(shifted)))
         return not torch.equal(builds[0][name], builds[1][name])
 
     return is_derived
 
 
-def _keep_weights(old: dict[str, Tensor], new: nn.Module, is_derived: Callable[[str], bool]) -> None:
+def _keep_weights(
+    old: dict[str, Tensor], new: nn.Module, is_derived: Callable[[str], bool]
+) -> None:
     """Give `new` the very tensors of the old module wherever name and shape agree.
 
     An optimizer or a tied layer may already hold them. A tensor that the rewrite derived from the
     old ones, such as a transposed weight, stays as it was made.
     """
     kept = {id(tensor) for tensor in old.values()}
-    for name, tensor in _tensors(new).items():
+    for name, tensor in named_tensors(new).items():
         owner, _, leaf = name.rpartition(".")
         original = old.get(name)
         if id(tensor) in kept or original is None or original.shape != tensor.shape:

@@ -37,7 +37,10 @@ def wrap_checkpointed(wrap: Callable[[Function], Function]) -> None:
     that was imported.
     """
     module: Any = torch.utils.checkpoint
-    reentrant, other = module.CheckpointFunction.apply, module._checkpoint_without_reentrant_generator
+    reentrant, other = (
+        module.CheckpointFunction.apply,
+        module._checkpoint_without_reentrant_generator,
+    )
     module.CheckpointFunction.apply = lambda function, *args: reentrant(wrap(function), *args)
     module._checkpoint_without_reentrant_generator = lambda function, /, *args, **kwargs: other(
         wrap(function), *args, **kwargs

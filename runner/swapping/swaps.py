@@ -4,7 +4,7 @@ import functools
 import inspect
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -52,6 +52,20 @@ class _Swap:
             return None
 
 
+@dataclass(frozen=True)
+class _Count:
+    """The hook on a replacement module. Scripts copy and pickle models, so it is plain data."""
+
+    rewrite: Rewrite
+    place: str
+
+    def __call__(self, *_: Any) -> None:
+        if (swaps := active()) and swaps._recomputing is None:
+            for swap in swaps._swaps:
+                if swap.rewrite == self.rewrite:
+                    swap.fired[self.place] += 1
+
+
 class Swaps(TorchFunctionMode):
     """Swaps modules in `adopt`, and functions inside `with swaps:`. Counts where each fires.
 
@@ -70,6 +84,8 @@ class Swaps(TorchFunctionMode):
                     self._by_function.setdefault(spelling, []).append(swap)
                 self._unreached |= dict.fromkeys(out_of_reach(swap.target), swap)
         self._names: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
+        self.replaced: dict[nn.Module, nn.Module] = {}
+        """Each swapped module's replacement."""
         self._missed: dict[str, None] = {}
         self._entered: list[Function] = []
         self._recomputing: list[str] | None = None
@@ -82,11 +98,16 @@ class Swaps(TorchFunctionMode):
         self._names.update({module: name or ROOT for name, module in model.named_modules()})
         return model
 
+    def knows(self, module: nn.Module) -> bool:
+        return module in self._names or module in self.replaced
+
     @property
     def fired(self) -> dict[str, dict[str, int]]:
         """For each rewrite, how many calls it took in each module."""
         return {
-            str(swap.rewrite) + f" in {swap.rewrite.where}" * bool(swap.rewrite.where): dict(+swap.fired)
+            str(swap.rewrite) + f" in {swap.rewrite.where}" * bool(swap.rewrite.where): dict(
+                +swap.fired
+            )
             for swap in self._swaps
         }
 
@@ -100,6 +121,12 @@ class Swaps(TorchFunctionMode):
             if not calls
         ]
         return [*self._missed, *idle]
+
+    def count_as(self, other: "Swaps") -> None:
+        """Take the counts of the swaps under which this model was trained, as one of a stack."""
+        for own, others in zip(self._swaps, other._swaps, strict=True):
+            own.fired = others.fired.copy()
+        self._missed = dict(other._missed)
 
     def note_missed(self, sentence: str) -> None:
         if self._swaps:
@@ -120,12 +147,16 @@ class Swaps(TorchFunctionMode):
                         swap.fired[scope[0]] += self._recomputing is None
                         return output
         elif (unreached := self._unreached.get(func)) and unreached.covers(scope := self._scope()):
-            if not any(outer in self._unreached or outer in self._by_function for outer in self._entered):
+            if not any(
+                outer in self._unreached or outer in self._by_function for outer in self._entered
+            ):
                 self.note_missed(
                     f"{func.__name__} in {scope[0]} also computes {unreached.rewrite.target}, and "
                     "the rewrite does not reach it. Give it a rewrite of its own."
                 )
-        plain = all(kind in (torch.Tensor, nn.Parameter) or "Fake" in kind.__name__ for kind in types)
+        plain = all(
+            kind in (torch.Tensor, nn.Parameter) or "Fake" in kind.__name__ for kind in types
+        )
         if plain and isinstance(func, FunctionType) and (body := nested.body(func)):
             self._entered.append(func)
             try:
@@ -155,6 +186,9 @@ class Swaps(TorchFunctionMode):
     ) -> nn.Module:
         if module in done:  # one module that is used in two places stays one
             return done[module]
+        hooks = module._forward_pre_hooks.values()
+        if any(isinstance(hook, _Count) and hook.rewrite == swap.rewrite for hook in hooks):
+            return module  # a copy of a model that was swapped before
         if isinstance(module, torch.jit.ScriptModule):
             self.note_missed(f"{name or ROOT} is TorchScript, which no rewrite can reach inside.")
             return module
@@ -167,11 +201,8 @@ class Swaps(TorchFunctionMode):
             new = build_replacement(module, swap.replacement, swap.rewrite.replacement, model)
         if new is not None:
             swap.fired[place] += 0
-
-            def count(*_: Any) -> None:
-                swap.fired[place] += self._recomputing is None
-
-            new.register_forward_pre_hook(count)
+            new.register_forward_pre_hook(_Count(swap.rewrite, place))
+            self.replaced[module] = new
         done[module] = module if new is None else new
         return done[module]
 

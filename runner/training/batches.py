@@ -40,7 +40,9 @@ class Batches:
             # Drawn for many steps at once, so that the loop never waits for a copy to the device.
             items = rng.integers(len(extents), size=(_STEPS_A_DRAW, recipe.batch_size))
             corners = rng.integers(np.maximum(extents[items] - recipe.crop, 0) + 1)
-            draws = np.stack([items, *corners.transpose(2, 0, 1), rng.integers(2, size=items.shape)], 1)
+            draws = np.stack(
+                [items, *corners.transpose(2, 0, 1), rng.integers(2, size=items.shape)], 1
+            )
             for item, row, column, mirror in torch.from_numpy(draws).to(self.device):
                 flip = mirror.bool() if recipe.flip else None
                 batch = _crop(inputs, item, row, column, recipe.crop, flip)
@@ -48,7 +50,7 @@ class Batches:
                     labels = _crop(targets, item, row, column, recipe.crop, flip)
                 else:
                     labels = targets[item]
-                yield self._standardise(batch), labels.long()
+                yield self._standardise(batch), labels
 
     def held_out(self, recipe: Recipe) -> Iterator[tuple[Tensor, Tensor]]:
         """Every held-out item once, in order: whole images, or the centre of each video."""
@@ -56,7 +58,10 @@ class Batches:
         if not self.segments:
             margin = (inputs.shape[-1] - recipe.crop) // 2
             inputs = inputs[..., margin : margin + recipe.crop, margin : margin + recipe.crop]
-        most = min(max(_EVALUATION_VALUES // inputs[0].numel(), 1 if self.segments else 4), _EVALUATION_ITEMS)
+        most = min(
+            max(_EVALUATION_VALUES // inputs[0].numel(), 1 if self.segments else 4),
+            _EVALUATION_ITEMS,
+        )
         sizes = [tuple(map(padded, extent)) for extent in self.dataset.test.extents.tolist()]
         start = 0
         for (rows, columns), alike in itertools.groupby(sizes):
@@ -64,7 +69,7 @@ class Batches:
             for first in range(start, end, most):
                 part = slice(first, min(first + most, end))
                 labels = targets[part, :rows, :columns] if self.segments else targets[part]
-                yield self._standardise(inputs[part, ..., :rows, :columns]), labels.long()
+                yield self._standardise(inputs[part, ..., :rows, :columns]), labels
             start = end
 
     def _standardise(self, inputs: Tensor) -> Tensor:

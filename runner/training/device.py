@@ -26,7 +26,7 @@ def device_kind(device: torch.device) -> str:
     """Devices of one kind run the same kernels, and so round alike."""
     if device.type == "cuda":
         name = torch.cuda.get_device_name(device)
-        return f"cuda ({name}, cuDNN {torch.backends.cudnn.version()})"  # type: ignore[no-untyped-call]
+        return f"cuda ({name}, cuDNN {torch.backends.cudnn.version()})"
     return f"cpu ({platform.machine()}, {torch.backends.cpu.get_cpu_capability()})"
 
 
@@ -36,7 +36,11 @@ def configure(*, threads: int, tf32: bool = False, deterministic: bool = False) 
     torch.set_default_dtype(torch.float32)
     torch.set_grad_enabled(True)
     precision = "tf32" if tf32 else "ieee"
-    for backend in (torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn):  # type: ignore[attr-defined]
+    for backend in (
+        torch.backends.cuda.matmul,
+        torch.backends.cudnn.conv,
+        torch.backends.cudnn.rnn,
+    ):  # type: ignore[attr-defined]
         backend.fp32_precision = precision
     torch.backends.cudnn.benchmark = False
     torch.backends.cudnn.deterministic = True

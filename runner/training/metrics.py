@@ -39,7 +39,7 @@ def segmentation(batches: Iterable[tuple[Tensor, Tensor]], classes: int) -> dict
 def _counts(predicted: Tensor, true: Tensor, classes: int) -> Tensor:
     """The flat confusion matrix, and then four counts of boundary pixels."""
     valid = true != VOID
-    cells = torch.where(valid, true * classes + predicted, classes**2)
+    cells = torch.where(valid, true.long() * classes + predicted, classes**2)
     confusion = torch.bincount(cells.flatten(), minlength=classes**2 + 1)[:-1]
     drawn, wanted = _boundary(predicted, valid), _boundary(true, valid)
     # Void often lines an object's edge, where a predicted boundary is neither right nor wrong.

@@ -2,12 +2,15 @@
 
 import hashlib
 import inspect
+from typing import Any
 
 import torch
+from hydra.utils import instantiate
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from runner.analysis.errors import InputError
-from runner.config.schema import Arm
+from runner.config.schema import LoopArm
 from runner.swapping.names import resolve
 from runner.training.batches import Batches
 from runner.training.streams import Stream, seed_everything, stream_seed
@@ -16,34 +19,44 @@ _CHANNELS = ("channels", "in_channels", "n_channels", "in_chans")
 _CLASSES = ("classes", "num_classes", "n_classes", "out_channels")
 
 
-def build_model(arm: Arm, batches: Batches, seed: int) -> nn.Module:
+def build_model(arm: LoopArm, batches: Batches, seed: int) -> nn.Module:
     """The model before any rewrite. It is initialised on the CPU, so alike for every device."""
     arguments = dict(arm.model)
     target = str(arguments.pop("_target_", None))
+    weights_seed = stream_seed(seed, Stream.WEIGHTS, arm.train.stream)
+    seed_everything(weights_seed)  # importing a user's file may draw random numbers too
     build = resolve(target, "model._target_")
     accepted = inspect.signature(build).parameters
     for names, value in ((_CHANNELS, batches.channels), (_CLASSES, batches.classes)):
         # The most specific name wins: beside in_channels, channels means something else.
         if (name := next((n for n in names[1:] + names[:1] if n in accepted), None)) is not None:
             arguments.setdefault(name, value)
-    seed_everything(stream_seed(seed, Stream.WEIGHTS, arm.train.stream))
+    seed_everything(weights_seed)
     try:
-        model = build(**arguments)
+        model = build(**{name: _instantiated(value) for name, value in arguments.items()})
     except Exception as error:
         raise InputError(
             f"Building {target} with {', '.join(arguments) or 'no arguments'} raised "
             f"{type(error).__name__}: {error}. Give its arguments as model.NAME=VALUE."
         ) from error
     if not isinstance(model, nn.Module):
-        raise InputError(f"model._target_={target} gave {type(model).__name__}, not a torch module.")
+        raise InputError(
+            f"model._target_={target} gave {type(model).__name__}, not a torch module."
+        )
     if arm.train.ulp_noise:
         _nudge(model, stream_seed(seed, Stream.ULP_NOISE, arm.train.stream))
     return model
 
 
+def _instantiated(value: Any) -> Any:
+    nested = isinstance(value, dict) and "_target_" in value
+    return instantiate(value, _convert_="all") if nested else value
+
+
 def weights_digest(model: nn.Module) -> str:
     """A fingerprint of the parameters' values, whatever their names, order and memory layout."""
-    tensors = (p.detach().cpu().contiguous().flatten().view(torch.uint8) for p in model.parameters())
+    weights = (p for p in model.parameters() if not is_lazy(p) and not p.is_meta)
+    tensors = (p.detach().cpu().contiguous().flatten().view(torch.uint8) for p in weights)
     parts = sorted(hashlib.sha256(tensor.numpy()).digest() for tensor in tensors)
     return hashlib.sha256(b"".join(parts)).hexdigest()[:24]
 

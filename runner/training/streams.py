@@ -12,6 +12,7 @@ class Stream(IntEnum):
     BATCHES = 1
     DROPOUT = 2
     ULP_NOISE = 3
+    EVALUATION = 4
 
 
 def stream_seed(seed: int, stream: Stream, family: int) -> int:

@@ -1,0 +1,1 @@
+"""Findings as text, tables, plots and a page."""

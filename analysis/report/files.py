@@ -1,0 +1,59 @@
+"""The files that a verdict is given in."""
+
+import base64
+import json
+from pathlib import Path
+
+import jinja2
+
+from ..statistics import wording
+from . import plots, text
+from .findings import Findings
+from .tables import scores_csv
+
+_MAX_PLOTTED = 40  # a comparison's plots take half a second
+_MAX_FAILURES_SHOWN = 50
+
+
+def render(findings: Findings) -> dict[str, bytes]:
+    """Each file's content by its name."""
+    pictures = _pictures(findings)
+    return {
+        "verdict.json": json.dumps(findings.to_dict(), indent=2, allow_nan=False).encode(),
+        "scores.csv": scores_csv(findings.rows),
+        "summary.md": text.as_markdown(findings).encode(errors="backslashreplace"),
+        "report.html": _page(findings, pictures).encode(errors="backslashreplace"),
+        **{f"{name}.png": picture for name, picture in pictures.items()},
+    }
+
+
+def _pictures(findings: Findings) -> dict[str, bytes]:
+    several = len(findings.evidence) > 1
+    drawn = {"forest": plots.forest(findings.comparisons) if several else None}
+    for number, found in enumerate(findings.evidence[:_MAX_PLOTTED], 1):
+        drawn[f"{number}-interval"] = plots.interval(found.comparison)
+        drawn[f"{number}-evidence"] = plots.evidence(found)
+        drawn[f"{number}-examples"] = plots.examples(found.examples) if found.examples else None
+        drawn[f"{number}-diff"] = plots.error(found.diff) if found.diff else None
+    return {name: picture for name, picture in drawn.items() if picture}
+
+
+def _page(findings: Findings, pictures: dict[str, bytes]) -> str:
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters["figure"] = lambda value, digits=3: (
+        "none" if value is None else f"{value:.{digits}g}"
+    )
+    return templates.get_template("report.html").render(
+        findings=findings,
+        pictures={name: base64.b64encode(picture).decode() for name, picture in pictures.items()},
+        colours=plots.COLOURS,
+        max_failures=_MAX_FAILURES_SHOWN,
+        text=text,
+        wording=wording,
+    )

@@ -1,0 +1,113 @@
+"""All that a report shows."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..statistics.compare import Design
+from ..statistics.comparison import Comparison, Requirement
+from ..statistics.rule import Floats
+
+FORMAT = 1
+Curve = Sequence[tuple[int, float]]
+
+
+@dataclass(frozen=True)
+class Example:
+    """A held-out image (C, H, W), with its true and predicted classes (H, W) for one seed."""
+
+    seed: int
+    image: NDArray[np.uint8]
+    truth: NDArray[np.uint8]
+    baseline: NDArray[np.uint8]
+    variant: NDArray[np.uint8]
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """A comparison, and what lies behind it."""
+
+    comparison: Comparison
+    design: Design
+    seeds: Sequence[str]
+    """Empty where the scores are not paired."""
+    baseline: Floats
+    variant: Floats
+    curves: tuple[Sequence[Curve], Sequence[Curve]] = ((), ())
+    examples: Sequence[Example] = ()
+    fired: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    diff: Mapping[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class ScoreRow:
+    task: str
+    variant: str
+    seed: str
+    status: str
+    score: float | None
+    metric: str
+    lower_is_better: bool
+    swept: Mapping[str, Any] = field(default_factory=dict)
+    max_seeds: int | None = None
+    """The seeds planned, in a trial that could stop early."""
+    metrics: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class FailedRun:
+    task: str
+    variant: str
+    seed: int
+    status: str
+    error: str
+
+
+@dataclass(frozen=True)
+class Findings:
+    evidence: Sequence[Evidence]
+    rows: Sequence[ScoreRow]
+    command: str
+    trial: str | None = None
+    trained: int = 0
+    reused: int = 0
+    failures: Sequence[FailedRun] = ()
+    environment: Mapping[str, str] = field(default_factory=dict)
+    reading: Sequence[str] = ()
+    """How the user's own table was understood."""
+
+    @property
+    def comparisons(self) -> list[Comparison]:
+        return [evidence.comparison for evidence in self.evidence]
+
+    @property
+    def partial(self) -> bool:
+        return any(comparison.missing_runs for comparison in self.comparisons)
+
+    def meets(self, requirement: Requirement | None) -> bool:
+        return requirement is None or all(c.meets(requirement) for c in self.comparisons)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `verdict.json` holds."""
+        return {
+            "format": FORMAT,
+            "trial": self.trial,
+            "command": self.command,
+            "partial": self.partial,
+            "runs": {"trained": self.trained, "reused": self.reused},
+            "comparisons": [
+                evidence.comparison.to_dict() | {"fired": evidence.fired, "diff": _brief(evidence)}
+                for evidence in self.evidence
+            ],
+            "failures": [vars(failure) for failure in self.failures],
+            "environment": self.environment,
+            "reading": self.reading,
+        }
+
+
+def _brief(evidence: Evidence) -> dict[str, Any] | None:
+    diff = evidence.diff or {}
+    return {name: diff[name] for name in ("class", "cause")} if "class" in diff else None

@@ -1,0 +1,260 @@
+"""The report's plots. Users' names stay in the page around them, where any script can be shown."""
+
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps, rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from ..statistics import rule
+from ..statistics.comparison import Comparison
+from ..statistics.stopping import looks
+from .findings import Curve, Evidence, Example
+
+COLOURS = {
+    "worse": "#b3261e",
+    "better": "#1b6e3c",
+    "equivalent": "#1f5fa8",
+    "inconclusive": "#6b6b6b",
+}
+_BASELINE, _VARIANT, _BAND = "#555555", "#d9730d", "#dfe9f5"
+_STYLE: Any = {
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlelocation": "left",
+    "axes.titlesize": 10,
+    "legend.frameon": False,
+    "text.parse_math": False,
+    "axes.formatter.limits": (-5, 6),
+    "axes.formatter.useoffset": False,
+}
+_WIDTH_INCHES = 9.6
+
+
+@rc_context(_STYLE)
+def interval(c: Comparison) -> bytes | None:
+    if c.interval is None or c.gap is None:
+        return None
+    figure = Figure((_WIDTH_INCHES, 1.3))
+    axes = figure.add_axes((0.03, 0.36, 0.94, 0.46), yticks=[], ylim=(-1, 1))
+    axes.spines["left"].set_visible(False)
+    if c.margin:
+        axes.axvspan(-c.margin, c.margin, color=_BAND, lw=0)
+    axes.axvline(0, color="black", lw=0.8)
+    axes.plot(c.interval, [0, 0], color=COLOURS[c.verdict], lw=3, solid_capstyle="butt")
+    axes.plot(c.gap, 0, "o", color=COLOURS[c.verdict], ms=7, mec="white")
+    left, right = ("better", "worse") if c.lower_is_better else ("worse", "better")
+    axes.set_xlabel(
+        f"\u2190 variant {left}        gap: variant minus baseline        variant {right} \u2192"
+    )
+    axes.set_title("The gap and its interval" + ", with the margin shaded" * bool(c.margin))
+    return _png(figure)
+
+
+@rc_context(_STYLE)
+def forest(comparisons: Sequence[Comparison]) -> bytes:
+    """Metrics and spreads differ, so every gap is drawn in units of its own margin."""
+    height = 1.0 + 0.3 * len(comparisons)
+    figure = Figure((_WIDTH_INCHES, height))
+    axes = figure.add_axes((0.32, 0.6 / height, 0.66, 1 - 0.75 / height))
+    axes.axvspan(-1, 1, color=_BAND, lw=0)
+    axes.axvline(0, color="black", lw=0.8)
+    reach = 1.3
+    for row, c in enumerate(comparisons):
+        if c.interval and c.margin and c.gap is not None:
+            scale, colour = (-1 if c.lower_is_better else 1) / c.margin, COLOURS[c.verdict]
+            ends = np.multiply(c.interval, scale)
+            axes.plot(ends, [row, row], color=colour, lw=2.5, solid_capstyle="butt")
+            axes.plot(c.gap * scale, row, "o", color=colour, ms=6, mec="white")
+            reach = max(reach, 1.15 * np.abs(ends).max())
+        else:
+            axes.text(0.05, row, "no interval or no margin", va="center", color=_BASELINE)
+    axes.set_xscale("symlog", linthresh=1, linscale=1.5)
+    ticks = [t for size in (0, 0.5, 1, 3, 10, 100, 1000) for t in {size, -size} if size <= reach]
+    axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+    names = (
+        f"{c.labels.variant[:30]}{f', {c.labels.task[:10]}' if c.labels.task else ''}"
+        for c in comparisons
+    )
+    rows = [f"{name if name.isascii() else ''}  {row}" for row, name in enumerate(names, 1)]
+    axes.set_yticks(range(len(comparisons)), rows)
+    axes.set(xlim=(-reach, reach), ylim=(len(comparisons) - 0.4, -0.6))
+    axes.set_xlabel(
+        "\u2190 variant worse        gap in margins (log scale beyond 1)        variant better \u2192"
+    )
+    return _png(figure)
+
+
+@rc_context(_STYLE)
+def evidence(found: Evidence) -> bytes | None:
+    finite = np.isfinite(found.baseline), np.isfinite(found.variant)
+    if not (finite[0].any() and finite[1].any()):
+        return None
+    paired = found.comparison.paired and (finite[0] & finite[1]).sum() > 1
+    panels = [_scores, *[_gaps, _accrual] * bool(paired), *[_curves] * any(found.curves[0])]
+    rows = -(-len(panels) // 2)
+    figure = Figure((_WIDTH_INCHES, 3.0 * rows))
+    grid = figure.add_gridspec(
+        rows,
+        2,
+        left=0.085,
+        right=0.98,
+        top=1 - 0.1 / rows,
+        bottom=0.17 / rows,
+        hspace=0.42,
+        wspace=0.24,
+    )
+    for place, draw in enumerate(panels):
+        draw(figure.add_subplot(grid[place]), found)
+    return _png(figure)
+
+
+def _scores(axes: Axes, found: Evidence) -> None:
+    c = found.comparison
+    if c.paired:
+        pairs = np.stack([found.baseline, found.variant])
+        axes.vlines(np.arange(pairs.shape[1]), *pairs, color="#bbbbbb", lw=0.8)
+    for name, colour in (("baseline", _BASELINE), ("variant", _VARIANT)):
+        axes.plot(getattr(found, name), "o", ms=3.5, color=colour, label=name, alpha=0.85)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    if c.paired and all(seed.isascii() and len(seed) < 7 for seed in found.seeds):
+        names = dict(enumerate(found.seeds))
+        axes.xaxis.set_major_formatter(lambda place, _: names.get(place, ""))
+    unit = c.labels.unit if c.paired else "run"
+    axes.set(title=f"Scores by {unit}", xlabel=unit, ylabel="score")
+    _legend(axes)
+
+
+def _gaps(axes: Axes, found: Evidence) -> None:
+    gaps = _finite_gaps(found)
+    spread = np.ptp(gaps) > 1e-9 * np.abs(gaps).max()
+    half = found.comparison.margin or abs(gaps[0]) or 1
+    bins = np.linspace(
+        *((gaps.min(), gaps.max()) if spread else gaps[0] + np.array([-half, half])), 16
+    )
+    axes.hist(gaps, bins.tolist(), color=_VARIANT, alpha=0.8)
+    axes.axvline(0, color="black", lw=0.8)
+    axes.xaxis.set_major_locator(MaxNLocator(5))
+    axes.yaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.set(
+        title="The gaps", xlabel="variant minus baseline", ylabel=f"{found.comparison.labels.unit}s"
+    )
+
+
+def _accrual(axes: Axes, found: Evidence) -> None:
+    c, design = found.comparison, found.design
+    count = len(found.baseline)
+    levels = dict.fromkeys(np.linspace(min(5, count), count, 25).round().astype(int), design.level)
+    if design.look and design.max_seeds:
+        taken = looks(design.max_seeds, design.alpha / design.comparisons)
+        levels = {look.seeds: look.level for look in taken if look.seeds < count} | {
+            count: design.level
+        }
+    estimates = [
+        rule.estimate(found.baseline[None, :n], found.variant[None, :n], level, paired=True)
+        for n, level in levels.items()
+    ]
+    gap, low, high = np.array([(e.gap[0], e.low[0], e.high[0]) for e in estimates]).T
+    if c.margin:
+        axes.axhspan(-c.margin, c.margin, color=_BAND, lw=0)
+    axes.axhline(0, color="black", lw=0.8)
+    axes.vlines(list(levels), low, high, color=COLOURS[c.verdict], alpha=0.6)
+    axes.plot(list(levels), gap, "o-", ms=3, lw=1, color=COLOURS[c.verdict])
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    unit = c.labels.unit
+    axes.set(title=f"The interval as {unit}s accrue", xlabel=f"{unit}s", ylabel="gap")
+
+
+def _curves(axes: Axes, found: Evidence) -> None:
+    for curves, name, colour in zip(
+        found.curves, ("baseline", "variant"), (_BASELINE, _VARIANT), strict=True
+    ):
+        if whole := _whole(curves):
+            steps, losses = np.array(whole)[0, :, 0], np.array(whole)[:, :, 1]
+            low, middle, high = np.percentile(losses, [10, 50, 90], axis=0)
+            axes.fill_between(steps, low, high, color=colour, alpha=0.2, lw=0)
+            axes.plot(steps, middle, color=colour, label=name, lw=1.2)
+    axes.set(title="Training loss", xlabel="step", ylabel="median, and middle 80% of seeds")
+    _legend(axes)
+
+
+def _whole(curves: Sequence[Curve]) -> list[Curve]:
+    """Those that did not diverge on the way."""
+    longest = max(curves, key=len, default=())
+    steps = [step for step, _ in longest]
+    return [curve for curve in curves if curve and [step for step, _ in curve] == steps]
+
+
+def _finite_gaps(found: Evidence) -> rule.Floats:
+    both = np.isfinite(found.baseline) & np.isfinite(found.variant)
+    gaps: rule.Floats = found.variant[both] - found.baseline[both]
+    return gaps
+
+
+def _legend(axes: Axes) -> None:
+    axes.legend(
+        loc="lower right", bbox_to_anchor=(1, 0.97), ncols=2, handletextpad=0.3, columnspacing=1
+    )
+
+
+@rc_context(_STYLE)
+def examples(rows: Sequence[Example]) -> bytes:
+    """One picture for all of them, since each set of axes costs more than its pixels."""
+    palette = (255 * colormaps["tab10"](np.arange(256) % 10)[:, :3]).astype(np.uint8)
+    palette[0], palette[255] = 40, 255
+    side = max(max(row.truth.shape) for row in rows)
+    pitch = side + max(side // 16, 1)
+    canvas = np.full((pitch * len(rows), pitch * 5, 3), 255, np.uint8)
+    for place, row in enumerate(rows):
+        image = np.broadcast_to(row.image.transpose(1, 2, 0), (*row.truth.shape, 3))
+        faded = np.broadcast_to(170 + image.mean(2, keepdims=True) / 4, image.shape)
+        disagree = np.where((row.baseline != row.variant)[..., None], (200, 0, 0), faded)
+        tiles = (image, palette[row.truth], palette[row.baseline], palette[row.variant], disagree)
+        for column, tile in enumerate(tiles):
+            canvas[place * pitch :, column * pitch :][: tile.shape[0], : tile.shape[1]] = tile
+    height = 0.3 + 1.5 * len(rows)
+    figure = Figure((7.5, height))
+    axes = figure.add_axes((0, 0, 1, 1 - 0.3 / height))
+    axes.imshow(canvas, interpolation="nearest")
+    axes.set_axis_off()
+    for column, name in enumerate(("image", "truth", "baseline", "variant", "where they disagree")):
+        axes.text(column * pitch + side / 2, -0.05 * side, name, ha="center")
+    return _png(figure)
+
+
+@rc_context(_STYLE)
+def error(diff: Mapping[str, Any]) -> bytes | None:
+    """A slice of the difference where it begins, and how it grows from layer to layer."""
+    picture, layers = diff.get("picture"), diff.get("layers") or []
+    if not picture:
+        return None
+    figure = Figure((_WIDTH_INCHES, 3.0))
+    axes = figure.add_axes((0.05, 0.1, 0.38, 0.78))
+    values = np.array(picture["values"], float)
+    limit = np.nanmax(np.abs(values), initial=0) or 1
+    shown = axes.imshow(
+        values, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto", interpolation="nearest"
+    )
+    figure.colorbar(shown, format="%.1e")
+    axes.set_title(f"Variant minus baseline: {picture['of']}")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator(5, integer=True))
+    if errors := [layer["relative"] or np.nan for layer in layers]:
+        axes = figure.add_axes((0.58, 0.17, 0.4, 0.71))
+        axes.plot(range(1, len(errors) + 1), np.log10(errors), "o-", ms=3, color=_VARIANT)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.set(
+            title="Growth of the difference", xlabel="layer", ylabel="log10 of the relative error"
+        )
+    return _png(figure)
+
+
+def _png(figure: Figure) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=130, metadata={"Software": None})
+    return buffer.getvalue()

@@ -1,0 +1,103 @@
+"""Findings for a terminal, and for a pull request."""
+
+import re
+from collections import Counter
+
+from ..statistics import wording
+from ..statistics.comparison import Comparison, Requirement
+from .findings import Findings
+
+_MEANINGS = {
+    "worse": "scores worse than {baseline}, by more than chance explains",
+    "better": "scores better than {baseline}, by more than chance explains",
+    "equivalent": "scores as well as {baseline}, to within {margin}",
+    "inconclusive": "cannot yet be told from {baseline}, nor be called the same",
+}
+
+
+def headline(findings: Findings) -> str:
+    """The answer in one sentence with no statistics in it."""
+    partial = "Partial result: " * findings.partial
+    if len(findings.comparisons) > 1:
+        counts = Counter(comparison.verdict.value for comparison in findings.comparisons)
+        parts = [
+            f"{n} {'is' if n == 1 else 'are'} {counts_of}" for counts_of, n in counts.most_common()
+        ]
+        return f"{partial}{'of' if partial else 'Of'} {counts.total()} comparisons, {', '.join(parts)}."
+    [c] = findings.comparisons
+    margin = "the usual spread between seeds" if c.margin_is_default else f"{c.margin:g}"
+    meaning = _MEANINGS[c.verdict].format(baseline=c.labels.baseline, margin=margin)
+    return f"{partial}{c.labels.variant} {meaning}."
+
+
+def as_text(findings: Findings, requirement: Requirement | None) -> str:
+    lines, shared = [], shared_notes(findings)
+    for c in findings.comparisons:
+        lines += [
+            "",
+            f"{wording.title(c)}: {c.verdict}{' (partial)' * bool(c.missing_runs)}",
+            f"  {c}",
+        ]
+        lines += [f"  Warning: {warning}" for warning in c.warnings]
+        lines += [f"  {note}" for note in c.notes if note not in shared]
+    if len(findings.comparisons) > 1:
+        lines += ["", headline(findings), *shared]
+    if requirement:
+        unmet = [wording.title(c) for c in findings.comparisons if not c.meets(requirement)]
+        outcome = f"not met by {'; '.join(unmet)}" if unmet else "met"
+        lines += ["", f"require={requirement} is {outcome}."]
+    return "\n".join(lines[1:])
+
+
+def shared_notes(findings: Findings) -> list[str]:
+    """What several comparisons would each say, to be said once."""
+    first, *others = findings.comparisons
+    return [note for note in first.notes if others and all(note in c.notes for c in others)]
+
+
+def as_markdown(findings: Findings) -> str:
+    lines = [f"**{_plain(headline(findings))}**", ""]
+    if len(findings.comparisons) == 1:
+        [c] = findings.comparisons
+        lines += [f"Verdict: **{c.verdict}**. {_plain(str(c))}", ""]
+        lines += [f"- {_plain(text)}" for text in (*c.warnings, *c.notes)]
+    else:
+        level = f"{100 * findings.comparisons[0].confidence_level:.4g}%"
+        lines += [
+            f"| Comparison | Verdict | Gap | {level} interval | Margin | Seeds |",
+            "| --- " * 6 + "|",
+        ]
+        lines += [f"| {' | '.join(map(_plain, cells(c)))} |" for c in findings.comparisons]
+        lines += [""] + [
+            f"- {_plain(label(c))}: {_plain(warning)}"
+            for c in findings.comparisons
+            for warning in c.warnings
+        ]
+    fence = "`" * max(3, *(len(ticks) + 1 for ticks in re.findall("`*", findings.command)))
+    return "\n".join([*lines, "", fence, findings.command, fence, ""])
+
+
+def label(c: Comparison) -> str:
+    """A title that tells this comparison from the trial's others."""
+    swept = ", ".join(f"{key}={c.labels.settings[key]}" for key in c.labels.swept)
+    return wording.title(c) + (f" ({swept})" if swept else "")
+
+
+def cells(c: Comparison) -> list[str]:
+    """A comparison as a row: its label, verdict, gap, interval, margin and seeds."""
+    width = c.interval[1] - c.interval[0] if c.interval else None
+    gap = "none" if c.gap is None else wording.number(c.gap, signed=True, beside=width)
+    return [
+        label(c),
+        c.verdict.value,
+        f"{gap} {wording.metric_name(c.labels.metric)}",
+        wording.span(c.interval) if c.interval else "none",
+        "none" if c.margin is None else wording.number(c.margin),
+        str(c.seeds),
+    ]
+
+
+def _plain(text: str) -> str:
+    """Text that Markdown shows as it is."""
+    text = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    return re.sub(r"([\\`*\[\]|~$@]|(?<!\w)_|_(?![^\W_]))", r"\\\1", " ".join(text.split()))

@@ -1,0 +1,7 @@
+# @package hydra.launcher
+ray:
+  init:
+    include_dashboard: false
+  remote:
+    num_gpus: 1  # none are asked for with device=cpu, or with device=auto on a cluster without any
+    max_retries: 0  # the trial itself launches unfinished runs again

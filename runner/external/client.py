@@ -1,0 +1,175 @@
+"""Asking the server for one run of the user's code, and making an outcome of it."""
+
+import json
+import math
+import os
+import signal
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from runner.analysis.errors import InputError
+from runner.config.schema import ExternalArm, ScriptTask
+from runner.external.messages import OUTPUT, REPLY, Reply, Request
+from runner.external.score import printed_score, returned_score
+from runner.record.files import storing, write_whole
+from runner.record.results import Observed, Outcome, Results, Status, result_id
+from runner.record.secrets import redact
+from runner.worker.code import PACKAGE
+from runner.worker.job import Context
+from runner.worker.orders import Subject
+
+GRACE_SECONDS = 120
+_TAIL_CHARACTERS = 4000
+_START = "import sys; sys.path[0] = sys.argv[1]; from runner.external.server import serve; serve()"
+
+
+@dataclass(frozen=True)
+class Ended:
+    reply: Reply
+    output: str
+    problem: str | None
+    """How the process failed, if it did."""
+
+    @property
+    def tail(self) -> str:
+        return self.output[-_TAIL_CHARACTERS:].rstrip()
+
+
+class Server:
+    """A worker's handle on its server, which is started when first needed."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[str] | None = None
+        self._settings: dict[str, str] = {}
+
+    def run(self, request: Request, device: torch.device) -> Ended:
+        folder = Path(request.folder)
+        with storing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+        process = self._started(_environment(request.arm, device))
+        assert process.stdin and process.stdout
+        print(request.model_dump_json(by_alias=True), file=process.stdin, flush=True)
+        status = json.loads(process.stdout.readline() or "-9")
+        try:
+            reply = Reply.model_validate_json((folder / REPLY).read_bytes())
+            (folder / REPLY).unlink()
+        except (OSError, ValueError):
+            reply = None
+        printed = (folder / OUTPUT).read_bytes() if (folder / OUTPUT).exists() else b""
+        output = printed.decode(errors="replace")
+        if redact(output) != output:
+            write_whole(folder / OUTPUT, redact(output).encode())
+        problem = _problem(status, request.arm.timeout)
+        if reply is None and problem is None:
+            problem = "left through os._exit, before its rewrites could be counted"
+        return Ended(reply or Reply(), output, problem)
+
+    def _started(self, settings: dict[str, str]) -> subprocess.Popen[str]:
+        if self._process and (self._process.poll() is not None or settings != self._settings):
+            self._process.kill()
+            self._process.wait()
+            self._process = None
+        if self._process is None:
+            self._settings = settings
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _START, str(PACKAGE.parent)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                encoding="utf-8",
+                env={**os.environ, **settings},
+            )
+        return self._process
+
+
+def run(
+    subject: Subject, seed: int, server: Server, device: torch.device, context: Context
+) -> Outcome:
+    arm = subject.arm
+    assert isinstance(arm, ExternalArm)
+    name = result_id(subject.key, seed, context.trial, context.attempt)
+    ended = server.run(
+        request(arm, seed, Results(context.results).attachments(name), context), device
+    )
+    reply, task = ended.reply, arm.task
+    observed = Observed(
+        random_state=reply.random_state,
+        ops=reply.ops,
+        final_weights=reply.final_weights,
+        output=redact(ended.tail),
+    )
+    crash = Outcome(status=Status.CRASHED, observed=observed)
+    try:
+        raise_if_failed(ended, arm)
+        if isinstance(task, ScriptTask):
+            try:
+                score = printed_score(ended.output, task)
+            except InputError as error:
+                last = "\n".join(ended.tail.splitlines()[-5:]) or "(nothing)"
+                raise InputError(f"{error}\nThe last that it printed:\n{last}") from None
+        elif reply.returned is None:
+            raise InputError(f"task.train={task.train} exited. It must return the score.")
+        else:
+            score = returned_score(reply.returned, task)
+    except (InputError, ChildProcessError) as error:
+        refused = isinstance(error, InputError)
+        return crash.model_copy(update={"error": redact(str(error)), "refused": refused})
+    value = score.metrics[score.metric]
+    line = score.line and redact(score.line[-500:])
+    return Outcome(
+        status=Status.FINISHED if math.isfinite(value) else Status.DIVERGED,
+        metric=score.metric,
+        score=value if math.isfinite(value) else None,
+        metrics={name: number for name, number in score.metrics.items() if math.isfinite(number)},
+        fired=reply.fired,
+        warnings=reply.warnings,
+        initial_weights=reply.initial_weights,
+        reads=reply.reads,
+        observed=observed.model_copy(update={"line": line, "precision": score.precision}),
+    )
+
+
+def request(arm: ExternalArm, seed: int, folder: Path, context: Context) -> Request:
+    return Request(
+        arm=arm,
+        seed=seed,
+        folder=str(folder),
+        results=str(context.results),
+        variables=context.variables,
+    )
+
+
+def raise_if_failed(ended: Ended, arm: ExternalArm) -> None:
+    if ended.reply.refusal:
+        raise InputError(ended.reply.refusal)
+    if ended.problem:
+        script = isinstance(arm.task, ScriptTask)
+        name = arm.task.path if isinstance(arm.task, ScriptTask) else arm.task.train
+        advice = " Check task.args, and that it runs by itself." if script else ""
+        raise ChildProcessError(f"{name} {ended.problem}.{advice}\n{ended.tail}".rstrip())
+
+
+def _problem(status: int | None, timeout: float) -> str | None:
+    if status is None:
+        return f"was still running after timeout={timeout:g} seconds"
+    if status < 0:
+        return f"was killed by a signal ({signal.strsignal(-status)})"
+    return f"exited with status {status}" if status else None
+
+
+def _environment(arm: ExternalArm, device: torch.device) -> dict[str, str]:
+    """Scripts choose a device by what they can see, so they are shown only their own."""
+    visible = ""
+    if device.type == "cuda":
+        named = os.environ.get("CUDA_VISIBLE_DEVICES")
+        visible = named.split(",")[device.index] if named else str(device.index)
+    return {
+        "CUDA_VISIBLE_DEVICES": visible,
+        "PYTHONHASHSEED": "0",  # or the order of a set would differ between the arms
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONIOENCODING": "utf-8",
+        **{f"{name}_NUM_THREADS": str(arm.threads) for name in ("OMP", "MKL", "OPENBLAS")},
+    }

@@ -1,0 +1,163 @@
+"""Finding the model in code that we do not control, and putting the rewrites in force in it.
+
+A model is any module with parameters that is called from outside every other model. So a loss,
+a metric or a transform is left alone.
+"""
+
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from runner.config.schema import Rewrite
+from runner.external.messages import Reply
+from runner.record.files import digest
+from runner.swapping.swaps import Swaps, active
+from runner.training.network import weights_digest
+
+_MODELS_HASHED = 8
+
+
+class Hooks:
+    def __init__(self, rewrites: Sequence[Rewrite]) -> None:
+        self._swaps = Swaps(rewrites)
+        self._call = nn.Module.__call__
+        self._inside = threading.local()
+        self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+        self._models: list[nn.Module] = []
+        self._initial_weights: str | None = None
+        self._random_state: str | None = None
+        self._traces: dict[tuple[bool, bool], _Trace] = {}
+        self._warnings: dict[str, None] = {}
+
+    def install(self) -> None:
+        start, compile_ = torch.optim.Optimizer.__init__, torch.compile
+
+        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if getattr(self._inside, "now", False) or active() or not self._is_model(module):
+                return self._call(module, *args, **kwargs)
+            self._inside.now = True
+            try:
+                return self._forward(module, args, kwargs)
+            finally:
+                self._inside.now = False
+
+        def make_optimizer(optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
+            start(optimizer, *args, **kwargs)
+            self._optimizers.add(optimizer)
+
+        def compile_nothing(*args: Any, **kwargs: Any) -> Any:
+            self._warnings["torch.compile was turned off: it may undo the op under test."] = None
+            return compile_(*args, **kwargs | {"disable": True})
+
+        _patch(nn.Module, "__call__", call)
+        _patch(torch.optim.Optimizer, "__init__", make_optimizer)
+        _patch(torch, "compile", compile_nothing)
+
+    def uninstall(self) -> None:
+        _patch(nn.Module, "__call__", self._call)
+
+    def report(self, reply: Reply) -> None:
+        reply.fired = self._swaps.fired
+        reply.warnings += [*self._swaps.missed, *self._warnings]
+        if self._models:
+            reply.initial_weights, reply.random_state = self._initial_weights, self._random_state
+            reply.final_weights = digest([weights_digest(model) for model in self._models])
+            reply.ops = digest([trace.calls for trace in self._traces.values()])
+
+    def first_call(self, model: nn.Module, args: Any, kwargs: Any) -> None:
+        """Take on a model that has not been seen before."""
+        if owner := _running_owner(model):
+            self._swaps.note_missed(
+                f"{type(owner).__name__} is run through a method and not called, so the rewrites "
+                "reach its submodules but no function in its own code. Call model(x)."
+            )
+            model = owner
+        if not self._models:
+            self._initial_weights = weights_digest(model)
+            self._random_state = digest(torch.get_rng_state().numpy().tobytes())
+        known = len(self._swaps.replaced)
+        adopted = self._swaps.adopt(model)
+        if len(self._models) < _MODELS_HASHED:
+            self._models.append(adopted)
+        for old, new in list(self._swaps.replaced.items())[known:]:
+            self._optimise(old, new, adopted)
+
+    def _is_model(self, module: nn.Module) -> bool:
+        return self._swaps.knows(module) or next(module.parameters(), None) is not None
+
+    def _forward(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if not self._swaps.knows(module):
+            self.first_call(module, args, kwargs)
+        model = self._swaps.replaced.get(module, module)
+        if model.training != module.training:
+            model.train(module.training)
+        mode, trace = (module.training, torch.is_grad_enabled()), None
+        if mode not in self._traces:
+            trace = self._traces[mode] = _Trace()
+            self._note_precision()
+        with trace or nullcontext(), self._swaps:
+            return self._call(model, *args, **kwargs)
+
+    def _optimise(self, old: nn.Module, new: nn.Module, model: nn.Module) -> None:
+        """The optimizer was made before the swap, and lacks any weight that the swap added."""
+        groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
+        held = {id(weight) for group in groups for weight in group["params"]}
+        added = [p for p in new.parameters() if p.requires_grad and id(p) not in held]
+        own = {id(weight) for weight in old.parameters()}
+        neighbours = own or {id(weight) for weight in model.parameters()}
+        for group in groups:
+            if any(id(weight) in neighbours for weight in group["params"]):
+                group["params"] += [weight for weight in added if id(weight) not in own]
+                return
+
+    def _note_precision(self) -> None:
+        if torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
+            self._warnings["The code asks for mixed precision, which may drown the rewrite."] = None
+        backends: Any = torch.backends
+        if "tf32" in (backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision):
+            self._warnings["The code asks for TF32, which on a GPU may drown the rewrite."] = None
+
+
+class _Trace(TorchFunctionMode):
+    """The ops of one forward pass, with those of their arguments that are not tensors."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[str] = []
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        values = (*args, *(kwargs or {}).values())
+        plain = [value for value in values if isinstance(value, int | float | str)]
+        self.calls.append(f"{getattr(func, '__name__', '')}{plain}")
+        return func(*args, **kwargs or {})
+
+
+def _running_owner(module: nn.Module) -> nn.Module | None:
+    """The outermost module that holds this one and has a method running, as in model.forward(x)."""
+    owner = None
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if frame.f_code.co_varnames[:1] == ("self",) and frame.f_code.co_name != "__init__":
+            other = frame.f_locals.get("self")
+            if (
+                isinstance(other, nn.Module)
+                and other is not module
+                and module in set(other.modules())
+            ):
+                owner = other
+        frame = frame.f_back
+    return owner
+
+
+def _patch(owner: Any, name: str, value: Any) -> None:
+    setattr(owner, name, value)

@@ -1,0 +1,42 @@
+"""The data files that `task.inputs` declares."""
+
+import functools
+import glob
+import os
+from collections.abc import Sequence
+
+from runner.analysis.errors import InputError
+from runner.record.files import digest, file_digest
+
+
+def input_files(patterns: str | Sequence[str]) -> list[str]:
+    """Absolute paths. A pattern that matches a folder stands for all that is in it."""
+    found = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        matches = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
+        files = [path for path in matches if os.path.isfile(path)]
+        for folder in filter(os.path.isdir, matches):
+            below = glob.glob(os.path.join(glob.escape(folder), "**"), recursive=True)
+            files += filter(os.path.isfile, below)
+        if not files:
+            raise InputError(
+                f"task.inputs={pattern} matches no file. Give globs for the data that the runs "
+                "read; if they read none, name the script itself."
+            )
+        found.update(os.path.abspath(path) for path in files if "__pycache__" not in path)
+    return sorted(found)
+
+
+def inputs_digest(patterns: str | Sequence[str]) -> str:
+    contents = []
+    for path in input_files(patterns):
+        status = os.stat(path)
+        stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        contents.append((os.path.relpath(path), _content(path, stamp)))
+    return digest(contents)
+
+
+@functools.cache
+def _content(path: str, stamp: tuple[int, ...]) -> str | None:
+    """The files are checked around every run, and hashed again only once they are touched."""
+    return file_digest(path)

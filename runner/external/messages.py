@@ -1,0 +1,38 @@
+"""What passes between a worker and the process that runs the user's code."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from runner.config.schema import ExternalArm, Rewrite
+from runner.record.reads import Reads
+
+
+class Request(BaseModel):
+    arm: ExternalArm
+    seed: int
+    folder: str
+    """Receives the output and the reply, and holds the run's own folder."""
+    results: str
+    variables: dict[str, str | None]
+    inspect: Literal["diff", "ops"] | None = None
+    """Stop at the first forward pass, and compare the arm's rewrites there with `against`."""
+    against: tuple[Rewrite, ...] = ()
+
+
+class Reply(BaseModel):
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
+    returned: dict[str, float] | float | None = None
+    refusal: str | None = None
+    fired: dict[str, dict[str, int]] = Field(default_factory=dict)
+    warnings: list[str] = Field(default_factory=list)
+    initial_weights: str | None = None
+    final_weights: str | None = None
+    random_state: str | None = None
+    ops: str | None = None
+    reads: Reads | None = None
+    inspection: dict[str, Any] | None = None
+
+
+OUTPUT, REPLY, RUN_DIR = "output.txt", "reply.json", "run"

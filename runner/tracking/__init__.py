@@ -1,0 +1,1 @@
+"""MLflow, as a view of the result files. The driver is its only writer."""

@@ -1,0 +1,100 @@
+"""Scoring a model on held-out data."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from runner.data.dataset import VOID
+from runner.record.examples import EXAMPLES, pack, thumbnail
+from runner.record.results import Outcome, Status
+from runner.training import metrics
+from runner.training.loop import Learner
+from runner.training.streams import Stream, seed_everything, stream_seed
+
+CURVE_POINTS = 25
+
+
+@dataclass(frozen=True)
+class Predictions:
+    batches: list[tuple[Tensor, Tensor]]
+    """Predicted and true classes."""
+    finite: bool
+
+    def share_changed(self, other: "Predictions") -> float:
+        """Of the videos, or of the pixels that are not void."""
+        changed, total = 0, 0
+        for (own, true), (others, _) in zip(self.batches, other.batches, strict=True):
+            counted = true != (VOID if true.ndim > 1 else -1)
+            changed += int((counted & (own != others)).count_nonzero())
+            total += int(counted.count_nonzero())
+        return changed / total
+
+
+@torch.no_grad()
+def predict(learner: Learner) -> Predictions:
+    learner.model.eval()
+    seed_everything(stream_seed(learner.seed, Stream.EVALUATION, learner.arm.train.stream))
+    batches, finite = [], []
+    for inputs, targets in learner.batches.held_out(learner.arm.train):
+        logits = learner(inputs)
+        finite.append(logits.abs().max().isfinite())
+        batches.append((logits.max(1).indices.to(targets.dtype), targets))
+    return Predictions(batches, bool(torch.stack(finite).all()))
+
+
+def score(learner: Learner, predictions: Predictions, losses: Tensor | None = None) -> Outcome:
+    batches, metric = learner.batches, learner.arm.task.metric
+    items = len(batches.dataset.test.inputs)
+    diverged = Outcome(
+        status=Status.DIVERGED,
+        metric=metric,
+        curve=[] if losses is None else _curve(losses.cpu()),
+        fired=learner.swaps.fired,
+        warnings=learner.swaps.missed,
+        initial_weights=learner.initial_weights,
+        test_items=items,
+        step=None if batches.segments else 1 / items,
+    )
+    if not predictions.finite or (losses is not None and not losses.isfinite().all()):
+        return diverged
+    if batches.segments:
+        scores = metrics.segmentation(predictions.batches, batches.classes)
+    else:
+        scores = metrics.classification(predictions.batches)
+    return diverged.model_copy(
+        update={
+            "status": Status.FINISHED,
+            "score": scores[metric],
+            "metrics": scores,
+            "predictions": _examples(learner, predictions) if batches.segments else None,
+            "item_scores": _item_scores(learner, predictions) if learner.arm.weights else None,
+        }
+    )
+
+
+def _examples(learner: Learner, predictions: Predictions) -> str:
+    maps = [one for predicted, _ in predictions.batches[:EXAMPLES] for one in predicted[:EXAMPLES]]
+    extents = learner.batches.dataset.test.extents[:EXAMPLES]
+    return pack([thumbnail(m.cpu().numpy(), e) for m, e in zip(maps, extents, strict=False)])
+
+
+def _item_scores(learner: Learner, predictions: Predictions) -> list[float]:
+    """1 or 0 for each video; mean IoU for each image that is not all void."""
+    items = [item for batch in predictions.batches for item in zip(*batch, strict=True)]
+    if not learner.batches.segments:
+        return [float(predicted == true) for predicted, true in items]
+    return [
+        metrics.segmentation([(predicted[None], true[None])], learner.batches.classes)["miou"]
+        for predicted, true in items
+        if (true != VOID).any()
+    ]
+
+
+def _curve(losses: Tensor) -> list[tuple[int, float]]:
+    curve, step = [], 0
+    for stretch in losses.double().tensor_split(min(CURVE_POINTS, len(losses))):
+        step += len(stretch)
+        if stretch.mean().isfinite():
+            curve.append((step, float(stretch.mean())))
+    return curve

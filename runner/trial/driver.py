@@ -1,0 +1,158 @@
+"""A trial from its plan to its exit status."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hydra_plugins.seedtrial_sweeper import Sweep
+from runner.analysis.errors import InputError
+from runner.config.plan import Plan
+from runner.config.schema import ExternalArm, ScriptTask, Settings
+from runner.console import answer, say
+from runner.exits import Exit
+from runner.record import outputs
+from runner.record.results import Result, Results
+from runner.record.trials import State, TrialRecord, Trials
+from runner.tracking.delivery import Delivery
+from runner.tracking.store import keep_private
+from runner.trial.contests import Contest, checks, make_contests
+from runner.trial.interrupts import Interrupts
+from runner.trial.ledger import Ledger
+from runner.trial.pool import Pool, open_pool
+from runner.trial.resume import begin
+from runner.worker.orders import Check, Failure
+
+if TYPE_CHECKING:
+    from runner.trial.schedule import Schedule
+
+Diffs = dict[tuple[str, str], dict[str, Any]]
+
+
+def run_trial(plan: Plan, sweep: Sweep, command: str) -> Exit:
+    settings = plan.settings
+    folder = Path(settings.results).absolute()
+    outputs.check(Path(settings.out or "outputs/new"))
+    trials, results = Trials(folder), Results(folder, on_damage=say)
+    keep_private()  # the user's script may use MLflow too
+    devices = {arm.device for pair in plan.pairs for arm in (pair.baseline, pair.variant)}
+    with Interrupts() as interrupts, ExitStack() as claim:
+        with open_pool(sweep, folder, devices, interrupts) as pool:
+            threads = max(pair.variant.threads for pair in plan.pairs)
+            if pool.launcher.local:  # guess now, or joblib would start its workers twice
+                pool.workers = _workers(settings, (), pool, threads)
+            checking = pool.launch(checks(plan.pairs), workers=1)
+            # The slow imports are made while the worker imports torch.
+            delivery = Delivery(settings.experiment, trials, results)
+            from runner.trial.schedule import Schedule
+
+            contests = make_contests(plan, pool.wait(checking))
+            pool.workers = _workers(settings, contests, pool, threads)
+            record = claim.enter_context(
+                begin(plan, contests, command, delivery.place, trials, results)
+            )
+            pool.join_trial(record.id)
+            outputs.clear(Path(record.out))
+            ledger = Ledger(contests, plan.seeds, results, record.id)
+            for reason in ledger.recall(fresh=settings.fresh):
+                say(reason)
+            schedule = Schedule(ledger, settings)
+            try:
+                diffs, stopped = _train(pool, ledger, schedule, lambda: delivery.begin(record))
+            except InputError:
+                trials.save(
+                    record.model_copy(update={"state": State.REFUSED, "ended": time.time()})
+                )
+                raise
+        met = _conclude(ledger, schedule, settings, record, trials, diffs, delivery)
+    if interrupts.requested:
+        say("Interrupted. Finished runs are kept: run the same command again to go on.")
+        return Exit.INTERRUPTED
+    if stopped or ledger.crashes or ledger.changed:
+        say("Runs are missing. Finished ones are kept, and the same command trains the rest.")
+        return Exit.FAILED
+    return Exit.DONE if met else Exit.NOT_MET
+
+
+def _workers(settings: Settings, contests: Sequence[Contest], pool: Pool, threads: int) -> int:
+    if settings.workers != "auto":
+        return settings.workers
+    for arm in (subject.arm for contest in contests for subject in contest.subjects):
+        script = isinstance(arm, ExternalArm) and isinstance(arm.task, ScriptTask)
+        if script and not any("{run_dir}" in argument for argument in arm.arguments):
+            say("Scripts may share a checkpoint folder, so they run one at a time. To use every "
+                "core, pass {run_dir} in task.args, or set workers.")  # fmt: skip
+            return 1
+    limits = [limit for contest in contests if (limit := contest.gpu_workers)]
+    return pool.launcher.capacity(threads, min(limits, default=None))
+
+
+def _train(
+    pool: Pool, ledger: Ledger, schedule: "Schedule", opened: Callable[[], Callable[[Result], None]]
+) -> tuple[Diffs, bool]:
+    """Returns the diffs for the report, and whether training was cut short."""
+    from runner.trial.diffs import diffs
+    from runner.trial.waves import StoppedError, Waves
+
+    waves, found, outdated, stopped = Waves(pool, ledger, schedule), {}, {}, False
+    try:
+        waves.train(opened)
+        found = diffs(ledger, pool)
+        outdated = _outdated(ledger, pool) if ledger.arrived else {}
+    except (StoppedError, KeyboardInterrupt) as reason:
+        stopped = True
+        if str(reason):
+            say(str(reason))
+        waves.gather()
+    ledger.drop_stale(outdated)
+    if ledger.changed:
+        changes = ", ".join(sorted(ledger.changed)[:6])
+        say(f"Changed while the trial ran: {changes}. Runs from before that are left out.")
+    return found, stopped
+
+
+def _outdated(ledger: Ledger, pool: Pool) -> dict[str, list[str]]:
+    """What has changed about each arm since the trial began, such as its data files."""
+    subjects = list(ledger.subjects.values())
+    answers = pool.wait(pool.launch([Check(s.arm, probe=False) for s in subjects], workers=1))
+    return {
+        subject.key: [now.message]
+        if isinstance(now, Failure)
+        else now.identity.changes_since(subject.identity.without_source())
+        for subject, now in zip(subjects, answers, strict=True)
+    }
+
+
+def _conclude(
+    ledger: Ledger,
+    schedule: "Schedule",
+    settings: Settings,
+    record: TrialRecord,
+    trials: Trials,
+    diffs: Diffs,
+    delivery: Delivery,
+) -> bool:
+    """Give the verdict everywhere. Returns whether `require` is met."""
+    from runner.analysis.report.files import render
+    from runner.analysis.report.text import as_text
+    from runner.trial.conclusion import conclude
+
+    earlier = [trial for trial in trials.all() if trial.started < record.started]
+    findings, used = conclude(ledger, schedule, settings, record, earlier, diffs)
+    answer(as_text(findings, settings.require))
+    rendered = render(findings)
+    outputs.write(trials.outputs(record.id), rendered)
+    outputs.write(Path(record.out), rendered)
+    ending = {
+        "state": State.PARTIAL if findings.partial else State.FINISHED,
+        "ended": time.time(),
+        "used": [result.id for result in used],
+        "verdict": findings.to_dict(),
+    }
+    record = record.model_copy(update=ending)
+    trials.save(record)
+    say(f"Trained {findings.trained} runs and reused {findings.reused}.")
+    say(f"Report: {Path(record.out, 'report.html')}")
+    delivery.end(record)
+    return findings.meets(settings.require)

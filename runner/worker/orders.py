@@ -1,0 +1,83 @@
+"""What the driver asks of a worker, and the answers that are not results. Imports no torch."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from runner.config.schema import Arm
+from runner.record.results import Identity
+
+WEIGHTS = "weights.pt"
+"""The attachment in which a run keeps its weights for `apply=inference`."""
+
+
+@dataclass(frozen=True)
+class Subject:
+    """An arm, and the identity under which its results are stored."""
+
+    arm: Arm
+    identity: Identity
+
+    @property
+    def key(self) -> str:
+        return self.identity.key
+
+
+@dataclass(frozen=True)
+class Training:
+    """Train an arm on one seed, or on one stack of them."""
+
+    subject: Subject
+    seeds: tuple[int, ...]
+    """Those whose results are wanted."""
+    stack: tuple[int, ...] = ()
+    evaluated: tuple[Subject, ...] = ()
+    """With `apply=inference`, the arms that are then scored on the trained weights."""
+    source: str | None = None
+    """A stored result whose weights stand in for the training."""
+
+    @property
+    def runs(self) -> list[tuple[Subject, int]]:
+        subjects = self.evaluated if self.source else (self.subject, *self.evaluated)
+        return [(subject, seed) for seed in self.seeds for subject in subjects]
+
+
+@dataclass(frozen=True)
+class Check:
+    """Identify an arm where it will run, and try one step of it."""
+
+    arm: Arm
+    probe: bool = True
+
+
+@dataclass(frozen=True)
+class Checked:
+    identity: Identity
+    data: str | None = None
+    """A description of the data that was found."""
+    examples: str | None = None
+    """The first few held-out images, then their masks, packed."""
+    fired: dict[str, dict[str, int]] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    gpu_workers: int | None = None
+    """How many workers the visible GPUs have the memory for."""
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """Compare two arms on one batch, without training."""
+
+    kind: Literal["diff", "ops"]
+    baseline: Arm
+    variant: Arm
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Failure:
+    message: str
+    refused: bool
+    """It is bad input, not a crash."""
+
+
+Order = Training | Check | Inspection
+Answer = Any

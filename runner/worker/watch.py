@@ -1,0 +1,223 @@
+"""Recording the local files, variables and packages that a user's code reads."""
+
+import functools
+import importlib
+import os
+import sys
+import sysconfig
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import FrameType, ModuleType
+from typing import Any, TypeVar
+
+import torch
+
+from runner.record.reads import Reads, fingerprint, installed_packages
+from runner.worker.code import PACKAGE
+
+T = TypeVar("T")
+MAX_FILES = 2000
+_SYSTEM = ("/proc", "/sys", "/dev", "/etc", "/usr/share", "/usr/lib", "/run")
+_NOT_THE_USERS = {"site-packages", "dist-packages", "__pycache__", ".git"}
+_WRITES = os.O_WRONLY | os.O_TRUNC | os.O_EXCL | os.O_APPEND
+
+
+class Watch:
+    """One run's reads. Reads by native code and by other processes cannot be seen."""
+
+    current: "Watch | None" = None
+
+    def __init__(self, skip: Sequence[Path], covered: Collection[str] = ()) -> None:
+        """`skip` holds folders of ours; `covered` the files that the run's key covers already."""
+        self._skip = tuple(f"{os.path.abspath(folder)}{os.sep}" for folder in skip)
+        self._covered = covered
+        self._cwd, self._started = os.getcwd(), time.time_ns()
+        self._files: dict[str, str | None] = {}
+        self._written: set[str] = set()
+        self._variables = {"PYTHONPATH"}
+        self._complete = True
+        self._inside = threading.local()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        _install()
+        Watch.current = self
+        try:
+            yield
+        finally:
+            Watch.current = None
+
+    def reads(self, variables: Mapping[str, str | None]) -> tuple[Reads, list[str]]:
+        """What was read, with warnings. `variables` has the fingerprints of the environment."""
+        files, warnings = dict(self._files), []
+        for module in local_modules().values():  # such as a compiled extension
+            if (path := vars(module).get("__file__")) and os.path.isabs(path) and path not in files:
+                files[path] = fingerprint(path)
+        for path in self._written & files.keys():
+            if files[path] != fingerprint(path) and files.pop(path) is not None:
+                warnings.append(
+                    f"A run reads {self._name(path)} and then rewrites it, so one run may affect "
+                    "the next. Give each its own folder with {run_dir}."
+                )
+        installed = _installed()
+        reads = Reads(
+            files={self._name(path): content for path, content in sorted(files.items())},
+            variables={name: variables.get(name) for name in sorted(self._variables)},
+            packages=dict(sorted(installed[name] for name in installed.keys() & sys.modules)),
+            complete=self._complete,
+        )
+        return reads, warnings
+
+    def opened(self, file: Any, *, writing: bool) -> None:
+        if not isinstance(file, str | bytes | os.PathLike) or getattr(self._inside, "now", False):
+            return
+        path = os.path.abspath(os.fsdecode(file))
+        if not is_local(path) or path.startswith(self._skip) or path in self._covered:
+            return
+        if writing:
+            self._written.add(path)
+        elif path not in self._written and path not in self._files and not os.path.isdir(path):
+            self._inside.now = True
+            try:
+                self._read(path)
+            finally:
+                self._inside.now = False
+
+    def _read(self, path: str) -> None:
+        if not path.endswith(".py"):
+            fresh = False
+            with suppress(OSError):
+                fresh = os.stat(path).st_mtime_ns > self._started
+            # A file made since the run began is its own work, or else an edit: there is no telling.
+            if fresh or len(self._files) >= MAX_FILES:
+                self._complete = False
+                return
+        self._files[path] = fingerprint(path)
+
+    def asked(self, name: str, frame: FrameType | None) -> None:
+        while frame and frame.f_globals.get("__name__") in ("os", "collections.abc"):
+            frame = frame.f_back
+        file = frame.f_code.co_filename if frame else "<"
+        if not file.startswith("<") and is_local(os.path.abspath(file)):
+            self._variables.add(name)
+
+    def _name(self, path: str) -> str:
+        return os.path.relpath(path, self._cwd)
+
+
+def is_local(path: str) -> bool:
+    return not path.startswith(_foreign()) and _NOT_THE_USERS.isdisjoint(path.split(os.sep))
+
+
+def local_modules() -> dict[str, ModuleType]:
+    found = {}
+    for name, module in list(sys.modules.items()):
+        if isinstance(module, ModuleType) and (spec := module.__dict__.get("__spec__")):
+            places = [spec.origin] if spec.has_location else spec.submodule_search_locations or []
+            if name.partition(".")[0] not in ("__main__", "hydra_plugins"):
+                with suppress(KeyError):  # a namespace package whose parent is gone
+                    if any(is_local(os.path.join(os.path.abspath(p), "")) for p in places):
+                        found[name] = module
+    return found
+
+
+class Reloader:
+    """Gives each run in a warm worker the user's modules afresh.
+
+    Then a run records only the files that it used, as it found them, and no state kept in a module
+    passes from one seed to the next.
+    """
+
+    def __init__(self) -> None:
+        self._own = set(local_modules())  # the launcher's, or a test's
+        self._kept: Watch | None = None
+        self._last: Watch | None = None
+
+    def call(self, run: Callable[[], T], skip: Sequence[Path]) -> tuple[T, Watch]:
+        if self._kept:
+            with self._kept.watching():
+                return run(), self._kept
+        old, watch = self._forget(), Watch(skip)
+        try:
+            with watch.watching():
+                answer = run()
+        except Exception as error:
+            if not (old and self._last and _raised_importing(error, old)):
+                raise
+            # Some modules register an op or a name, and can be imported only once.
+            self._forget()
+            sys.modules.update(old)
+            self._kept = self._last
+            return self.call(run, skip)
+        self._last = watch
+        return answer, watch
+
+    def _forget(self) -> dict[str, ModuleType]:
+        old = {name: module for name, module in local_modules().items() if name not in self._own}
+        for name in old:
+            del sys.modules[name]
+        importlib.invalidate_caches()
+        return old
+
+
+def _raised_importing(error: BaseException | None, modules: Collection[str]) -> bool:
+    while error:
+        trace = error.__traceback__
+        while trace:
+            frame, trace = trace.tb_frame, trace.tb_next
+            if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") in modules:
+                return True
+        error = error.__context__
+    return False
+
+
+@functools.cache
+def _foreign() -> tuple[str, ...]:
+    ours = [PACKAGE, PACKAGE.parent / "hydra_plugins", *(p.resolve() for p in PACKAGE.iterdir())]
+    python = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
+    return tuple(os.path.join(folder, "") for folder in (*_SYSTEM, *python, *ours))
+
+
+_installed = functools.cache(installed_packages)
+
+
+@functools.cache
+def _install() -> None:
+    """Python cannot remove an audit hook, so all of these stay, and idle outside a watch."""
+
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and Watch.current:
+            Watch.current.opened(arguments[0], writing=bool(arguments[2] & _WRITES))
+        elif event == "os.rename" and Watch.current:
+            Watch.current.opened(arguments[1], writing=True)
+
+    def get_code(loader: Any, name: str) -> Any:
+        # Cached bytecode is trusted by size and whole seconds, which misses a quick edit.
+        if Watch.current and is_local(os.path.abspath(loader.path)):
+            return loader.source_to_code(loader.get_data(loader.path), loader.path)
+        return cached_code(loader, name)
+
+    def get_variable(environ: Any, name: Any) -> Any:
+        if Watch.current and isinstance(name, str):
+            Watch.current.asked(name, sys._getframe(1))
+        return variable(environ, name)
+
+    @functools.wraps(torch.save)
+    def save(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        if Watch.current:  # torch writes from native code
+            Watch.current.opened(f, writing=True)
+        native_save(obj, f, *args, **kwargs)
+
+    cached_code, variable = SourceFileLoader.get_code, type(os.environ).__getitem__
+    native_save = torch.save
+    sys.addaudithook(audit)
+    for owner, name, patch in (
+        (SourceFileLoader, "get_code", get_code),
+        (type(os.environ), "__getitem__", get_variable),
+        (torch, "save", save),
+    ):
+        setattr(owner, name, patch)
