@@ -13,7 +13,7 @@ from runner.record.secrets import redact
 from runner.record.trials import State, TrialRecord
 
 KIND, TRIAL, RESULT = "seedtrial.kind", "seedtrial.trial", "seedtrial.result"
-DELIVERED = "seedtrial.delivered"
+KEY, METRIC, DELIVERED = "seedtrial.key", "seedtrial.metric", "seedtrial.delivered"
 DESCRIPTION = "mlflow.note.content"
 _FIGURES = ("gap", "pvalue", "margin", "seeds")
 _MAX_TEXT = 5000
@@ -41,9 +41,9 @@ def run_entry(result: Result) -> Entry:
         KIND: "run",
         RESULT: result.id,
         "seedtrial.format": str(FORMAT),
-        "seedtrial.key": identity.key,
+        KEY: identity.key,
         "seedtrial.status": result.status.value,
-        "seedtrial.metric": result.metric,
+        METRIC: result.metric,
         "seedtrial": runner.__version__,
         **identity.versions,
     }

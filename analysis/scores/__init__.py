@@ -1,0 +1,1 @@
+"""Reading scores that people already have."""

@@ -1,0 +1,18 @@
+"""Flags for the commands, with errors in our own form."""
+
+import argparse
+import re
+from typing import NoReturn
+
+from runner.analysis.errors import InputError, suggest
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str | None) -> None:
+        super().__init__(f"seedtrial {command}", description=description, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        if unknown := re.match(r"unrecognized arguments: (--[\w-]+)", message):
+            flags = [flag for flag in self._option_string_actions if flag.startswith("--")]
+            raise InputError(f"{self.prog} has no flag {unknown[1]}. {suggest(unknown[1], flags)}")
+        raise InputError(f"{message}. See: {self.prog} --help")
