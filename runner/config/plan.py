@@ -72,12 +72,9 @@ def refuse_skips(skips: Sequence[Skip], pairs: Sequence[Pair]) -> None:
             raise InputError(skip.reason)
 
 
-def make_plan(sweep: Sweep) -> Plan:
-    with config_errors():
-        return _make_plan(sweep)
-
-
-def _make_plan(sweep: Sweep) -> Plan:
+@config_errors()
+def make_plan(sweep: Sweep, *, baseline_alone: bool = False) -> Plan:
+    """With `baseline_alone`, naming no variant pairs the baseline with itself."""
     refuse_name_clashes(sweep)
     config = sweep.config
     parser = OverridesParser.create(sweep.context.config_loader)
@@ -93,6 +90,12 @@ def _make_plan(sweep: Sweep) -> Plan:
     named = given.pop("variant", None)
     globbed = named is not None and named.value_type == ValueType.GLOB_CHOICE_SWEEP
     variants = _variants(named, config.hydra.runtime.choices.variant, settings)
+    if not variants and not baseline_alone:
+        raise InputError(
+            f"Name a variant to compare with {settings.baseline}, such as variant=chained_interp. "
+            "See: seedtrial list"
+        )
+    variants = variants or [settings.baseline]
 
     axes = {key: _choices(override) for key, override in given.items()}
     count = len(variants) * math.prod(map(len, axes.values()))
@@ -124,7 +127,8 @@ def _make_plan(sweep: Sweep) -> Plan:
             try:
                 variant = build_arm(composed, name)
                 pair = Pair(baselines[kind], variant, swept, globbed and own not in (None, kind))
-                _refuse_no_change(pair)
+                if name != settings.baseline:
+                    _refuse_no_change(pair)
                 pairs.append(pair)
             except NotApplicableError as error:
                 skips.append(Skip(name, kind, str(error), globbed))
@@ -179,13 +183,7 @@ def _variants(override: Override | None, default: str, settings: Settings) -> li
     names = [
         str(name) for value in chosen for name in (value if isinstance(value, list) else [value])
     ]
-    names = [name for name in dict.fromkeys(names) if name != settings.baseline]
-    if not names or chosen == [None]:
-        raise InputError(
-            f"Name a variant to compare with {settings.baseline}, such as variant=chained_interp. "
-            "See: seedtrial list"
-        )
-    return names
+    return [name for name in dict.fromkeys(names) if name != settings.baseline and chosen != [None]]
 
 
 def _refuse_no_change(pair: Pair) -> None:

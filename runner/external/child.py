@@ -14,12 +14,12 @@ import torch
 from torch import nn
 
 from runner.analysis.errors import InputError
+from runner.analysis.numerics.state import seed_everything
 from runner.config.schema import ScriptTask
 from runner.external.hooks import Hooks
 from runner.external.inputs import input_files
 from runner.external.messages import OUTPUT, REPLY, RUN_DIR, Reply, Request
 from runner.swapping.names import resolve
-from runner.training.streams import seed_everything
 from runner.worker.code import PACKAGE
 from runner.worker.watch import Watch
 
@@ -40,7 +40,7 @@ def main(request: Request) -> int:
     try:
         with watch.watching():
             seed_everything(request.seed)
-            hooks = _Inspector(request) if request.inspect else Hooks(request.arm.variant.rewrites)
+            hooks = _Inspector(request) if request.inquiry else Hooks(request.arm.variant.rewrites)
             hooks.install()
             _release_our_name()
             reply.returned = _run(request, folder / RUN_DIR)
@@ -101,22 +101,22 @@ class _Inspector(Hooks):
     """Ends the process at the first forward pass, with a comparison made there."""
 
     def __init__(self, request: Request) -> None:
-        from runner.inspection.models import inspect_model
+        from runner.inspection.models import inspect_models
 
         super().__init__(())
-        self._request, self._inspect = request, inspect_model
+        self._request, self._inspect = request, inspect_models
 
     def first_call(self, model: nn.Module, args: Any, kwargs: Any) -> NoReturn:
         request, reply = self._request, Reply()
-        assert request.inspect
+        assert request.inquiry
         self.uninstall()
         try:
-            rewrites = request.against, request.arm.variant.rewrites
-            reply.inspection = self._inspect(request.inspect, model, [(args, kwargs)], *rewrites)
+            reply.inspection = self._inspect(request.inquiry, (model, model), (args, kwargs))
         except InputError as error:
             reply.refusal = str(error)
         except Exception:
             traceback.print_exc()
+            os._exit(1)
         Path(request.folder, REPLY).write_text(reply.model_dump_json())
         os._exit(0)  # no handler of the script's may go on to train or save
 

@@ -1,10 +1,11 @@
 """What passes between a worker and the process that runs the user's code."""
 
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from runner.config.schema import ExternalArm, Rewrite
+from runner.config.schema import ExternalArm
+from runner.inspection.inquiry import Inquiry
 from runner.record.reads import Reads
 
 
@@ -15,9 +16,8 @@ class Request(BaseModel):
     """Receives the output and the reply, and holds the run's own folder."""
     results: str
     variables: dict[str, str | None]
-    inspect: Literal["diff", "ops"] | None = None
-    """Stop at the first forward pass, and compare the arm's rewrites there with `against`."""
-    against: tuple[Rewrite, ...] = ()
+    inquiry: Inquiry | None = None
+    """Stop at the first forward pass, and answer this there."""
 
 
 class Reply(BaseModel):

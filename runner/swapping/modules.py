@@ -1,29 +1,14 @@
 """Building a module's replacement so that pairing holds."""
 
-import copy
-import random
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from runner.analysis.errors import InputError
-
-
-@contextmanager
-def random_state_kept() -> Iterator[None]:
-    states = random.getstate(), np.random.get_state()
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-    try:
-        with torch.random.fork_rng(devices):
-            yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
+from runner.analysis.numerics.state import copy_module, random_state_kept
 
 
 def build_replacement(
@@ -31,7 +16,7 @@ def build_replacement(
 ) -> nn.Module | None:
     """`build(old)` with the old weights, device and mode, or None if `build` leaves `old` alone."""
     before = named_tensors(old)
-    pristine = copy.deepcopy(old) if all(t.is_leaf for t in loose_tensors(old)) else None
+    pristine = copy_module(old)
     with random_state_kept():
         try:
             new = build(old)
@@ -52,7 +37,7 @@ def build_replacement(
             tensor.data = tensor.data.to(
                 like.device, like.dtype if tensor.is_floating_point() else None
             )
-    _keep_weights(before, new, _derived(pristine, build) if pristine else lambda _: False)
+    _keep_weights(before, new, _derived(pristine, build))
     existing = set(old.modules())
     for module in new.modules():
         if module not in existing:
@@ -65,7 +50,7 @@ def named_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 def loose_tensors(module: nn.Module) -> Iterator[Tensor]:
-    """Tensors kept as plain attributes, which `deepcopy` refuses if they have a history."""
+    """Tensors kept as plain attributes, neither parameters nor buffers."""
     return (v for m in module.modules() for v in vars(m).values() if isinstance(v, Tensor))
 
 
@@ -75,7 +60,7 @@ def _derived(old: nn.Module, build: Callable[[nn.Module], Any]) -> Callable[[str
 
     def is_derived(name: str) -> bool:
         for shift in range(len(builds), 2):
-            shifted = copy.deepcopy(old)
+            shifted = copy_module(old)
             for tensor in named_tensors(shifted).values():
                 if tensor.dtype != torch.bool:
                     tensor.data += shift

@@ -1,7 +1,6 @@
 """A variant's rewrites, in force while a model's forward runs."""
 
 import functools
-import inspect
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -19,6 +18,7 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from runner.analysis.errors import InputError
 from runner.config.schema import Rewrite
 from runner.swapping import nested
+from runner.swapping.calling import call_replacement
 from runner.swapping.modules import build_replacement
 from runner.swapping.names import resolve
 from runner.swapping.spellings import Function, out_of_reach, spellings
@@ -43,13 +43,6 @@ class _Swap:
         names = {".".join(path[: end + 1]) for path in paths for end in range(len(path))}
         patterns = [where] if isinstance(where, str) else where
         return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
-
-    @functools.cached_property
-    def signature(self) -> inspect.Signature | None:
-        try:
-            return inspect.signature(self.replacement)
-        except (TypeError, ValueError):
-            return None
 
 
 @dataclass(frozen=True)
@@ -86,6 +79,8 @@ class Swaps(TorchFunctionMode):
         self._names: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
         self.replaced: dict[nn.Module, nn.Module] = {}
         """Each swapped module's replacement."""
+        self.before_call: Callable[..., Callable[[], None]] = lambda *_: lambda: None
+        """Sees each call before a replacement does. What it returns is called if that fires."""
         self._missed: dict[str, None] = {}
         self._entered: list[Function] = []
         self._recomputing: list[str] | None = None
@@ -97,6 +92,12 @@ class Swaps(TorchFunctionMode):
                 model = self._swap_modules(swap, model, "", model, {})
         self._names.update({module: name or ROOT for name, module in model.named_modules()})
         return model
+
+    def replacements_in(self, model: nn.Module) -> Iterator[tuple[Rewrite, str, nn.Module]]:
+        for module in model.modules():
+            for hook in module._forward_pre_hooks.values():
+                if isinstance(hook, _Count):
+                    yield hook.rewrite, hook.place, module
 
     def knows(self, module: nn.Module) -> bool:
         return module in self._names or module in self.replaced
@@ -142,8 +143,15 @@ class Swaps(TorchFunctionMode):
             scope = self._scope()
             for swap in self._by_function[func]:
                 if swap.covers(scope):
-                    output = _call(swap, func, args, kwargs)
+                    replacement = functools.partial(
+                        call_replacement, swap.rewrite, swap.replacement, func
+                    )
+                    fired = self.before_call(
+                        swap.rewrite, scope[0], func, replacement, args, kwargs
+                    )
+                    output = replacement(*args, **kwargs)
                     if output is not NotImplemented:
+                        fired()
                         swap.fired[scope[0]] += self._recomputing is None
                         return output
         elif (unreached := self._unreached.get(func)) and unreached.covers(scope := self._scope()):
@@ -227,51 +235,6 @@ def _resolved(rewrite: Rewrite) -> _Swap:
         kind, key = ("a module", "module") if is_module else ("not a module", "function")
         raise InputError(f"{rewrite.target} is {kind}: name it with {key}: in the variant.")
     return _Swap(rewrite, target, resolve(rewrite.replacement, "The rewrite's replacement"))
-
-
-def _call(swap: _Swap, original: Function, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Call the replacement, without the defaults that torch filled in and that it does not take."""
-    signature = swap.signature
-    if signature and kwargs and not _binds(signature, args, kwargs):
-        defaults = _defaults(original)
-        kwargs = {
-            name: value
-            for name, value in kwargs.items()
-            if name in signature.parameters
-            or not (name.startswith("_") or _is_default(value, defaults.get(name, NotImplemented)))
-        }
-    try:
-        output = swap.replacement(*args, **kwargs)
-    except TypeError:
-        if signature is None or _binds(signature, args, kwargs):
-            raise
-        given = [type(arg).__name__ for arg in args] + [f"{name}=..." for name in kwargs]
-        raise InputError(
-            f"{swap.rewrite.replacement}({', '.join(signature.parameters)}) has the wrong signature: "
-            f"the model calls {swap.rewrite.target}({', '.join(given)}). Accept those arguments."
-        ) from None
-    if output is None:
-        raise InputError(f"{swap.rewrite.replacement} returned None; return the op's result.")
-    return output
-
-
-def _binds(signature: inspect.Signature, args: Any, kwargs: dict[str, Any]) -> bool:
-    try:
-        signature.bind(*args, **kwargs)
-    except TypeError:
-        return False
-    return True
-
-
-@functools.cache
-def _defaults(function: Function) -> dict[str, Any]:
-    if isinstance(function, FunctionType):
-        return {name: p.default for name, p in inspect.signature(function).parameters.items()}
-    return {"approximate": "none"}  # nn.GELU spells it out, and a built-in has no signature
-
-
-def _is_default(value: Any, default: Any) -> bool:
-    return type(value) is type(default) and value == default
 
 
 def _keep_in_force(function: Function) -> Function:

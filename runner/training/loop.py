@@ -10,13 +10,14 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from runner.analysis.errors import InputError
+from runner.analysis.numerics.state import seed_everything
 from runner.config.schema import LoopArm, Recipe
 from runner.data.dataset import VOID
 from runner.swapping.swaps import Swaps
 from runner.training.batches import Batches
 from runner.training.checkpoints import load_weights
 from runner.training.network import build_model, weights_digest
-from runner.training.streams import Stream, seed_everything, stream_seed
+from runner.training.streams import Stream, stream_seed
 
 
 class Learner:

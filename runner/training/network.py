@@ -10,10 +10,11 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from runner.analysis.errors import InputError
+from runner.analysis.numerics.state import seed_everything
 from runner.config.schema import LoopArm
 from runner.swapping.names import resolve
 from runner.training.batches import Batches
-from runner.training.streams import Stream, seed_everything, stream_seed
+from runner.training.streams import Stream, stream_seed
 
 _CHANNELS = ("channels", "in_channels", "n_channels", "in_chans")
 _CLASSES = ("classes", "num_classes", "n_classes", "out_channels")

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from runner.analysis.numerics.state import seed_everything
 from runner.data.dataset import VOID
 from runner.record.examples import EXAMPLES, pack, thumbnail
 from runner.record.results import Outcome, Status
 from runner.training import metrics
 from runner.training.loop import Learner
-from runner.training.streams import Stream, seed_everything, stream_seed
+from runner.training.streams import Stream, stream_seed
 
 CURVE_POINTS = 25
 

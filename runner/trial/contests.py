@@ -1,12 +1,14 @@
 """Turning a plan's pairs into contests, by checking each arm where it will run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from runner.analysis.errors import InputError
 from runner.config.plan import Pair, Plan, Skip, refuse_skips
 from runner.config.schema import Arm, LoopArm
 from runner.console import say
+from runner.record.results import Result
+from runner.swapping.firing import never_fired
 from runner.worker.orders import Answer, Check, Checked, Failure, Subject
 
 
@@ -51,9 +53,9 @@ def make_contests(plan: Plan, answers: Sequence[Answer]) -> list[Contest]:
     for pair in plan.pairs:
         baseline, variant = checked[_name(pair.baseline)], checked[_name(pair.variant)]
         if isinstance(pair.variant, LoopArm):
-            if reason := never_fired(pair.baseline, baseline.fired, baseline.warnings):
+            if reason := idle_rewrite(pair.baseline, baseline):
                 raise InputError(reason)
-            if reason := never_fired(pair.variant, variant.fired, variant.warnings):
+            if reason := idle_rewrite(pair.variant, variant):
                 arm = pair.variant
                 skips.append(Skip(arm.variant.name, arm.task.name, reason, pair.optional))
                 continue
@@ -72,22 +74,9 @@ def make_contests(plan: Plan, answers: Sequence[Answer]) -> list[Contest]:
     return contests
 
 
-def never_fired(
-    arm: Arm, fired: Mapping[str, Mapping[str, int]], missed: Sequence[str]
-) -> str | None:
-    """Why the arm must be refused, if one of its rewrites was never used."""
-    idle = [rewrite for rewrite, places in fired.items() if not places]
-    if not idle:
-        return None
-    return " ".join(
-        [
-            f"variant={arm.variant.name}: the rewrite {idle[0]} never fires on "
-            f"task={arm.task.name}, so it would be reported as harmless.",
-            *missed,
-            "Check that the model's forward uses that very function or module, and that where: "
-            "matches the name of a module.",
-        ]
-    )
+def idle_rewrite(arm: Arm, seen: Checked | Result) -> str | None:
+    reason = never_fired(seen.fired, seen.warnings)
+    return reason and f"variant={arm.variant.name} on task={arm.task.name}: {reason}"
 
 
 def _name(arm: Arm) -> str:

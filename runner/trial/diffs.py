@@ -35,8 +35,7 @@ def diffs(ledger: Ledger, pool: Pool) -> dict[tuple[str, str], dict[str, Any]]:
         try:
             found[contest.keys] = files.load(path, _Kept).diff
         except files.DamagedFileError:
-            arms = contest.pair.baseline, contest.pair.variant
-            wanted[contest.keys] = Inspection("diff", *arms, scores.variant[0].seed), path
+            wanted[contest.keys] = Inspection.of(contest.pair, "diff", scores.variant[0].seed), path
     answers = pool.wait(pool.launch([order for order, _ in wanted.values()])) if wanted else []
     for (keys, (_, path)), answer in zip(wanted.items(), answers, strict=True):
         failed = isinstance(answer, Failure)

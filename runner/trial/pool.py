@@ -1,9 +1,8 @@
 """Launching waves of orders without blocking, and following them through their files."""
 
 import itertools
-import os
 import queue
-import secrets as random_names
+import secrets
 import shutil
 import signal
 import threading
@@ -19,9 +18,7 @@ from hydra.core.utils import JobReturn
 
 from hydra_plugins.seedtrial_sweeper import Sweep
 from runner.analysis.errors import InputError
-from runner.record import secrets
 from runner.record.files import StorageError, storing
-from runner.record.reads import variable
 from runner.trial.interrupts import Interrupts
 from runner.trial.launchers import Launcher, launcher_for
 from runner.trial.reaper import reaped
@@ -174,22 +171,12 @@ def open_pool(
     sweep: Sweep, results: Path, devices: set[str], interrupts: Interrupts
 ) -> Iterator[Pool]:
     """Every process of the pool has ended when this does."""
-    attempt = random_names.token_hex(4)
-    scratch = results / "scratch" / attempt
+    context = Context.here(results, attempt=secrets.token_hex(4))
     with storing(results):
-        scratch.mkdir(parents=True)
-    context = Context(
-        results=results,
-        scratch=scratch,
-        cwd=Path.cwd(),
-        attempt=attempt,
-        driver=os.getpid(),
-        variables={name: variable(name) for name in os.environ},
-        hidden=frozenset(secrets.hidden),
-    )
-    pool = Pool(launcher_for(sweep, scratch, devices), context, interrupts)
+        context.scratch.mkdir(parents=True)
+    pool = Pool(launcher_for(sweep, context.scratch, devices), context, interrupts)
     try:
-        with reaped(attempt):
+        with reaped(context.attempt):
             try:
                 yield pool
             finally:
@@ -197,7 +184,7 @@ def open_pool(
                 pool.launcher.close()
     finally:
         if pool.launcher.local:  # a cluster's logs and the sign to stop must stay
-            shutil.rmtree(scratch, ignore_errors=True)
+            shutil.rmtree(context.scratch, ignore_errors=True)
 
 
 def _heartbeats(wave: Wave) -> dict[Path, int]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from runner.analysis.errors import InputError
 from runner.config.schema import Arm, ExternalArm, ExternalTask, LoopArm
 from runner.record.results import Result
-from runner.trial.contests import never_fired
+from runner.trial.contests import idle_rewrite
 from runner.trial.scores import Scores
 
 OPENING_SEEDS = 2
@@ -18,7 +18,7 @@ def refuse_unsound(scores: Scores) -> None:
     if not isinstance(pair.variant, ExternalArm):
         return
     for arm, results in ((pair.baseline, scores.baseline), (pair.variant, scores.variant)):
-        if results and (reason := never_fired(arm, results[0].fired, results[0].warnings)):
+        if results and (reason := idle_rewrite(arm, results[0])):
             raise InputError(reason)
         if len(results) >= OPENING_SEEDS and _ignores_the_seed(results):
             raise InputError(

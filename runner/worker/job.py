@@ -15,6 +15,7 @@ from omegaconf import DictConfig
 
 from runner.record import secrets
 from runner.record.files import StorageError, storing
+from runner.record.reads import variable
 from runner.record.results import Result, Results, Status
 from runner.worker.orders import Answer, Order, Training
 
@@ -35,6 +36,18 @@ class Context:
     """Fingerprints of the driver's environment. A worker's own is changed by its launcher."""
     hidden: frozenset[str]
     trial: str = ""
+
+    @classmethod
+    def here(cls, results: Path, attempt: str) -> "Context":
+        return cls(
+            results=results,
+            scratch=results / "scratch" / attempt,
+            cwd=Path.cwd(),
+            attempt=attempt,
+            driver=os.getpid(),
+            variables={name: variable(name) for name in os.environ},
+            hidden=frozenset(secrets.hidden),
+        )
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from runner.config.plan import Pair
 from runner.config.schema import Arm
+from runner.inspection.inquiry import Inquiry
 from runner.record.results import Identity
 
 WEIGHTS = "weights.pt"
@@ -66,10 +68,21 @@ class Checked:
 class Inspection:
     """Compare two arms on one batch, without training."""
 
-    kind: Literal["diff", "ops"]
+    inquiry: Inquiry
     baseline: Arm
     variant: Arm
-    seed: int = 0
+    seed: int
+
+    @classmethod
+    def of(cls, pair: Pair, kind: Literal["diff", "ops"], seed: int, **asked: Any) -> "Inspection":
+        inquiry = Inquiry(
+            kind=kind,
+            baseline=pair.baseline.variant.rewrites,
+            variant=pair.variant.variant.rewrites,
+            modes=("eval",) if pair.inference else ("train", "eval"),
+            **asked,
+        )
+        return cls(inquiry, pair.baseline, pair.variant, seed)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""How two computations differ, and which ops they lower to. Needs torch."""

@@ -1,0 +1,285 @@
+"""Both sides on one call, and whether they are further apart than rounding explains."""
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .difference import Measurement
+from .observe import (
+    BUFFER,
+    GRADIENT,
+    OUTPUT,
+    Call,
+    Observation,
+    Side,
+    equal,
+    is_mask,
+    module_of,
+    observe,
+)
+from .trace import Trace
+
+SIDES = ("reference", "candidate")
+# In float64, rounding leaves 1e-15, and constants that were made in float32 leave 1e-7. Real
+# differences, down to a changed epsilon, begin at several times this.
+SAME_FUNCTION = 1e-6
+_SAME_IN_FLOAT64 = 1e-11
+_NOISE_MULTIPLE = 16
+
+
+@dataclass(frozen=True)
+class Pair:
+    reference: Side
+    candidate: Side
+
+    @property
+    def sides(self) -> tuple[Side, Side]:
+        return self.reference, self.candidate
+
+    @functools.cached_property
+    def state(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Each side's parameters and buffers, under the names of their quantities."""
+        found: list[dict[str, Tensor]] = [{}, {}]
+        for state, module in zip(found, map(module_of, self.sides), strict=True):
+            if module is not None:
+                state |= {GRADIENT + name: weight for name, weight in module.named_parameters()}
+                state |= {BUFFER + name: buffer for name, buffer in module.named_buffers()}
+        return found[0], found[1]
+
+    @functools.cached_property
+    def twins(self) -> dict[str, str]:
+        """The candidate's name for each of the reference's parameters and buffers that it shares."""
+        own, others = self.state
+        twins = {name: name for name in own if name in others and equal(own[name], others[name])}
+        for name in [name for name in own if name not in twins]:
+            free = [
+                other for other in others if other not in twins.values() and other[0] == name[0]
+            ]
+            alike = [other for other in free if equal(own[name], others[other])]
+            leaf = [other for other in alike if _leaf(other) == _leaf(name)]
+            # Gains all start at one: several equal ones are matched only by their name and order.
+            if leaf or (len(alike) == 1 and own[name].unique().numel() > 1):
+                twins[name] = (leaf or alike)[0]
+        return twins
+
+
+@dataclass(frozen=True)
+class Both:
+    """The two observations of one call in one dtype."""
+
+    pair: Pair
+    reference: Observation
+    candidate: Observation
+
+    @property
+    def sides(self) -> tuple[Observation, Observation]:
+        return self.reference, self.candidate
+
+    @property
+    def ran(self) -> bool:
+        return not (self.reference.error or self.candidate.error)
+
+    @functools.cached_property
+    def values(self) -> dict[str, tuple[Tensor, Tensor]]:
+        """Each quantity that both sides have in one shape, and that the call gave or changed."""
+        old, new, found = self.reference, self.candidate, {}
+        for name, value in old.values.items():
+            twin = self.pair.twins.get(name, "") if name in self.pair.state[0] else name
+            other = new.values.get(twin)
+            given = (
+                name.startswith((OUTPUT, GRADIENT)) or name in old.changed or twin in new.changed
+            )
+            absent = name in old.no_gradient and twin in new.no_gradient
+            if (
+                other is not None
+                and other.shape == value.shape
+                and value.numel()
+                and given
+                and not absent
+            ):
+                found[name] = value, other
+        return found
+
+    @property
+    def equal(self) -> bool:
+        return not self.mismatch and all(equal(*values) for values in self.values.values())
+
+    @functools.cached_property
+    def mismatch(self) -> str | None:
+        """A sentence on any difference that is not one of values."""
+        for stage, errors in (
+            (" raises", [side.error for side in self.sides]),
+            ("'s backward pass raises", [side.backward_error for side in self.sides]),
+        ):
+            if errors.count(None) == 1:
+                side, error = next(item for item in zip(SIDES, errors, strict=True) if item[1])
+                return f"The {side}{stage} {error}."
+        old, new = (_outputs(side) for side in self.sides)
+        if old.keys() != new.keys():
+            return f"The reference returns {', '.join(old)}, but the candidate {', '.join(new) or 'nothing'}."
+        for name in old:
+            if old[name] != new[name]:
+                return (
+                    f"The reference's {name} has {old[name]}, but the candidate's has {new[name]}."
+                )
+        return None
+
+    def measurements(self, mode: str | None) -> Iterator[Measurement]:
+        for name, (old, new) in self.values.items():
+            gap, scale = distance(old, new), old.double().nan_to_num(0, 0, 0)
+            largest = float(scale.abs().max())
+            unit = 1.0
+            if old.is_floating_point():
+                info = torch.finfo(old.dtype)
+                unit = info.eps * 2.0 ** math.floor(math.log2(max(largest, info.tiny)))
+            errors = float(gap.max()), relative_error(old, new), float(gap.max()) / unit
+            dtype = dtype_name(old.dtype)
+            yield Measurement(name, mode, dtype, *(e if math.isfinite(e) else None for e in errors))
+
+
+class Runs:
+    """One call in its own dtype, and in whatever others turn out to be needed."""
+
+    def __init__(self, pair: Pair, call: Call, dtype: torch.dtype | None = None) -> None:
+        """`dtype` stands in for the inputs' own."""
+        self.pair, self.call, self.cast = pair, call, dtype
+        self.dtype = dtype or call.dtype or torch.float32
+        self.eps = torch.finfo(self.dtype).eps
+
+    @functools.cached_property
+    def native(self) -> Both:
+        return self._both(self.call, self.cast)
+
+    @functools.cached_property
+    def exact(self) -> Both:
+        return self._both(self.call, torch.float64, traced=True)
+
+    @property
+    def has_exact(self) -> bool:
+        """Whether both sides really compute in float64 when given it."""
+        return not any(map(self.why_not_exact, (0, 1)))
+
+    def why_not_exact(self, side: int) -> str | None:
+        exact, native = self.exact.sides[side], self.native.sides[side]
+        if error := exact.error or (not native.backward_error and exact.backward_error):
+            return error
+        lower = exact.trace.dtypes - {torch.float64} if exact.trace else set()
+        return f"it computes in {dtype_name(min(lower, key=str))}" if lower else None
+
+    @property
+    def best(self) -> Both:
+        return self.exact if self.has_exact else self.native
+
+    @functools.cached_property
+    def shaken(self) -> tuple[Both, Both]:
+        """The best run, and that run with every input moved by one of its own dtype's roundings."""
+        generator, moved = torch.Generator().manual_seed(0), {}
+        for number, tensor in enumerate(self.call.inputs):
+            if tensor.is_floating_point() and not is_mask(tensor):
+                signs = torch.randint(3, tensor.shape, generator=generator, device="cpu") - 1
+                wide = tensor.to(torch.promote_types(tensor.dtype, torch.float64))
+                moved[number] = wide * (1 + self.eps * signs.to(tensor.device, torch.float64))
+        if self.has_exact:
+            return self.exact, self._both(self.call.with_inputs(moved), torch.float64)
+        moved = {
+            number: tensor.to(self.call.inputs[number].dtype) for number, tensor in moved.items()
+        }
+        return self.native, self._both(self.call.with_inputs(moved), self.cast)
+
+    def sensitivity(self, name: str) -> float:
+        """How far rounding the inputs alone moves a quantity. No formula can do better."""
+        return _moved(name, *self.shaken)
+
+    @functools.cached_property
+    def apart(self) -> list[str]:
+        """The quantities in which the two sides are different functions."""
+        if not self.has_exact:
+            return [name for name in self.native.values if self._apart_natively(name)]
+        found = []
+        level = _SAME_IN_FLOAT64 if self.dtype == torch.float64 else SAME_FUNCTION
+        for name, (old, new) in self.exact.values.items():
+            excess = distance(old, new) - level * scale_of(old) * old.is_floating_point()
+            if excess.max() > 0:
+                noise = _moved(name, self.exact, self._single)
+                # Weights that were rounded to float32 leave as much as its own arithmetic does.
+                constants = min(2 * noise, 10 * level * float(scale_of(old).max()))
+                # A gradient whose true value is zero holds nothing but rounding, and has no scale.
+                if excess.max() > max(constants * old.is_floating_point(), 1e-4 * noise):
+                    found.append(name)
+        return found
+
+    @functools.cached_property
+    def _single(self) -> Both:
+        return self.native if self.dtype == torch.float32 else self._both(self.call, torch.float32)
+
+    def _apart_natively(self, name: str) -> bool:
+        old, new = self.native.values[name]
+        if equal(old, new) or not old.is_floating_point():
+            return not equal(old, new)
+        noise = self.eps * scale_of(old) + self.sensitivity(name) / 4
+        return bool((distance(old, new) > _NOISE_MULTIPLE * noise).any())
+
+    def _both(self, call: Call, dtype: torch.dtype | None, *, traced: bool = False) -> Both:
+        seen = (
+            observe(side, call, dtype, trace=Trace() if traced else None, cotangent=self.dtype)
+            for side in self.pair.sides
+        )
+        return Both(self.pair, *seen)
+
+
+def distance(old: Tensor, new: Tensor) -> Tensor:
+    """For each value: infinite where just one side is finite, and zero where neither is."""
+    if not old.is_floating_point() and not new.is_floating_point():
+        return torch.maximum((old.double() - new.double()).abs(), (old != new).double())
+    finite = old.isfinite(), new.isfinite()
+    gap = torch.where(finite[0] & finite[1], (old.double() - new.double()).abs(), 0)
+    return gap.masked_fill(finite[0] != finite[1], math.inf)
+
+
+def relative_error(old: Tensor, new: Tensor) -> float:
+    gap = float(distance(old, new).norm())
+    size = float(old.double().nan_to_num(0, 0, 0).norm()) or float(
+        new.double().nan_to_num(0, 0, 0).norm()
+    )
+    return gap and gap / (size or 1)
+
+
+def typical(values: Tensor) -> float:
+    """A size that a few huge values, such as a mask's, do not sway."""
+    sizes = values.flatten()[:: values.numel() // 4093 + 1].double().nan_to_num(0, 0, 0).abs()
+    sizes = sizes[sizes > 0]
+    return float(sizes.quantile(0.75)) if len(sizes) else 0.0
+
+
+def scale_of(values: Tensor) -> Tensor:
+    return values.double().nan_to_num(0, 0, 0).abs() + typical(values)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _leaf(quantity: str) -> str:
+    return quantity.replace(" ", ".").rpartition(".")[2]
+
+
+def _moved(name: str, one: Both, other: Both) -> float:
+    """The furthest that either side's finite values of a quantity lie apart in two runs."""
+    if name not in one.values or name not in other.values:
+        return 0.0
+    pairs = zip(one.values[name], other.values[name], strict=True)
+    gaps = [distance(old, new).nan_to_num(0, 0) for old, new in pairs if old.shape == new.shape]
+    return max((float(gap.max()) for gap in gaps), default=0.0)
+
+
+def _outputs(seen: Observation) -> dict[str, str]:
+    tensors = {
+        name: f"shape {tuple(value.shape)} and dtype {dtype_name(value.dtype)}"
+        for name, value in seen.values.items()
+        if name.startswith(OUTPUT)
+    }
+    return tensors | {name: f"the value {value}" for name, value in seen.others.items()}

@@ -1,0 +1,190 @@
+"""Unusual inputs, made from the given ones."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .observe import Call, is_mask
+from .pair import typical
+
+_VARIED_ALONE = 4
+_NEAR = 10  # a size this many times off the given one still counts as near
+FLOAT32_LIMITS = (1e25, 1e-25)  # well past where a square overflows or underflows
+Change = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Probe:
+    name: str
+    """Completes "they part at ..."."""
+    change: Change
+    near: Callable[[Tensor], bool]
+    """Whether a real input is close to being such a one."""
+    size: float = 1.0
+    may_raise: bool = False
+    """It may well be outside what either side accepts."""
+
+
+def given() -> Probe:
+    return Probe("the given inputs", lambda x: x, lambda _: True)
+
+
+def edge_calls(call: Call, dtype: torch.dtype, *, weights: bool) -> Iterator[tuple[Probe, Call]]:
+    """Each probe on the inputs that it suits: on each alone, and on all together."""
+    half = torch.finfo(dtype).eps > 1e-4
+    sizes = (10, 100, 1e3, 1e-2, 1e-3, 1e-4) if half else (10, 100, 1e4, 1e-3, 1e-6, 1e-10)
+    offsets = (10, 100, -100) if half else (100, -200, 1e4)
+    probes = [*_special_values(), *map(sized, sizes), *map(_offset, offsets)]
+    yield from probed(call, probes, floats(call))
+    data = [n for n, tensor in enumerate(call.inputs) if call.data[n] and tensor.numel()]
+    yield from probed(call, _masks(), [n for n in data if is_mask(call.inputs[n])])
+    integers = [n for n in data if _is_integer(call.inputs[n])]
+    yield from probed(call, _integers(indices=weights or call.dtype is not None), integers)
+
+
+def probed(call: Call, probes: list[Probe], numbers: list[int]) -> Iterator[tuple[Probe, Call]]:
+    groups = [[n] for n in numbers[:_VARIED_ALONE]] + [numbers] * (len(numbers) > 1)
+    for probe in probes:
+        for group in groups:
+            yield (
+                probe,
+                call.with_inputs({n: _changed(call.inputs[n], probe.change) for n in group}),
+            )
+
+
+def floats(call: Call) -> list[int]:
+    return [
+        number
+        for number, tensor in enumerate(call.inputs)
+        if call.data[number]
+        and tensor.is_floating_point()
+        and tensor.numel()
+        and not is_mask(tensor)
+    ]
+
+
+def generic(call: Call) -> Call:
+    """The call with noise on its inputs, which clears them of exact zeros, ties and kinks."""
+
+    def change(x: Tensor) -> Tensor:
+        noise = 0.05 * _noise(x)
+        return torch.where(x == 0, (typical(x) or 1) * noise.abs(), x * (1 + noise))
+
+    return call.with_inputs({n: _changed(call.inputs[n], change) for n in floats(call)})
+
+
+def varied(call: Call) -> Call | None:
+    """The call with noise in place of its inputs, if all are constant: ones hide most faults."""
+    numbers = floats(call)
+    if not numbers or any(call.inputs[n].unique().numel() > 1 for n in numbers):
+        return None
+    return call.with_inputs({n: _noise(call.inputs[n], n).abs() for n in numbers})
+
+
+def sized(size: float) -> Probe:
+    return Probe(
+        f"{'large' if size > 1 else 'tiny'} values (near {size:g})",
+        lambda x: x * (size / (typical(x) or 1)),
+        lambda x: 1 / _NEAR <= size / (typical(x) or 1) <= _NEAR,
+        size,
+    )
+
+
+def _offset(offset: float) -> Probe:
+    return Probe(
+        f"a large offset ({offset:g})",
+        lambda x: x / (typical(x) or 1) + offset,
+        lambda x: (
+            float(x.double().mean().abs() / x.double().std(correction=0)) > abs(offset) / _NEAR
+        ),
+        abs(offset),
+    )
+
+
+def _special_values() -> list[Probe]:
+    def has_zero_vector(x: Tensor) -> bool:
+        axes = range(1, x.ndim) if x.ndim > 1 else range(x.ndim)
+        return any(x.shape[a] > 1 and (x.abs().amax(a) <= 1e-3 * typical(x)).any() for a in axes)
+
+    def has_ties(x: Tensor) -> bool:
+        return x.unique().numel() < 0.9 * x.numel()
+
+    return [
+        Probe("ties", lambda x: (x / (typical(x) or 1)).round() * 0.7 + 0.35, has_ties),
+        Probe("zeros", lambda x: x * (_noise(x) > -0.5), lambda x: bool((x == 0).any())),
+        Probe("a zero vector", torch.zeros_like, has_zero_vector),
+        Probe("ties (equal values)", lambda x: torch.full_like(x, 0.75), has_ties),
+        Probe("values of either sign", _noise, lambda x: bool((x < 0).any())),
+        Probe("a kink (whole and half numbers)", _kinks, has_ties),
+    ]
+
+
+def _kinks(x: Tensor) -> Tensor:
+    grid = torch.tensor([1, -1, 3, -3, 0.5, -0.5, 2, -2, 1.5, -1.5, 2.5, -2.5, 6, -6, 4, -4, 5])
+    return grid.to(x)[torch.arange(x.numel(), device=x.device) % len(grid)].view(x.shape)
+
+
+def _masks() -> list[Probe]:
+    def filled(pick: Callable[[Tensor], Tensor], rows: slice) -> Change:
+        def change(x: Tensor) -> Tensor:
+            mask = torch.atleast_2d(x.clone())
+            mask[..., rows, :] = pick(x) if x.is_floating_point() else pick is torch.max
+            return mask.view(x.shape)
+
+        return change
+
+    def has_full_row(x: Tensor) -> bool:
+        return bool((torch.atleast_1d(x).amax(-1) == torch.atleast_1d(x).amin(-1)).any())
+
+    return [
+        Probe(f"a mask with {part} {state}", filled(pick, rows), has_full_row)
+        for part, rows in (("a row that is all", slice(1)), ("every entry", slice(None)))
+        for state, pick in (("off", torch.min), ("on", torch.max))
+    ]
+
+
+def _integers(*, indices: bool) -> list[Probe]:
+    """Beside floats or weights, integers are taken for indices, and kept in their range."""
+    probes = [
+        Probe("equal integers", lambda x: torch.full_like(x, int(x.min())), lambda _: False),
+        Probe("equal integers", lambda x: torch.full_like(x, int(x.max())), lambda _: False),
+    ]
+    if not indices:
+        probes.append(
+            Probe(
+                "negative integers",
+                lambda x: -x if x.is_signed() else x,
+                lambda _: False,
+                may_raise=True,
+            )
+        )
+        probes.append(
+            Probe("the limit of the integer type", _near_limit, lambda _: False, may_raise=True)
+        )
+    return probes
+
+
+def _near_limit(x: Tensor) -> Tensor:
+    """Nobody counts to the limit of 64 bits."""
+    return x if x.dtype == torch.int64 else torch.iinfo(x.dtype).max - x % 8
+
+
+def _is_integer(x: Tensor) -> bool:
+    return not (x.is_floating_point() or x.is_complex() or x.dtype == torch.bool)
+
+
+def _noise(like: Tensor, seed: int = 0) -> Tensor:
+    generator = torch.Generator().manual_seed(seed + like.numel())
+    return torch.randn(like.shape, generator=generator, dtype=torch.float64, device="cpu").to(like)
+
+
+def _changed(tensor: Tensor, change: Change) -> Tensor:
+    """In the tensor's own dtype and layout. Infinities mark masked entries, and stay."""
+    if not tensor.is_floating_point() or is_mask(tensor):
+        return change(tensor)
+    limit = torch.finfo(tensor.dtype).max
+    finite = tensor.double().nan_to_num(0, 0, 0)
+    values = torch.where(tensor.isfinite(), change(finite).clamp(-limit, limit), tensor)
+    return torch.empty_like(tensor).copy_(values)

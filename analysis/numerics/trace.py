@@ -1,0 +1,63 @@
+"""Evidence from inside a forward pass, on which a cause may be named."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+_SUMS = {"add", "sub", "rsub", "subtract"}
+_SCALING = {"mul", "pow", "square", "exp", "softmax", "sigmoid"}
+_CANCELLED = 300  # a sum this many times smaller than its terms
+
+
+class Trace(TorchFunctionMode):
+    def __init__(self, *, values: bool = False) -> None:
+        """With `values`, it also looks at each op's numbers, which is slow."""
+        super().__init__()
+        self._values = values
+        self.calls: Counter[str] = Counter()
+        self.dtypes: set[torch.dtype] = set()
+        self.cuts = 0
+        """How often a tensor with a gradient gave one without."""
+        self.normalised_rows: list[int] = []
+        """The batch size of each BatchNorm that took its own statistics."""
+        self.faults: dict[str, str] = {}
+        """The first op that showed overflow, underflow or cancellation."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "").strip("_")
+        output = func(*args, **kwargs)
+        self.calls[name] += 1
+        if name == "batch_norm" and kwargs.get("training"):
+            self.normalised_rows.append(len(args[0]))
+        if isinstance(output, Tensor) and output.is_floating_point() and output.numel():
+            given = [arg for arg in args if isinstance(arg, Tensor) and arg.is_floating_point()]
+            self.dtypes.add(output.dtype)
+            if (
+                not output.requires_grad
+                and not name.endswith("like")
+                and not name.startswith("new")
+            ):
+                self.cuts += any(arg.requires_grad for arg in given)
+            if self._values and given:
+                self._look(name, [arg.detach() for arg in given if arg.numel()], output.detach())
+        return output
+
+    def _look(self, name: str, given: list[Tensor], output: Tensor) -> None:
+        if not given or not all(arg.isfinite().all() for arg in given):
+            return
+        nonzero = all((arg != 0).any() for arg in given)
+        if output.isinf().any() and (name in _SCALING | _SUMS | {"sum"} or given[-1].all()):
+            self.faults.setdefault("overflow", name)
+        elif (
+            name in _SCALING and nonzero and output.abs().median() < torch.finfo(output.dtype).tiny
+        ):
+            self.faults.setdefault("underflow", name)
+        elif name in _SUMS and _CANCELLED * output.abs().median() < given[0].abs().median():
+            self.faults["cancellation"] = name

@@ -1,0 +1,26 @@
+"""A model together with its rewrites, as one module."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from runner.analysis.numerics.state import copy_module
+from runner.config.schema import Rewrite
+from runner.swapping.swaps import Swaps
+
+Batch = tuple[tuple[Any, ...], dict[str, Any]]
+"""The positional and keyword arguments of a forward pass."""
+
+
+class Rewritten(nn.Module):
+    """A copy of `model`, whose forward runs with the rewrites in force."""
+
+    def __init__(self, model: nn.Module, rewrites: Sequence[Rewrite]) -> None:
+        super().__init__()
+        self.swaps = Swaps(rewrites)
+        self.model = self.swaps.adopt(copy_module(model))
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with self.swaps:
+            return self.model(*args, **kwargs)

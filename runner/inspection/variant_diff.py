@@ -1,0 +1,86 @@
+"""`diff` for a variant: a class at each place where it fires, and the growth through the model."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from torch import nn
+
+from runner.analysis.errors import InputError
+from runner.analysis.numerics.diff import classify
+from runner.analysis.numerics.difference import Difference, Kind, Place
+from runner.analysis.numerics.layers import growth
+from runner.analysis.numerics.observe import Call
+from runner.analysis.numerics.pair import Pair
+from runner.config.schema import Rewrite
+from runner.inspection.inquiry import Inquiry
+from runner.inspection.rewritten import Batch
+from runner.inspection.sites import Visit, visit
+from runner.swapping.firing import never_fired
+
+_PLACES_PROBED = 3  # for each rewrite; the other places get their real inputs only
+
+
+def variant_diff(inquiry: Inquiry, models: tuple[nn.Module, nn.Module], batch: Batch) -> Difference:
+    """`models` are the two arms' before any rewrite; one object, unless their settings differ."""
+    old, new = (
+        visit(model, rewrites, batch, inquiry.modes)
+        for model, rewrites in zip(models, (inquiry.baseline, inquiry.variant), strict=True)
+    )
+    for seen in (old, new):
+        if reason := never_fired(seen.fired, seen.missed):
+            raise InputError(reason)
+    found = list(_at_each_place(old, new))
+    if models[0] is not models[1]:
+        calls = [replace(Call.of(*batch), mode=mode) for mode in inquiry.modes]
+        whole = classify(Pair(*models), calls, probing=False)
+        found += [("(model)", "its settings", whole)] * (whole.kind is not Kind.IDENTICAL)
+    if not found:
+        raise InputError(
+            "The variant leaves the model's forward as it is, so only a trial can judge it."
+        )
+    layers = (growth(old.layers[mode], new.layers[mode]) for mode in inquiry.modes)
+    worst = _combined(found)
+    return replace(worst, layers=next(filter(None, layers), ()), notes=(*worst.notes, *new.missed))
+
+
+def _at_each_place(old: Visit, new: Visit) -> Iterator[tuple[str, str, Difference]]:
+    probed: Counter[Rewrite] = Counter()
+    for key, site in (old.sites | new.sites).items():
+        before, after = old.sites.get(key), new.sites.get(key)
+        if before and after and before.rewrite.replacement == after.rewrite.replacement:
+            continue
+        pair = Pair(*(arm.replacement if arm else site.original for arm in (before, after)))
+        probed[site.rewrite] += 1
+        found = classify(
+            pair, list(site.calls.values()), probing=probed[site.rewrite] <= _PLACES_PROBED
+        )
+        yield site.place, str(site.rewrite), found
+
+
+def _combined(found: Sequence[tuple[str, str, Difference]]) -> Difference:
+    place, _, worst = max(found, key=lambda item: item[2].kind.rank)
+    hazards = {
+        rewrite: [f"at {name}, {h}" for h in d.hazards]
+        for name, rewrite, d in reversed(found)
+        if d.hazards
+    }
+    notes = list(worst.notes)
+    for name, _, edge in found:
+        if edge.trigger:
+            near = "come near" if edge.trigger.reached else "stay clear of"
+            notes.append(
+                f"At {name}, the real activations of this batch {near} {edge.trigger.probe}."
+            )
+    if len(found) > _PLACES_PROBED:
+        notes.append(
+            f"Unusual inputs were tried at the first {_PLACES_PROBED} places of each rewrite."
+        )
+    return replace(
+        worst,
+        cause=f"At {place}, {worst.cause[0].lower()}{worst.cause[1:]}",
+        measurements=tuple(replace(m, place=name) for name, _, d in found for m in d.measurements),
+        hazards=tuple(hazard for texts in hazards.values() for hazard in texts),
+        notes=tuple(notes),
+        places=tuple(Place(name, rewrite, d.kind, d.cause) for name, rewrite, d in found),
+    )
