@@ -60,7 +60,11 @@ def _size(runs: Runs, name: str) -> str:
     if not old.is_floating_point():
         return f"in {int((old != new).sum())} of {old.numel()} values"
     error = relative_error(old, new)
-    return f"by {100 * error:.{int(error < 0.1)}f}%" if error >= 0.001 else f"by {error:.2g} of its size"
+    return (
+        f"by {100 * error:.{int(error < 0.1)}f}%"
+        if error >= 0.001
+        else f"by {error:.2g} of its size"
+    )
 
 
 def _relation(runs: Runs, name: str) -> str | None:

@@ -244,7 +244,7 @@ def error(diff: Mapping[str, Any]) -> bytes | None:
     axes.set_title(f"Variant minus baseline: {picture['of']}")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(5, integer=True))
-    if errors := [layer["relative"] or np.nan for layer in layers]:
+    if len(errors := [layer["relative"] or np.nan for layer in layers]) > 2:
         axes = figure.add_axes((0.58, 0.17, 0.4, 0.71))
         axes.plot(range(1, len(errors) + 1), np.log10(errors), "o-", ms=3, color=_VARIANT)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))

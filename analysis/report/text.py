@@ -11,7 +11,7 @@ _MEANINGS = {
     "worse": "scores worse than {baseline}, by more than chance explains",
     "better": "scores better than {baseline}, by more than chance explains",
     "equivalent": "scores as well as {baseline}, to within {margin}",
-    "inconclusive": "cannot yet be told from {baseline}, nor be called the same",
+    "inconclusive": "cannot yet be called worse than, better than or the same as {baseline}",
 }
 
 

@@ -110,9 +110,10 @@ def notes(c: Comparison) -> Iterator[str]:
         yield f"About {c.seeds_needed} {unit}s in all should decide it, if the gap stays as it is."
     if c.stopped_early:
         yield "It stopped early, once decided. A gap measured at such a stop runs a little large."
-    if c.step:
-        items = f", on {c.test_items} test items" if c.test_items else ""
-        yield f"The score moves in steps of {number(c.step)}{items}."
+    if c.step and c.test_items:
+        yield f"The score moves in steps of {number(c.step)}, on {c.test_items} test items."
+    elif c.step:
+        yield f"The smallest step seen between two scores is {number(c.step)}."
     elif c.test_items:
         yield f"Each score comes from {c.test_items} test items."
     if c.margin_is_default and c.margin is not None:

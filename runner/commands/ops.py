@@ -64,6 +64,8 @@ def _lines(found: dict[str, Any]) -> Iterator[str]:
             for key, verb in (("reduced_by", "partly removed"), ("removed_by", "removed")):
                 if offender[key]:
                     remedy = f"{verb} by {' or '.join(offender[key])}"
+            for name, ops in offender["at_the_price_of"].items():
+                remedy += f" (but {name} brings {', '.join(ops)})"
             yield f"  {offender['op']} in {_modules(offender['modules'])}: {remedy}"
 
 

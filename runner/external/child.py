@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
-import torch
 from torch import nn
 
 from runner.analysis.errors import InputError
@@ -20,6 +19,7 @@ from runner.external.hooks import Hooks
 from runner.external.inputs import input_files
 from runner.external.messages import OUTPUT, REPLY, RUN_DIR, Reply, Request
 from runner.swapping.names import resolve
+from runner.training.device import configure
 from runner.worker.code import PACKAGE
 from runner.worker.watch import Watch
 
@@ -30,8 +30,7 @@ def main(request: Request) -> int:
     """Returns the process's exit status."""
     folder, task = Path(request.folder), request.arm.task
     _detach(folder / OUTPUT)
-    torch.set_num_threads(request.arm.threads)
-    torch.backends.cudnn.allow_tf32 = False  # the older switch: scripts use it, and mixing raises
+    configure(threads=request.arm.threads)
     home = os.path.dirname(os.path.realpath(task.path)) if isinstance(task, ScriptTask) else None
     sys.path[:1] = dict.fromkeys([home or os.getcwd(), os.getcwd()])
 

@@ -35,7 +35,7 @@ def inspect_arms(order: Inspection, bench: Bench) -> dict[str, Any]:
             old if _network(baseline) == _network(variant) else _model(variant, batches, order.seed)
         )
         inputs, _ = next(Learner(baseline, batches, order.seed).training_batches())
-        return inspect_models(order.inquiry, (old, new), ((inputs,), {}))
+        return inspect_models(order.inquiry, (old, new), ((inputs.contiguous(),), {}))
 
     return bench.call(variant, run)[0]
 

@@ -45,18 +45,22 @@ def _lowered(model: nn.Module, rewrites: Sequence[Rewrite], batch: Batch) -> Low
 def _offenders(
     target: Target, lowering: Lowering, inquiry: Inquiry, model: nn.Module, batch: Batch
 ) -> list[dict[str, Any]]:
-    """Each with the variants that, added to this one, remove it and bring no new offender."""
+    """Each with the variants that, added to this one, remove it, and any offenders that they bring."""
     offenders, left = target.offenders(lowering), {}
     for name, rewrites in inquiry.remedies.items() if offenders else ():
         try:
             left[name] = target.offenders(_lowered(model, (*inquiry.variant, *rewrites), batch))
         except InputError:
             continue  # it does not apply to this model
-    left = {name: ops for name, ops in left.items() if ops.keys() <= offenders.keys()}
     return [
         {
             "op": op,
             "modules": places,
+            "at_the_price_of": {
+                name: sorted(ops.keys() - offenders.keys())
+                for name, ops in left.items()
+                if op not in ops and ops.keys() - offenders.keys()
+            },
             "removed_by": [name for name, ops in left.items() if op not in ops],
             "reduced_by": [
                 n for n, ops in left.items() if 0 < ops.get(op, Counter()).total() < places.total()

@@ -32,7 +32,9 @@ class Batches:
         self._mean = float(sample.mean(dtype=np.float64))
         self._scale = 1 / (float(sample.std(dtype=np.float64)) or 1)
 
-    def training(self, recipe: Recipe, rng: np.random.Generator) -> Iterator[tuple[Tensor, Tensor]]:
+    def training(
+        self, recipe: Recipe, rng: np.random.Generator, layout: torch.memory_format
+    ) -> Iterator[tuple[Tensor, Tensor]]:
         """Endless random crops, mirrored half of the time if the recipe says so."""
         inputs, targets = self._train
         extents = self.dataset.train.extents
@@ -44,15 +46,17 @@ class Batches:
                 [items, *corners.transpose(2, 0, 1), rng.integers(2, size=items.shape)], 1
             )
             for item, row, column, mirror in torch.from_numpy(draws).to(self.device):
-                flip = mirror.bool() if recipe.flip else None
+                flip = mirror if recipe.flip else None
                 batch = _crop(inputs, item, row, column, recipe.crop, flip)
                 if self.segments:
                     labels = _crop(targets, item, row, column, recipe.crop, flip)
                 else:
                     labels = targets[item]
-                yield self._standardise(batch), labels
+                yield self._standardise(batch, layout), labels
 
-    def held_out(self, recipe: Recipe) -> Iterator[tuple[Tensor, Tensor]]:
+    def held_out(
+        self, recipe: Recipe, layout: torch.memory_format
+    ) -> Iterator[tuple[Tensor, Tensor]]:
         """Every held-out item once, in order: whole images, or the centre of each video."""
         inputs, targets = self._test
         if not self.segments:
@@ -69,15 +73,15 @@ class Batches:
             for first in range(start, end, most):
                 part = slice(first, min(first + most, end))
                 labels = targets[part, :rows, :columns] if self.segments else targets[part]
-                yield self._standardise(inputs[part, ..., :rows, :columns]), labels
+                yield self._standardise(inputs[part, ..., :rows, :columns], layout), labels
             start = end
 
-    def _standardise(self, inputs: Tensor) -> Tensor:
-        if self.segments:
-            return (inputs.float() - self._mean) * self._scale
+    def _standardise(self, inputs: Tensor, layout: torch.memory_format) -> Tensor:
+        values = inputs.to(torch.float32, memory_format=layout, copy=True)
         # What stands still in a video tells nothing about its motion, and is quickly memorised.
-        frames = inputs.float()
-        return (frames - frames.mean(2, keepdim=True)) * self._scale
+        return values.sub_(self._mean if self.segments else values.mean(2, keepdim=True)).mul_(
+            self._scale
+        )
 
 
 def _crop(
@@ -88,4 +92,5 @@ def _crop(
     crops = windows[item, row, column]
     if flip is None:
         return crops
-    return torch.where(flip.view(-1, *[1] * (crops.ndim - 1)), crops.flip(-1), crops)
+    both = torch.stack([crops, crops.flip(-1)], 1).flatten(0, 1)  # where() is slow on bytes
+    return both.index_select(0, 2 * torch.arange(len(flip), device=flip.device) + flip)

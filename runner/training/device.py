@@ -1,11 +1,14 @@
 """Choosing the device, and setting torch up so that nothing alters the op under test."""
 
+import ctypes
 import os
 import platform
 
 import torch
 
 from runner.analysis.errors import InputError
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def choose_device(wanted: str, slot: int = 0) -> torch.device:
@@ -35,16 +38,19 @@ def configure(*, threads: int, tf32: bool = False, deterministic: bool = False) 
     torch.set_num_threads(threads)
     torch.set_default_dtype(torch.float32)
     torch.set_grad_enabled(True)
-    precision = "tf32" if tf32 else "ieee"
-    for backend in (
-        torch.backends.cuda.matmul,
-        torch.backends.cudnn.conv,
-        torch.backends.cudnn.rnn,
-    ):  # type: ignore[attr-defined]
-        backend.fp32_precision = precision
+    # The older switches: torch.export and many scripts read them, which raises after the newer.
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
     torch.backends.cudnn.benchmark = False
     torch.backends.cudnn.deterministic = True
     # Off by default, since on CUDA it replaces bilinear resizing by other ops. Its first call is slow.
     if deterministic != torch.are_deterministic_algorithms_enabled():
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(deterministic)
+
+
+def keep_freed_memory() -> None:
+    """glibc gives large blocks back to the system, and each step would fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)

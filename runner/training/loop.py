@@ -43,7 +43,6 @@ class Learner:
                     weight.data = weight.data.contiguous(memory_format=self._layout)
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        inputs = inputs.contiguous(memory_format=self._layout)
         with self.swaps:
             logits = self.model(inputs)
         shape = (len(inputs), self.batches.classes, *inputs.shape[2:] * self.batches.segments)
@@ -57,7 +56,10 @@ class Learner:
 
     def training_batches(self) -> Iterator[tuple[Tensor, Tensor]]:
         seed = stream_seed(self.seed, Stream.BATCHES, self.arm.train.stream)
-        return self.batches.training(self.arm.train, np.random.default_rng(seed))
+        return self.batches.training(self.arm.train, np.random.default_rng(seed), self._layout)
+
+    def held_out_batches(self) -> Iterator[tuple[Tensor, Tensor]]:
+        return self.batches.held_out(self.arm.train, self._layout)
 
 
 def make_optimizer(weights: Iterable[Tensor], recipe: Recipe) -> torch.optim.Optimizer:

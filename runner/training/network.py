@@ -5,7 +5,6 @@ import inspect
 from typing import Any
 
 import torch
-from hydra.utils import instantiate
 from torch import nn
 from torch.nn.parameter import is_lazy
 
@@ -50,8 +49,11 @@ def build_model(arm: LoopArm, batches: Batches, seed: int) -> nn.Module:
 
 
 def _instantiated(value: Any) -> Any:
-    nested = isinstance(value, dict) and "_target_" in value
-    return instantiate(value, _convert_="all") if nested else value
+    if not (isinstance(value, dict) and "_target_" in value):
+        return value
+    from hydra.utils import instantiate
+
+    return instantiate(value, _convert_="all")
 
 
 def weights_digest(model: nn.Module) -> str:

@@ -37,7 +37,7 @@ def predict(learner: Learner) -> Predictions:
     learner.model.eval()
     seed_everything(stream_seed(learner.seed, Stream.EVALUATION, learner.arm.train.stream))
     batches, finite = [], []
-    for inputs, targets in learner.batches.held_out(learner.arm.train):
+    for inputs, targets in learner.held_out_batches():
         logits = learner(inputs)
         finite.append(logits.abs().max().isfinite())
         batches.append((logits.max(1).indices.to(targets.dtype), targets))

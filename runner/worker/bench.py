@@ -18,7 +18,7 @@ from runner.record.files import digest
 from runner.record.reads import Reads
 from runner.record.results import Identity
 from runner.training.batches import Batches
-from runner.training.device import choose_device, configure
+from runner.training.device import choose_device, configure, keep_freed_memory
 from runner.worker.identity import identify
 from runner.worker.job import Context
 from runner.worker.watch import Reloader
@@ -34,6 +34,7 @@ class Bench:
         self._reloader = Reloader()
         self._batches: dict[str, Batches] = {}
         self._data: dict[str, dict[str, str]] = {}
+        keep_freed_memory()
         if os.getcwd() not in sys.path:
             sys.path.insert(0, os.getcwd())
 

@@ -46,7 +46,7 @@ def probe(arm: LoopArm, batches: Batches, checked: Checked) -> Checked:
         learner = Learner(arm, batches, 0)  # only what fires in evaluation counts
     learner.model.eval()
     with torch.no_grad():
-        learner(next(batches.held_out(arm.train))[0])
+        learner(next(learner.held_out_batches())[0])
     return replace(
         checked,
         data=batches.dataset.describe(),
