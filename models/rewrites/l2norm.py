@@ -43,6 +43,17 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
 l2norm.register_autograd(_backward, setup_context=_save)
 
 
+@l2norm.register_vmap
+def _stacked(info: Any, axes: Any, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, int]:
+    """One call for each seed of a stack, since each has its own gain."""
+
+    def part(tensor: Tensor, axis: int | None, index: int) -> Tensor:
+        return tensor if axis is None else tensor.select(axis, index)
+
+    parts = ((part(x, axes[0], n), part(weight, axes[1], n)) for n in range(info.batch_size))
+    return torch.stack([l2norm(*one, eps) for one in parts]), 0
+
+
 class Fused(nn.Module):
     """An L2Norm layer that calls the single op, with the old layer's gain."""
 

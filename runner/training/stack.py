@@ -1,6 +1,5 @@
 """Training several seeds as one batched model, which is how small models fill a GPU."""
 
-import warnings
 from collections.abc import Sequence
 
 import torch
@@ -37,9 +36,7 @@ def train_stack(learners: Sequence[Learner], steps: int | None = None) -> Tensor
         optimizer.param_groups[0]["lr"] = learning_rate(recipe, step)
         inputs, targets = map(torch.stack, zip(*map(next, streams), strict=True))
         try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "There is a performance drop")
-                logits = vmap(forward)(weights | buffers, inputs)
+            logits = vmap(forward)(weights | buffers, inputs)
         except RuntimeError as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise

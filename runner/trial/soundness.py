@@ -8,6 +8,7 @@ from runner.record.results import Result
 from runner.trial.contests import idle_rewrite
 from runner.trial.scores import Scores
 
+_ABOVE_CHANCE = 0.05
 OPENING_SEEDS = 2
 """Seeds of a script or function that run, and are examined, before the rest are launched."""
 
@@ -53,6 +54,15 @@ def caveats(scores: Scores) -> Iterator[str]:
         yield (
             f"Pairing failed: on {unpaired} of {len(pairs)} seeds the arms began from different "
             "weights. The interval holds, but is wider than it need be."
+        )
+    chance, finite = (
+        scores.contest.checked.chance,
+        [r.score for r in scores.baseline if r.score is not None],
+    )
+    if chance and finite and sum(finite) / len(finite) < chance + _ABOVE_CHANCE * (1 - chance):
+        yield (
+            f"The baseline has hardly learnt: a constant answer scores {chance:.2f}. The verdict "
+            "says little about a model that works."
         )
     starts = {result.initial_weights for result in scores.baseline}
     if starts == {None}:

@@ -50,6 +50,7 @@ def probe(arm: LoopArm, batches: Batches, checked: Checked) -> Checked:
     return replace(
         checked,
         data=batches.dataset.describe(),
+        chance=_chance(batches),
         examples=_examples(batches) if batches.segments else None,
         fired=learner.swaps.fired,
         warnings=learner.swaps.missed,
@@ -68,6 +69,15 @@ def _workers_a_gpu(learner: Learner) -> int:
     torch.cuda.empty_cache()
     free, _ = torch.cuda.mem_get_info(device)
     return int(min(max(free // needed, 1), _MOST_WORKERS_A_GPU))
+
+
+def _chance(batches: Batches) -> float:
+    counts = sum(
+        np.bincount(np.ravel(t), minlength=batches.classes)[: batches.classes]
+        for t in batches.dataset.test.targets
+    )
+    share = float(np.max(counts) / np.sum(counts))
+    return share / int(np.count_nonzero(counts)) if batches.segments else share
 
 
 def _examples(batches: Batches) -> str:

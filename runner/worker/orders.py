@@ -56,6 +56,8 @@ class Checked:
     identity: Identity
     data: str | None = None
     """A description of the data that was found."""
+    chance: float | None = None
+    """The score of always predicting the commonest held-out class."""
     examples: str | None = None
     """The first few held-out images, then their masks, packed."""
     fired: dict[str, dict[str, int]] = field(default_factory=dict)
