@@ -1,0 +1,139 @@
+"""A user's folder, and the commands that they run in it."""
+
+import csv
+import json
+import os
+import sqlite3
+import subprocess
+import sys
+import textwrap
+import time
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from runner import cli
+
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared" / "data"
+TINY = ("train.steps=2", "data.train_items=8", "data.test_items=4", "device=cpu")
+QUICK = (*TINY, "data.side=16", "train.crop=16")
+
+
+@dataclass
+class Ended:
+    status: int
+    out: str
+    err: str
+
+    def json(self):
+        return json.loads(self.out)
+
+    def refused(self, *words):
+        assert self.status == 2, self.out + self.err
+        assert "Traceback" not in self.err
+        for word in words:
+            assert word in self.err
+
+
+class Project:
+    def __init__(self, folder, capture):
+        self.folder, self._capture = folder, capture
+
+    def write(self, name, text):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text), encoding="utf-8")
+        return path
+
+    def edit(self, name, old, new):
+        text = (self.folder / name).read_text()
+        assert old in text
+        self.write(name, text.replace(old, new))
+
+    def run(self, *arguments):
+        """A command in this process, which saves its imports."""
+        self._capture.readouterr()
+        status = cli.main(arguments)
+        return Ended(status, *self._capture.readouterr())
+
+    def trial(self, *settings, status=0):
+        """A trial on Hydra's basic launcher, and so in this process too."""
+        ended = self.run("hydra/launcher=basic", "out=out", *settings)
+        assert status is None or ended.status == status, ended.out + ended.err
+        return ended
+
+    def start(self, *arguments, **options):
+        return subprocess.Popen(
+            [sys.executable, "-m", "runner", *arguments],
+            cwd=self.folder,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+            **options,
+        )
+
+    def spawn(self, *arguments, status=0, **options):
+        return finish(self.start(*arguments, **options), status)
+
+    def verdict(self, out="out"):
+        def not_strict(name):
+            raise AssertionError(f"verdict.json holds {name}")
+
+        return json.loads(
+            (self.folder / out / "verdict.json").read_text(), parse_constant=not_strict
+        )
+
+    def comparison(self, out="out"):
+        [only] = self.verdict(out)["comparisons"]
+        return only
+
+    def counts(self, out="out"):
+        runs = self.verdict(out)["runs"]
+        return runs["trained"], runs["reused"]
+
+    def rows(self, out="out"):
+        with (self.folder / out / "scores.csv").open(encoding="utf-8") as file:
+            return list(csv.DictReader(file))
+
+    def scores(self, out="out"):
+        return {(r["task"], r["variant"], int(r["seed"])): r["score"] for r in self.rows(out)}
+
+    def result_files(self):
+        return sorted(self.folder.glob(".seedtrial/results/*/*/*.json"))
+
+    def logged(self, store="mlflow.db"):
+        """Each MLflow run's name and status."""
+        with closing(sqlite3.connect(self.folder / store, timeout=30)) as database:
+            return sorted(database.execute("SELECT name, status FROM runs"))
+
+    def finished_runs(self, store="mlflow.db"):
+        return [name for name, status in self.logged(store) if status == "FINISHED" and "/" in name]
+
+    def processes(self):
+        """Those at work in this folder, apart from the test's own."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if Path(process.cwd()) == self.folder and process.pid != os.getpid():
+                    found.append(process)
+        return found
+
+
+def finish(process, status=0):
+    try:
+        out, err = process.communicate(timeout=600)
+    finally:
+        process.kill()
+    assert status is None or process.returncode == status, out + err
+    return Ended(process.returncode, out, err)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)

@@ -1,0 +1,271 @@
+"""Each test really causes its fault, in a trial on real worker processes."""
+
+import os
+import resource
+import signal
+import socket
+import subprocess
+import sys
+import urllib.request
+from contextlib import contextmanager, suppress
+
+import mlflow
+import pytest
+
+from tests.project import QUICK, finish, wait_until
+
+pytestmark = pytest.mark.slow
+V = ("variant=chained_interp", *QUICK, "out=out")
+MINE = ("--config-dir", "conf", "variant=mine", "seed=range(6)", *QUICK, "out=out", "workers=2")
+NAMES = sorted(f"unet/{arm}/{seed}" for arm in ("baseline", "mine") for seed in range(6))
+
+
+def sabotage(project, action, seeds=(3,)):
+    """A rewrite that does `action` on these seeds of the variant, while the file `armed` exists."""
+    project.write("conf/variant/mine.yaml", "rewrites: [{function: torch.norm, with: ops.norm}]")
+    project.write("armed", "")
+    project.write(
+        "ops.py",
+        f"""
+        import os, time, torch
+        from runner.training.streams import Stream, stream_seed
+
+        def norm(x, *args, **kwargs):
+            seeds = [stream_seed(seed, Stream.DROPOUT, 0) for seed in {list(seeds)}]
+            if torch.initial_seed() in seeds and os.path.exists("armed"):
+                {action}
+            return torch.norm(x, *args, **kwargs)
+        """,
+    )
+
+
+def held(project):
+    """A trial that has stored some runs, and now waits on seed 3."""
+    sabotage(
+        project,
+        "os.makedirs('held', exist_ok=True); [time.sleep(0.1) for _ in iter(lambda: os.path.exists('armed'), False)]",
+    )
+    process = project.start(*MINE, "margin=1", "require=not_worse")
+    wait_until(
+        lambda: (
+            process.poll() is not None
+            or (os.path.exists("held") and len(project.result_files()) == 11)
+        )
+    )
+    assert process.poll() is None, process.communicate()
+    return process
+
+
+def resumes(project):
+    os.remove("armed")
+    assert "Going on with" in project.spawn(*MINE).err
+    assert project.counts() == (1, 11) and project.finished_runs() == NAMES
+    assert "RUNNING" not in str(project.logged()) and not project.processes()
+
+
+@pytest.mark.parametrize(
+    ("action", "settings", "words"),
+    [
+        ("raise KeyError('boom')", (), "KeyError: 'boom'"),
+        ("os.kill(os.getpid(), 9)", (), "Its worker died"),
+        ("import ctypes; ctypes.string_at(0)", (), "Segmentation fault"),
+        ("time.sleep(999)", ("timeout=15",), 'ops.py", line'),
+    ],
+)
+def test_a_worker_that_raises_dies_or_hangs(project, action, settings, words):
+    sabotage(project, action)
+    project.spawn(*MINE, *settings, "margin=1", "require=not_worse", status=3)
+    [failure] = project.verdict()["failures"]
+    assert failure["seed"] == 3 and words in failure["error"]
+    assert project.comparison()["seeds"] == 5 and not project.comparison()["not_worse"]
+    resumes(project)
+
+
+def test_an_arm_whose_first_runs_all_crash_stops_at_once(project):
+    sabotage(project, "1 / 0", range(200))
+    project.spawn(*MINE, "seed=range(200)", status=3)
+    assert len(project.result_files()) <= 12
+
+
+def test_nan_on_some_seeds_is_a_result(project):
+    sabotage(project, "x = x * float('nan')")
+    assert "Divergence: 1 of 6" in project.spawn(*MINE).out
+    project.spawn(*MINE)
+    assert project.counts() == (0, 12)
+
+
+@pytest.mark.parametrize(
+    ("send", "number"),
+    [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM), (os.killpg, signal.SIGTERM)],
+)
+def test_an_interrupt_gives_a_partial_verdict(project, send, number):
+    process = held(project)
+    send(process.pid, number)
+    ended = finish(process, 130)
+    assert "same command" in ended.err and "Traceback" not in ended.err
+    assert project.verdict()["partial"] and not project.comparison()["not_worse"]
+    assert (
+        project.run("compare", "out/scores.csv", "--margin", "1", "--require", "not_worse").status
+        == 1
+    )
+    resumes(project)
+
+
+def test_workers_end_with_a_killed_driver(project):
+    process = held(project)
+    process.kill()
+    finish(process, -9)
+    wait_until(lambda: not project.processes(), 10)
+    resumes(project)
+
+
+def test_a_kill_while_the_store_is_made(folder):
+    process = folder.start(*V, "seed=0")
+    wait_until((folder.folder / ".mlflow.db.new").exists)
+    process.kill()
+    finish(process, -9)
+    folder.spawn(*V, "seed=0")
+    assert len(folder.finished_runs()) == 2
+
+
+def test_two_trials_at_once_in_a_new_folder(folder):
+    for process in [folder.start(*V, "seed=range(2)", f"out={out}") for out in "ab"]:
+        finish(process)
+    assert folder.scores("a") == folder.scores("b")
+    assert len(folder.finished_runs()) == folder.counts("a")[0] + folder.counts("b")[0]
+
+
+def test_a_deleted_store_or_experiment_is_rebuilt_without_training(project):
+    project.spawn(*V, "seed=range(2)")
+    os.remove("mlflow.db")
+    project.spawn(*V, "seed=range(2)")
+    assert project.counts() == (0, 4) and len(project.finished_runs()) == 4
+    mlflow.MlflowClient().delete_experiment("1")
+    assert "was deleted" in project.spawn(*V, "seed=range(2)").err
+    assert project.counts() == (0, 4) and len(mlflow.MlflowClient().search_runs(["2"])) == 7
+
+
+def test_a_disk_that_takes_no_more(project):
+    project.spawn(*V, "seed=0")
+    ended = project.spawn(
+        *V,
+        "seed=range(3)",
+        status=3,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000)),
+    )
+    assert "Cannot write" in ended.err and "Traceback" not in ended.err
+    assert not (project.folder / "out/verdict.json").exists()
+    project.spawn(*V, "seed=range(3)")
+    assert project.counts() == (4, 2)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"), [("size=64k", "No space left"), ("ro", "Read-only file system")]
+)
+def test_a_full_or_read_only_results_folder(project, options, words):
+    os.mkdir("disk")
+    private = ["unshare", "--map-root-user", "--mount"]
+    if subprocess.run(
+        [*private, "mount", "-t", "tmpfs", "none", "disk"], capture_output=True
+    ).returncode:
+        pytest.skip("cannot mount a small disk here")
+    script = f'mount -t tmpfs -o {options} none disk && exec "$@"'
+    command = [
+        *private,
+        "sh",
+        "-c",
+        script,
+        "-",
+        sys.executable,
+        "-m",
+        "runner",
+        *V,
+        "results=disk",
+    ]
+    ended = subprocess.run(command, capture_output=True, text=True)
+    assert ended.returncode == 3 and words in ended.stderr and "Traceback" not in ended.stderr
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def server(project, port):
+    def answers():
+        with (
+            suppress(OSError),
+            urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=2),
+        ):
+            return True
+
+    command = [
+        sys.executable,
+        "-m",
+        "mlflow",
+        "server",
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+        "--workers",
+        "1",
+    ]
+    environment = {k: v for k, v in os.environ.items() if k != "MLFLOW_TRACKING_URI"}
+    process = subprocess.Popen(
+        [*command, "--backend-store-uri", f"sqlite:///{project.folder / 'mlflow.db'}"],
+        cwd=project.folder.parent,
+        env=environment | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"},
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    try:
+        wait_until(answers)
+        yield
+    finally:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+@pytest.mark.parametrize("silent", [False, True])
+def test_a_server_that_is_down_at_the_start(project, monkeypatch, silent):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1] if silent else free_port()
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:hunter2@127.0.0.1:{port}")
+        ended = project.spawn(*V, status=3)
+    assert "Cannot open the MLflow store" in ended.err and "hunter2" not in ended.err
+    assert not project.result_files() and "Traceback" not in ended.err
+
+
+def test_a_server_that_goes_away_gets_its_runs_from_the_next_command(project, monkeypatch):
+    port = free_port()
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
+    with server(project, port):
+        process = held(project)
+    os.remove("armed")
+    assert "MLflow lacks part" in finish(process).err
+    assert project.comparison()["seeds"] == 6 and project.finished_runs() != NAMES
+    with server(project, port):
+        assert project.spawn("ui").out.startswith(f"http://127.0.0.1:{port}/#/experiments/1/runs/")
+    assert project.finished_runs() == NAMES and "RUNNING" not in str(project.logged())
+
+
+def test_secrets_reach_no_file_and_no_message(project, monkeypatch):
+    monkeypatch.setenv("TOKEN", "correct-horse")
+    project.write("conf/variant/mine.yaml", "args: --token ${oc.env:TOKEN}")
+    project.write(
+        "train.py",
+        "import random, sys\nprint(sys.argv, 'db://me:hunter2@db', 'score', random.random() + len(sys.argv))",
+    )
+    ended = project.spawn(
+        *MINE[:3], "seed=range(2)", "task=script", "task.path=train.py", "task.pattern=score (.*)"
+    )
+    everything = [
+        path.read_bytes()
+        for path in project.folder.rglob("*")
+        if path.is_file() and path.name != "train.py"
+    ]
+    for content in (*everything, (ended.out + ended.err).encode()):
+        assert b"correct-horse" not in content and b"hunter2" not in content

@@ -1,0 +1,57 @@
+"""Every launcher, and any number of workers, gives the same scores and verdict."""
+
+import socket
+
+import pytest
+
+from runner.config.sweep import with_sweep
+from runner.trial.launchers import launcher_for
+from tests.project import QUICK
+
+SETTINGS = ("variant=chained_interp", "seed=range(30)", "stop=early", "margin=0.2", *QUICK)
+
+
+def same_as_one_worker(project, *launcher):
+    project.trial(*SETTINGS, "results=alone", "out=alone")
+    project.spawn(*SETTINGS, *launcher, "out=out")
+    assert project.scores() == project.scores("alone") and project.comparison()["stopped_early"]
+    assert project.comparison() == project.comparison("alone")
+    assert not project.processes()
+
+
+@pytest.mark.slow
+def test_joblib(project):
+    same_as_one_worker(project, "workers=3")
+
+
+@pytest.mark.slow
+def test_submitit(project):
+    pytest.importorskip("submitit", reason="needs the slurm extra")
+    same_as_one_worker(project, "hydra/launcher=submitit_local", "workers=2")
+
+
+@pytest.mark.ray
+def test_ray(project):
+    pytest.importorskip("ray", reason="needs the ray extra")
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+        pytest.skip("Ray is started only where there is nothing but loopback: see .ci/loopback")
+    same_as_one_worker(project, "hydra/launcher=ray")
+
+
+@pytest.mark.parametrize(("device", "gpus"), [("auto", 1), ("cpu", None)])
+def test_slurm_asks_for_a_gpu(folder, device, gpus):
+    pytest.importorskip("submitit", reason="needs the slurm extra")
+    sweep = with_sweep(["hydra/launcher=submitit_slurm"], lambda sweep: sweep)
+    launcher = launcher_for(sweep, folder.folder, {device})
+    settings = sweep.config.hydra.launcher.copy()
+    settings._set_flag("readonly", False)
+    launcher.configure(settings, 1)
+    assert (settings.gpus_per_node, launcher.capacity(1, None)) == (gpus, 32)
+
+
+def test_results_come_back_without_a_shared_disk(project, monkeypatch):
+    from runner.worker.job import Job
+
+    monkeypatch.setattr(Job, "_saved", lambda *_: True)
+    project.trial("variant=chained_interp", "seed=range(2)", *QUICK)
+    assert len(project.result_files()) == len(project.finished_runs()) == 4

@@ -1,0 +1,131 @@
+"""Each kind of input is edited in turn, and no result from before may stand."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from runner.worker import identity
+from tests.project import QUICK, ROOT
+from tests.runner.test_data import GREY, fill, save
+
+V = ("variant=chained_interp", "seed=0")
+FOLDER = ("data=folder", "data.root=data", "train.steps=2", "train.crop=16")
+MINE = ("--config-dir", "conf", "variant=mine", "model._target_=net.build")
+
+
+def own_model(project):
+    project.write("conf/variant/mine.yaml", "rewrites: [{function: torch.tanh, with: ops.act}]")
+    project.write("ops.py", "def act(x):\n    return x * 1")
+    project.write("width.txt", "4")
+    project.write(
+        "net.py",
+        """
+        import os
+        from torch import nn
+
+        def build(channels, classes):
+            width = int(open("width.txt").read()) + int(os.environ.get("EXTRA_WIDTH", 0))
+            return nn.Sequential(nn.Conv2d(channels, width, 1), nn.Tanh(), nn.Conv2d(width, classes, 1))
+        """,
+    )
+
+
+def test_the_recipe_torch_and_the_device(project, monkeypatch):
+    project.trial(*V, *QUICK)
+    assert "train.lr (0.02 -> 0.01)" in project.trial(*V, *QUICK, "train.lr=0.01").err
+    assert project.counts() == (2, 0)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "__version__", "9.0")
+        assert "-> 9.0" in project.trial(*V, *QUICK).err
+    monkeypatch.setattr(identity, "device_kind", lambda _: "another kind")
+    assert "-> another kind" in project.trial(*V, *QUICK).err
+    assert project.counts() == (2, 0)
+
+
+def test_data_files_count_by_content(project):
+    fill(project.folder / "data", "images/{}.bmp")
+    project.trial(*V, *FOLDER)
+    shutil.move("data", "moved")
+    project.trial(*V, *FOLDER, "data.root=moved")
+    assert project.counts() == (0, 2)
+    path = project.folder / "moved/images/4.bmp"
+    status = path.stat()
+    save(path, 255 - GREY)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert "data files changed" in project.trial(*V, *FOLDER, "data.root=moved").err
+    assert project.counts() == (2, 0)
+
+
+def test_the_users_rewrite_model_file_and_variable(project, monkeypatch):
+    def trained(expected, reason):
+        assert reason in project.trial(*MINE, "seed=0", *QUICK).err
+        assert project.counts() == (expected, 2 - expected)
+        return project.scores()
+
+    own_model(project)
+    first = trained(2, "")
+    trained(0, "")
+    project.edit("ops.py", "x * 1", "x * 9")  # the same size, and perhaps the same second
+    assert trained(1, "ops.py changed") != first
+    project.edit("net.py", "import os", "import  os")
+    trained(2, "net.py changed")
+    project.write("width.txt", "5")
+    trained(2, "width.txt changed")
+    monkeypatch.setenv("EXTRA_WIDTH", "1")
+    trained(2, "$EXTRA_WIDTH changed")
+
+
+@pytest.mark.parametrize("edited", ["ops.py", "data/images/0.png"])
+def test_an_edit_while_the_trial_runs_gives_no_verdict(project, monkeypatch, edited):
+    from runner.worker import runs
+
+    def train_then_edit(learner, train=runs.train):
+        if learner.seed == 2 and learner.arm.variant.rewrites:
+            with open(edited, "ab") as file:
+                file.write(b"\n")
+        return train(learner)
+
+    own_model(project)
+    fill(project.folder / "data")
+    settings = (*MINE, *FOLDER, "seed=range(6)", "margin=1", "require=equivalent")
+    with monkeypatch.context() as patch:
+        patch.setattr(runs, "train", train_then_edit)
+        assert "Changed while the trial ran" in project.trial(*settings, status=3).err
+    assert project.verdict()["partial"] and project.comparison()["seeds"] <= 3
+    project.trial(*settings, status=None)
+    assert project.counts()[0] >= 3 and not project.verdict()["partial"]
+
+
+def test_a_module_that_can_be_imported_only_once(project):
+    own_model(project)
+    project.edit(
+        "ops.py", "def act", 'import torch\ntorch.library.define("once::f", "() -> ()")\ndef act'
+    )
+    project.trial(*MINE, "seed=range(2)", *QUICK)
+    assert project.counts() == (4, 0)
+
+
+def test_a_damaged_result_or_data_cache_is_made_again(project):
+    project.trial(*V, *QUICK)
+    before, [first, second] = project.scores(), project.result_files()
+    first.write_text(first.read_text().replace('"score": 0.', '"score": 0.9'))
+    second.write_text(second.read_text()[:100])
+    cached = next(project.folder.rglob("train.inputs.npy"))
+    cached.write_bytes(cached.read_bytes()[:-500] + bytes(500))
+    assert project.trial(*V, *QUICK).err.count("is damaged") == 2
+    assert project.counts() == (2, 0) and project.scores() == before
+
+
+@pytest.mark.slow
+def test_our_own_code(project):
+    for name in ("runner", "hydra_plugins"):
+        shutil.copytree(ROOT / name, project.folder / name)
+    command = [sys.executable, "-m", "runner", *V, *QUICK, "out=out"]
+    subprocess.run(command, check=True, capture_output=True)
+    project.edit("runner/models/rewrites/resize.py", "rows < 4", "rows < 3")
+    said = subprocess.run(command, check=True, capture_output=True, text=True).stderr
+    assert "runner/models/rewrites/resize.py changed" in said and project.counts() == (1, 1)

@@ -1,0 +1,143 @@
+import copy
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from runner.analysis.errors import InputError
+from runner.config.schema import Rewrite
+from runner.swapping.swaps import Swaps
+
+HERE = "tests.runner.test_swapping"
+
+
+def square(x):
+    return x * x
+
+
+def seven(x, *args, **kwargs):
+    return torch.tensor(7.0)
+
+
+def needs_two(x, y):
+    return x
+
+
+def fresh_linear(old):
+    return nn.Linear(old.in_features, old.out_features)
+
+
+def doubled_linear(old):
+    new = fresh_linear(old)
+    new.weight.data = 2 * old.weight.data
+    return new
+
+
+class Calls(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def run(model, x, replacement, **rewrite):
+    name = replacement if "." in replacement else f"{HERE}.{replacement}"
+    swaps = Swaps([Rewrite(**rewrite, **{"with": name})])
+    model = swaps.adopt(model)
+    with swaps:
+        output = model(x)
+    [fired] = swaps.fired.values()
+    return output, fired, swaps.missed
+
+
+@pytest.mark.parametrize(
+    ("target", "spelling"),
+    [
+        ("torch.norm", lambda x: x.norm()),
+        ("torch.Tensor.norm", torch.norm),
+        ("torch.nn.functional.relu", torch.relu),
+        ("torch.relu", nn.ReLU()),
+        ("torch.softmax", nn.Softmax(0)),
+        ("torch.div", lambda x: x / 2),
+        ("torch.matmul", lambda x: x @ x),
+    ],
+)
+def test_spellings(target, spelling):
+    output, fired, _ = run(Calls(spelling), torch.ones(3), "seven", function=target)
+    assert (output, sum(fired.values())) == (7, 1)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_all_four_linear_maps_of_a_transformer_layer(training):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).train(training)
+    by_hand = "runner.models.rewrites.linear.by_hand"
+    with torch.no_grad():
+        _, fired, _ = run(
+            layer, torch.ones(2, 3, 8), by_hand, function="torch.nn.functional.linear"
+        )
+    assert fired == {"self_attn": 2, "linear1": 1, "linear2": 1}
+
+
+def test_where():
+    model = nn.Sequential(nn.Sequential(nn.Tanh()), nn.Tanh())
+    output, fired, _ = run(model, torch.tensor(2.0), "square", function="torch.tanh", where="0.*")
+    assert (output, fired) == (torch.tensor(4.0).tanh(), {"0.0": 1})
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_checkpointed_block_has_the_rewrites_gradient(reentrant):
+    model = nn.ModuleDict(
+        {"block": Calls(lambda x: checkpoint(F.gelu, x, use_reentrant=reentrant))}
+    )
+    model.forward = model["block"]
+    x = torch.tensor([3.0], requires_grad=True)
+    output, _, _ = run(model, x, "square", function="torch.nn.functional.gelu", where="block")
+    output.backward()
+    assert x.grad == 6
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_what_cannot_be_reached_is_reported():
+    scripted = nn.Sequential(torch.jit.script(nn.Tanh()), nn.Tanh())
+    assert "TorchScript" in run(scripted, torch.ones(1), "square", function="torch.tanh")[2][0]
+    fused = Calls(lambda x: F.scaled_dot_product_attention(x, x, x))
+    missed = run(fused, torch.ones(1, 2, 2), "seven", function="torch.softmax")[2]
+    assert "scaled_dot_product_attention" in missed[0]
+
+
+def test_a_module_swap_keeps_weights_mode_and_the_random_stream():
+    model, x = nn.Sequential(nn.Linear(2, 2)).double().eval(), torch.ones(2).double()
+    old, expected, state = model[0], model(x), torch.get_rng_state()
+    output, fired, _ = run(model, x, "fresh_linear", module="torch.nn.Linear")
+    assert model[0] is not old and model[0].weight is old.weight and not model[0].training
+    assert torch.equal(output, expected) and torch.equal(torch.get_rng_state(), state)
+    assert fired == {"0": 1}
+
+
+def test_weights_that_a_rewrite_derives_stay_and_a_copy_is_not_swapped_twice():
+    model = nn.Sequential(nn.Linear(2, 2))
+    weight = model[0].weight.detach().clone()
+    run(model, torch.ones(2), "doubled_linear", module="torch.nn.Linear")
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        _, fired, _ = run(twin, torch.ones(2), "doubled_linear", module="torch.nn.Linear")
+        assert torch.equal(twin[0].weight, 2 * weight) and fired == {"0": 1}
+
+
+@pytest.mark.parametrize(
+    ("replacement", "rewrite", "words"),
+    [
+        ("needs_two", {"function": "torch.tanh"}, "wrong signature"),
+        ("squar", {"function": "torch.tanh"}, "Did you mean square"),
+        ("nowhere.f", {"function": "torch.tanh"}, "no module nowhere"),
+        ("square", {"function": "torch.nn.Tanh"}, "name it with module:"),
+        ("seven", {"module": "torch.nn.Tanh"}, "must return a torch module"),
+    ],
+)
+def test_mistakes(replacement, rewrite, words):
+    with pytest.raises(InputError, match=words):
+        run(nn.Sequential(nn.Tanh()), torch.ones(1), replacement, **rewrite)

@@ -1,0 +1,61 @@
+"""The docs' `sh` and `python` blocks run, at a tiny size, and their links lead somewhere."""
+
+import re
+import shlex
+import shutil
+
+import pytest
+
+from tests.project import QUICK, ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(language):
+    return [
+        b for page in PAGES for b in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
+    ]
+
+
+COMMANDS = sorted(
+    {
+        re.sub(r"^(seedtrial|python -m runner) | +#.*", "", line)
+        for block in blocks("sh")
+        for line in block.splitlines()
+        if re.match(r"(seedtrial|python -m runner) (?!ui)", line)
+    }
+)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", COMMANDS)
+def test_commands(project, command):
+    shutil.copytree(ROOT / "examples", "examples")
+    shutil.copytree(ROOT / "examples/own_script", ".", dirs_exist_ok=True)
+    words = shlex.split(re.sub(r"range\(\d+\)", "range(2)", command))
+    built_in = "variant=" in command and "task=script" not in command
+    words += QUICK if built_in else ()
+    checks = "require=" in command or "--target" in command  # and two seeds meet no requirement
+    if words[0] in ("compare", "diff", "list", "ops"):
+        ended = project.run(*words)
+        assert ended.status == checks and ended.out, ended.err
+    else:
+        assert ": inconclusive" in project.trial(*words, status=checks).out
+
+
+@pytest.mark.parametrize("code", blocks("python"))
+def test_python(code):
+    assert "assert" in code
+    exec(code, {})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [
+                re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles
+            ]

@@ -1,0 +1,94 @@
+"""An installed copy, beside a user's own models, analysis and conf."""
+
+import os
+import shutil
+import site
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.project import QUICK, ROOT
+
+pytestmark = pytest.mark.slow
+
+
+def call(*command, **options):
+    ended = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert ended.returncode == 0, ended.stdout + ended.stderr
+    return ended.stdout
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install(project, tmp_path, source):
+    checkout, venv = tmp_path / "checkout", tmp_path / "venv"
+    for name in call(
+        "git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT
+    ).splitlines():
+        if os.path.lexists(ROOT / name):
+            (checkout / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, checkout / name, follow_symlinks=False)
+    if source == "wheel":
+        call(sys.executable, "-m", "build", "--no-isolation", checkout)  # by way of the sdist
+        package = next(checkout.glob("dist/*.whl"))
+    else:
+        for step in (
+            ["init"],
+            ["add", "-A"],
+            ["-c", "user.name=t", "-c", "user.email=t@t", "commit", "-m", "t"],
+        ):
+            call("git", *step, cwd=checkout)
+        package = f"git+{checkout.as_uri()}"
+    call(sys.executable, "-m", "venv", venv)
+    packages = next(venv.glob("lib/*/site-packages"))
+    # The dependencies are borrowed, but not the .pth file that leads to this checkout.
+    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    call(
+        venv / "bin/pip",
+        "install",
+        "--no-deps",
+        "--no-build-isolation",
+        "--ignore-installed",
+        package,
+    )
+    shutil.rmtree(checkout)
+    assert not {"models", "analysis", "conf", "tests"} & {path.name for path in packages.iterdir()}
+
+    shutil.copytree(ROOT / "examples/own_script", project.folder, dirs_exist_ok=True)
+    for name in ("models", "analysis", "conf"):
+        project.write(f"{name}/mine.py", "WHOSE = 'mine'")
+    for with_init, program in (
+        (False, [venv / "bin/seedtrial"]),
+        (True, [venv / "bin/python", "-m", "runner"]),
+    ):
+        for name in ("models", "analysis", "conf") * with_init:
+            Path(name, "__init__.py").touch()
+        call(*program, "variant=chained_interp", "seed=0", *QUICK, "fresh=true", "out=out")
+        assert project.counts() == (2, 0)
+        whose = "import runner, models.mine, analysis.mine, conf.mine; runner.diff; print(runner.__file__, conf.mine.WHOSE)"
+        assert call(venv / "bin/python", "-c", whose).split() == [
+            str(packages / "runner/__init__.py"),
+            "mine",
+        ]
+
+    script = [
+        "--config-dir",
+        "my_conf",
+        "task=script",
+        "task.path=train.py",
+        "task.metric=accuracy",
+        "task.args=--seed {seed} --steps 5",
+    ]
+    call(
+        venv / "bin/seedtrial",
+        *script,
+        "variant=tanh_gelu,manual_linear",
+        "seed=range(2)",
+        "out=out",
+    )
+    gelu, linear = (
+        places for c in project.verdict()["comparisons"] for places in c["fired"].values()
+    )
+    assert gelu == {"encoder": 6}
+    assert sum(calls for place, calls in linear.items() if place.startswith("encoder")) == 4 * 6
