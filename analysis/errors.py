@@ -11,6 +11,7 @@ class InputError(ValueError):
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or else lists them."""
     choices = sorted(known)
-    if nearest := difflib.get_close_matches(name, choices, n=1):
+    longer = [choice for choice in choices if len(name) > 2 and choice.startswith(name)]
+    if nearest := longer[:1] * (len(longer) == 1) or difflib.get_close_matches(name, choices, n=1):
         return f"Did you mean {nearest[0]}?"
     return f"Choose from: {', '.join(choices[:30])}."

@@ -32,7 +32,7 @@ def pair(task, variant, *settings):
 @functools.cache
 def batches(task, device="cpu"):
     generate = synthetic.shapes if task == "unet" else synthetic.motions
-    return Batches(generate(12, 8, 20), torch.device(device))
+    return Batches(generate(12, 8, 24), torch.device(device))
 
 
 def run(arm, seed, device="cpu"):

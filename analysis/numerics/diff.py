@@ -105,7 +105,8 @@ def classify(pair: Pair, calls: Sequence[Call], *, probing: bool = True) -> Diff
 
 
 def _compares(runs: Runs) -> bool:
-    return any(side.isfinite().any() for values in runs.native.values.values() for side in values)
+    given = (v for name, v in runs.native.values.items() if not name.startswith(GRADIENT))
+    return any(side.isfinite().any() for values in given for side in values)
 
 
 def _classify(ordinary: Sequence[Runs], probing: bool) -> Difference:

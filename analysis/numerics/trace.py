@@ -44,7 +44,7 @@ class Trace(TorchFunctionMode):
                 and not name.endswith("like")
                 and not name.startswith("new")
             ):
-                self.cuts += any(arg.requires_grad for arg in given)
+                self.cuts += torch.is_grad_enabled() and any(arg.requires_grad for arg in given)
             if self._values and given:
                 self._look(name, [arg.detach() for arg in given if arg.numel()], output.detach())
         return output

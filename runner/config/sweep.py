@@ -74,7 +74,7 @@ def config_errors() -> Iterator[None]:
 
 def _explain(error: Exception) -> str:
     message = str(error)
-    option = re.search(r"Could not find '(.+)/([^/]+)'", message)
+    option = re.search(r"Could not find '(.+)/([^/\n]+)'", message)
     if isinstance(error, MissingConfigException) and option and error.options:
         group, name = option.groups()
         own = " Your own files go under --config-dir." if group == "variant" else ""

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import FrameType, ModuleType
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 
@@ -58,7 +58,9 @@ class Watch:
             if (path := vars(module).get("__file__")) and os.path.isabs(path) and path not in files:
                 files[path] = fingerprint(path)
         for path in self._written & files.keys():
-            if files[path] != fingerprint(path) and files.pop(path) is not None:
+            rewritten = not path.endswith(".py") and files[path] != fingerprint(path)
+            if rewritten and files.pop(path) is not None:
+                self._complete = False
                 warnings.append(
                     f"A run reads {self._name(path)} and then rewrites it, so one run may affect "
                     "the next. Give each its own folder with {run_dir}."
@@ -71,6 +73,10 @@ class Watch:
             complete=self._complete,
         )
         return reads, warnings
+
+    def include(self, other: "Watch") -> None:
+        self._files |= other._files
+        self._variables |= other._variables
 
     def opened(self, file: Any, *, writing: bool) -> None:
         if not isinstance(file, str | bytes | os.PathLike) or getattr(self._inside, "now", False):
@@ -132,36 +138,42 @@ class Reloader:
     passes from one seed to the next.
     """
 
+    _imported: ClassVar[set[str]] = set()
+    """By any run in this process; the launcher's own modules stay."""
+
     def __init__(self) -> None:
-        self._own = set(local_modules())  # the launcher's, or a test's
-        self._kept: Watch | None = None
-        self._last: Watch | None = None
+        self._shelf: dict[str, ModuleType] = {}
+        self._everything = Watch([])
+        self._reloads = True
 
     def call(self, run: Callable[[], T], skip: Sequence[Path]) -> tuple[T, Watch]:
-        if self._kept:
-            with self._kept.watching():
-                return run(), self._kept
-        old, watch = self._forget(), Watch(skip)
+        if self._reloads:
+            self._forget()
+        watch, before = Watch(skip), local_modules().keys()
         try:
             with watch.watching():
                 answer = run()
         except Exception as error:
-            if not (old and self._last and _raised_importing(error, old)):
+            if not (self._reloads and _raised_importing(error, self._shelf)):
                 raise
             # Some modules register an op or a name, and can be imported only once.
-            self._forget()
-            sys.modules.update(old)
-            self._kept = self._last
+            self._reloads = False
+            sys.modules.update(self._shelf)
             return self.call(run, skip)
-        self._last = watch
+        finally:
+            self._imported.update(local_modules().keys() - before)
+        if self._reloads:
+            self._shelf |= {n: sys.modules[n] for n in self._imported & sys.modules.keys()}
+        else:
+            watch.include(self._everything)
+        self._everything.include(watch)
         return answer, watch
 
-    def _forget(self) -> dict[str, ModuleType]:
-        old = {name: module for name, module in local_modules().items() if name not in self._own}
-        for name in old:
-            del sys.modules[name]
+    def _forget(self) -> None:
+        for name in self._imported:
+            sys.modules.pop(name, None)
+        self._imported.clear()
         importlib.invalidate_caches()
-        return old
 
 
 def _raised_importing(error: BaseException | None, modules: Collection[str]) -> bool:

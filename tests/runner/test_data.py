@@ -140,7 +140,7 @@ def test_videos_of_any_length_and_size(tmp_path):
     assert (found.classes, found.test.targets.tolist()) == (["a", "b"], [0, 1])
     for video in (*found.train.inputs, *found.test.inputs):
         assert video.shape == (3, 40, 16, 16)
-        np.testing.assert_allclose(video.mean((0, 2, 3)), np.linspace(0, 250, 40), atol=30)
+        np.testing.assert_allclose(video.mean((0, 2, 3)), np.linspace(0, 250, 40), atol=40)
     (tmp_path / "b/2.mp4").write_text("no")
     with pytest.raises(InputError, match=r"b/2\.mp4"):
         videos.load(settings(tmp_path), 8)

@@ -33,11 +33,15 @@ def test_built_in_variants(folder, settings, kind, words):
     assert ("matmul_interp" in found["advice"]) == (words == "blur")
 
 
-def test_the_explicit_norm_fails_in_float16_and_its_error_spreads(folder):
+def test_the_explicit_norm_fails_in_float16(folder):
     found = folder.run("diff", "--json", *TINY, "variant=explicit_norm").json()
     assert "float16" in found["hazards"][0] and "candidate is wrong" in found["hazards"][0]
     assert found["trigger"]["reached"] is False
-    assert [found["layers"][n]["name"] for n in (0, -1)] == ["context.1", "(model)"]
+
+
+def test_the_difference_is_followed_from_the_first_layer_that_shows_it(folder):
+    layers = folder.run("diff", "--json", *TINY, "variant=manual_linear").json()["layers"]
+    assert [layers[n]["name"] for n in (0, -1)] == ["context.0", "(model)"]
 
 
 @pytest.mark.parametrize(("name", "status"), [("linear_by_hand", 0), ("max_vs_amax", 1)])

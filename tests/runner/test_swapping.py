@@ -91,12 +91,9 @@ def test_where():
 
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_a_checkpointed_block_has_the_rewrites_gradient(reentrant):
-    model = nn.ModuleDict(
-        {"block": Calls(lambda x: checkpoint(F.gelu, x, use_reentrant=reentrant))}
-    )
-    model.forward = model["block"]
+    model = nn.Sequential(Calls(lambda x: checkpoint(F.gelu, x, use_reentrant=reentrant)))
     x = torch.tensor([3.0], requires_grad=True)
-    output, _, _ = run(model, x, "square", function="torch.nn.functional.gelu", where="block")
+    output, _, _ = run(model, x, "square", function="torch.nn.functional.gelu", where="0")
     output.backward()
     assert x.grad == 6
 

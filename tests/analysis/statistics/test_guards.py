@@ -13,7 +13,7 @@ from runner.analysis.statistics.comparison import Labels
 def close_arms(n):
     rng = np.random.default_rng(0)
     old = rng.normal(0.8, 0.01, n)
-    return old, old + rng.normal(0, 0.0005, n)
+    return old, old + 0.0005 * (-1) ** np.arange(n) * rng.uniform(0.5, 1.5, n)
 
 
 def withheld(found, words):
