@@ -16,10 +16,10 @@ ALLOWED = {
     "analysis/numerics": {"numpy", "torch", "yaml"},
     "hydra_plugins": {"hydra", "omegaconf"},
 }
-FORBIDDEN = dict.fromkeys(("config", "record", "trial", "tracking"), {"torch"})
+FORBIDDEN = dict.fromkeys(("config", "record", "trial", "tracking"), ("torch",))
 FORBIDDEN |= dict.fromkeys(
     ("worker", "training", "swapping", "external", "data", "inspection"),
-    {"mlflow", "runner.tracking", "runner.trial"},
+    ("mlflow", "runner.tracking", "runner.trial"),
 )
 
 
@@ -45,7 +45,7 @@ def test_what_the_libraries_may_import(folder):
 @pytest.mark.parametrize("folder", FORBIDDEN)
 def test_the_driver_has_no_torch_and_the_workers_no_mlflow(folder):
     assert [
-        name for name in imports(f"runner/{folder}") if name.startswith(tuple(FORBIDDEN[folder]))
+        name for name in imports(f"runner/{folder}") if name.startswith(FORBIDDEN[folder])
     ] == []
 
 

@@ -66,7 +66,10 @@ def test_an_install(project, tmp_path, source):
             Path(name, "__init__.py").touch()
         call(*program, "variant=chained_interp", "seed=0", *QUICK, "fresh=true", "out=out")
         assert project.counts() == (2, 0)
-        whose = "import runner, models.mine, analysis.mine, conf.mine; runner.diff; print(runner.__file__, conf.mine.WHOSE)"
+        whose = (
+            "import runner, models.mine, analysis.mine, conf.mine; runner.diff; "
+            "print(runner.__file__, conf.mine.WHOSE)"
+        )
         assert call(venv / "bin/python", "-c", whose).split() == [
             str(packages / "runner/__init__.py"),
             "mine",

@@ -13,7 +13,7 @@ _DRAWS = 40
 
 
 def explain(apart: Sequence[Runs], modes: Sequence[str | None]) -> str:
-    """`apart` holds the ordinary calls on which they differ, and `modes` all those that were tried."""
+    """`apart` holds the ordinary calls on which they differ, and `modes` all that were tried."""
     failing = {runs.call.mode for runs in apart}
     only = f"In {next(iter(failing))} mode only, " if len(failing) < len(set(modes)) else ""
     # Evaluation has no batch statistics and no dropout to cloud a pattern.
@@ -44,7 +44,10 @@ def _specific(runs: Runs) -> str | None:
         return f"The candidate's {name} is {found}."
     if unequal and own.keys() == others.keys():
         first = unequal[0].removeprefix(GRADIENT)
-        return f"The two sides hold different weights ({first}), so their outputs differ {_size(runs, name)}."
+        return (
+            f"The two sides hold different weights ({first}), so their outputs differ "
+            f"{_size(runs, name)}."
+        )
     return _randomness(runs, name) or _batch_statistics(runs, name)
 
 
@@ -85,7 +88,10 @@ def _beyond_the_output(runs: Runs) -> str:
             ]
             if not all(wrote):
                 what = name.removesuffix(" after the call")
-                return f"{agree} only the {SIDES[wrote.index(True)]} writes to {'the ' * what.startswith(BUFFER)}{what}."
+                return (
+                    f"{agree} only the {SIDES[wrote.index(True)]} writes to "
+                    f"{'the ' * what.startswith(BUFFER)}{what}."
+                )
             return f"{agree} the {name} differs {_size(runs, name)}."
     name = runs.apart[0]
     for side, value in zip(SIDES, best.values[name], strict=True):
@@ -94,7 +100,10 @@ def _beyond_the_output(runs: Runs) -> str:
     wrong = _wrong_backward(runs)
     traces = [side.trace.cuts if side.trace else 0 for side in runs.exact.sides]
     if wrong is not None and traces[wrong] > traces[1 - wrong]:
-        return f"{agree} the {name} differs {_size(runs, name)}: the {SIDES[wrong]} detaches a value, a cut gradient."
+        return (
+            f"{agree} the {name} differs {_size(runs, name)}: the {SIDES[wrong]} detaches a value, "
+            "a cut gradient."
+        )
     if found := _relation(runs, name):
         return f"{agree} the candidate's {name} is {found}."
     blame = (
@@ -104,7 +113,7 @@ def _beyond_the_output(runs: Runs) -> str:
 
 
 def _wrong_backward(runs: Runs) -> int | None:
-    """The one side, if any, whose gradient contradicts a finite difference of the shared forward."""
+    """The one side, if any, whose gradient contradicts a finite difference of the forward."""
     call, name = runs.call, runs.apart[0]
     if not runs.has_exact or name.removeprefix(GRADIENT) not in call.names:
         return None
@@ -133,7 +142,10 @@ def _randomness(runs: Runs, name: str) -> str | None:
     if not any(random):
         return None
     if not all(random):
-        return f"The {name} differs {_size(runs, name)}, and only the {SIDES[random.index(True)]} draws random numbers."
+        return (
+            f"The {name} differs {_size(runs, name)}, and only the {SIDES[random.index(True)]} "
+            "draws random numbers."
+        )
     still = replace(runs.call, differentiable=(False,) * len(runs.call.inputs))
     with torch.no_grad():
         old, new = (
@@ -157,7 +169,10 @@ def _randomness(runs: Runs, name: str) -> str | None:
             f"Random numbers are drawn in another order: under one seed the {name} differs "
             f"{_size(runs, name)}, but over {_DRAWS} seeds its mean and spread agree."
         )
-    return f"Both sides draw random numbers, and over {_DRAWS} seeds the {name} differs in mean or spread."
+    return (
+        f"Both sides draw random numbers, and over {_DRAWS} seeds the {name} differs in mean or "
+        "spread."
+    )
 
 
 def _batch_statistics(runs: Runs, name: str) -> str | None:
@@ -165,7 +180,8 @@ def _batch_statistics(runs: Runs, name: str) -> str | None:
     size = _size(runs, name)
     if rows[0] and rows[1] and set(rows[0]) != set(rows[1]):
         return (
-            f"Batch statistics are shared across other samples: BatchNorm sees {rows[1][0]} at once in "
+            f"Batch statistics are shared across other samples: BatchNorm sees {rows[1][0]} at "
+            "once in "
             f"the candidate and {rows[0][0]} in the reference, so the {name} differs {size}."
         )
     numbers = probes.floats(runs.call)
@@ -181,7 +197,8 @@ def _batch_statistics(runs: Runs, name: str) -> str | None:
     if coupled[0] == coupled[1]:
         return None
     return (
-        f"In the {SIDES[coupled.index(True)]} alone, each sample's {name} depends on the other samples, "
+        f"In the {SIDES[coupled.index(True)]} alone, each sample's {name} depends on the other "
+        "samples, "
         f"as when batch statistics are shared across them. It differs {size}."
     )
 

@@ -174,7 +174,10 @@ def _rounding(ordinary: Sequence[Runs]) -> str:
     dtype = dtype_name(ordinary[0].dtype)
     text = f"the outputs differ by {worst(False):.2g} of their size in {dtype}"
     if not worst(False):
-        return f"The same function, to rounding: the outputs are equal in {dtype}, and the rest nearly."
+        return (
+            f"The same function, to rounding: the outputs are equal in {dtype}, and the rest "
+            "nearly."
+        )
     if dtype != "float64" and all(runs.has_exact for runs in ordinary):
         text += f", and by {worst(True):.2g} in float64"
     return f"The same function, to rounding: {text}."
@@ -214,7 +217,10 @@ def _notes(everything: Sequence[Runs]) -> Iterator[str]:
                     f"{dtype_name(runs.dtype)}'s rounding would be missed."
                 )
         if native.reference.backward_error and native.candidate.backward_error:
-            yield f"Both backward passes raise ({native.reference.backward_error}), so no gradient was compared."
+            yield (
+                f"Both backward passes raise ({native.reference.backward_error}), so no gradient "
+                "was compared."
+            )
         elif not native.mismatch and not any(name.startswith(GRADIENT) for name in native.values):
             yield "Neither side has a gradient, so none was compared."
     pair = everything[0].pair
@@ -224,7 +230,10 @@ def _notes(everything: Sequence[Runs]) -> Iterator[str]:
             quantity.removeprefix(GRADIENT) for quantity in state if quantity not in matched
         ]:
             more = f" and {len(alone) - 3} more" * (len(alone) > 3)
-            yield f"The other side has no equal of the {name}'s {', '.join(alone[:3])}{more}: not compared."
+            yield (
+                f"The other side has no equal of the {name}'s {', '.join(alone[:3])}{more}: not "
+                "compared."
+            )
 
 
 def _picture(ordinary: Sequence[Runs]) -> dict[str, Any] | None:

@@ -35,7 +35,9 @@ _ADVICE = {
         "Guard that case, or check that your inputs stay clear of it. A trial shows it only if "
         "training gets there."
     ),
-    Kind.DIFFERENT: "If that is not a bug, a trial is worth running: only it can say what this costs.",
+    Kind.DIFFERENT: (
+        "If that is not a bug, a trial is worth running: only it can say what this costs."
+    ),
 }
 
 

@@ -52,7 +52,7 @@ class Pair:
 
     @functools.cached_property
     def twins(self) -> dict[str, str]:
-        """The candidate's name for each of the reference's parameters and buffers that it shares."""
+        """The candidate's name for each parameter and buffer that it shares."""
         own, others = self.state
         twins = {name: name for name in own if name in others and equal(own[name], others[name])}
         for name in [name for name in own if name not in twins]:
@@ -120,7 +120,10 @@ class Both:
                 return f"The {side}{stage} {error}."
         old, new = (_outputs(side) for side in self.sides)
         if old.keys() != new.keys():
-            return f"The reference returns {', '.join(old)}, but the candidate {', '.join(new) or 'nothing'}."
+            return (
+                f"The reference returns {', '.join(old)}, but the candidate "
+                f"{', '.join(new) or 'nothing'}."
+            )
         for name in old:
             if old[name] != new[name]:
                 return (
@@ -137,8 +140,8 @@ class Both:
                 info = torch.finfo(old.dtype)
                 unit = info.eps * 2.0 ** math.floor(math.log2(max(largest, info.tiny)))
             errors = float(gap.max()), relative_error(old, new), float(gap.max()) / unit
-            dtype = dtype_name(old.dtype)
-            yield Measurement(name, mode, dtype, *(e if math.isfinite(e) else None for e in errors))
+            absolute, relative, ulps = (e if math.isfinite(e) else None for e in errors)
+            yield Measurement(name, mode, dtype_name(old.dtype), absolute, relative, ulps)
 
 
 class Runs:

@@ -1,4 +1,4 @@
-"""Simple relations between two tensors. Each is named only if it accounts for the whole difference."""
+"""Simple relations between two tensors. Each must account for the whole difference."""
 
 import itertools
 import math
@@ -98,7 +98,10 @@ def _blur(old: Tensor, new: Tensor, tolerance: float) -> str | None:
         if exact and kernel.min() > -1e-3 and abs(kernel.sum() - 1) < 1e-3:
             if kernel.max() < 0.999:
                 taps = kernel.view(-1, width).sum(0).round(decimals=4).abs().tolist()
-                return f"{phrase}: away from the border, by [{', '.join(f'{t:g}' for t in taps)}] along a row"
+                return (
+                    f"{phrase}: away from the border, by [{', '.join(f'{t:g}' for t in taps)}] "
+                    "along a row"
+                )
             shift = [
                 radius - int(i) for i in np.unravel_index(int(kernel.argmax()), (width,) * axes)
             ]

@@ -109,7 +109,7 @@ def _special_values() -> list[Probe]:
         return any(x.shape[a] > 1 and (x.abs().amax(a) <= 1e-3 * typical(x)).any() for a in axes)
 
     def has_ties(x: Tensor) -> bool:
-        return x.unique().numel() < 0.9 * x.numel()
+        return len(x.unique()) < 0.9 * x.numel()
 
     return [
         Probe("ties", lambda x: (x / (typical(x) or 1)).round() * 0.7 + 0.35, has_ties),
@@ -129,7 +129,7 @@ def _kinks(x: Tensor) -> Tensor:
 def _masks() -> list[Probe]:
     def filled(pick: Callable[[Tensor], Tensor], rows: slice) -> Change:
         def change(x: Tensor) -> Tensor:
-            mask = torch.atleast_2d(x.clone())
+            mask: Tensor = torch.atleast_2d(x.clone())
             mask[..., rows, :] = pick(x) if x.is_floating_point() else pick is torch.max
             return mask.view(x.shape)
 

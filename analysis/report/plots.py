@@ -85,7 +85,7 @@ def forest(comparisons: Sequence[Comparison]) -> bytes:
     axes.set_yticks(range(len(comparisons)), rows)
     axes.set(xlim=(-reach, reach), ylim=(len(comparisons) - 0.4, -0.6))
     axes.set_xlabel(
-        "\u2190 variant worse        gap in margins (log scale beyond 1)        variant better \u2192"
+        "\u2190 variant worse     gap in margins (log scale beyond 1)     variant better \u2192"
     )
     return _png(figure)
 
@@ -123,7 +123,7 @@ def _scores(axes: Axes, found: Evidence) -> None:
         axes.plot(getattr(found, name), "o", ms=3.5, color=colour, label=name, alpha=0.85)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     if c.paired and all(seed.isascii() and len(seed) < 7 for seed in found.seeds):
-        names = dict(enumerate(found.seeds))
+        names: dict[float, str] = dict(enumerate(found.seeds))
         axes.xaxis.set_major_formatter(lambda place, _: names.get(place, ""))
     unit = c.labels.unit if c.paired else "run"
     axes.set(title=f"Scores by {unit}", xlabel=unit, ylabel="score")
@@ -134,10 +134,7 @@ def _gaps(axes: Axes, found: Evidence) -> None:
     gaps = _finite_gaps(found)
     spread = np.ptp(gaps) > 1e-9 * np.abs(gaps).max()
     half = found.comparison.margin or abs(gaps[0]) or 1
-    bins = np.linspace(
-        *((gaps.min(), gaps.max()) if spread else gaps[0] + np.array([-half, half])), 16
-    )
-    axes.hist(gaps, bins.tolist(), color=_VARIANT, alpha=0.8)
+    axes.hist(gaps, 15, None if spread else (gaps[0] - half, gaps[0] + half), color=_VARIANT)
     axes.axvline(0, color="black", lw=0.8)
     axes.xaxis.set_major_locator(MaxNLocator(5))
     axes.yaxis.set_major_locator(MaxNLocator(integer=True))

@@ -23,7 +23,10 @@ def headline(findings: Findings) -> str:
         parts = [
             f"{n} {'is' if n == 1 else 'are'} {counts_of}" for counts_of, n in counts.most_common()
         ]
-        return f"{partial}{'of' if partial else 'Of'} {counts.total()} comparisons, {', '.join(parts)}."
+        return (
+            f"{partial}{'of' if partial else 'Of'} {counts.total()} comparisons, "
+            f"{', '.join(parts)}."
+        )
     [c] = findings.comparisons
     margin = "the usual spread between seeds" if c.margin_is_default else f"{c.margin:g}"
     meaning = _MEANINGS[c.verdict].format(baseline=c.labels.baseline, margin=margin)

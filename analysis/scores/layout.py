@@ -1,7 +1,7 @@
 """Working out which cells of a table are which arm's scores."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from ..errors import InputError
@@ -14,9 +14,10 @@ _ARMS = (
     "system", "model", "config",
 )  # fmt: skip
 _SEEDS = ("seed", "seeds", "random_seed", "rng_seed", "seed_id", "random_state")
-_COUNTERS = {
-    "", "#", "batch", "epoch", "fold", "id", "index", "iteration", "n", "no", "no.", "rep", "repeat",
-    "replicate", "row", "run", "run_id", "step", "subject", "trial", "unnamed:_0",
+_ROW_NUMBERS = {"", "unnamed:_0", "index", "batch"}
+_COUNTERS = _ROW_NUMBERS | {
+    "#", "epoch", "fold", "id", "iteration", "n", "no", "no.", "rep", "repeat", "replicate", "row",
+    "run", "run_id", "step", "subject", "trial",
 }  # fmt: skip
 _GROUPS = ("task", "dataset", "benchmark", "env", "environment", "split", "metric")
 _NO_RESULT = {"crashed", "failed", "killed", "missing", "running", "scheduled"}
@@ -63,83 +64,97 @@ class Reading:
     percent: bool
 
 
+@dataclass(frozen=True)
+class _Roles:
+    """Columns by their number. With no `arm`, each of `scored` is an arm."""
+
+    arm: int | None
+    seed: int | None
+    counter: int | None
+    by: list[int]
+    scored: list[int]
+    ours: bool
+
+
 def read_scores(table: Table, columns: Columns) -> Reading:
+    roles, status = _roles(table, columns), table.find(["status"])
+    cells = [(row, n) for row in table.rows for n in roles.scored if row.cells[n]]
+    places = [(f"{table.source}, {row.place},", row.cells[n]) for row, n in cells]
+    numbers, percent = read_numbers(places, table.delimiter)
+    values = {(row.place, n): number for (row, n), number in zip(cells, numbers, strict=True)}
+    metric = columns.metric or "score" if roles.arm is None else table.header[roles.scored[0]]
+
+    groups: dict[tuple[str, ...], Group] = {}
+    for row in table.rows:
+        key = tuple(unescaped(row.cells[n]) for n in roles.by)
+        if key not in groups:
+            settings = {table.header[n]: value for n, value in zip(roles.by, key, strict=True)}
+            named = (value for name, value in settings.items() if word(name) == "metric")
+            groups[key] = Group(settings, next(named, metric))
+            if roles.ours:
+                _read_about(table, row, groups[key])
+        state = word(row.cells[status]) if status is not None else ""
+        for n in roles.scored:
+            value = math.nan if state == "diverged" else values.get((row.place, n))
+            score = Score(
+                row.place,
+                unescaped(
+                    table.header[n] if roles.arm is None else _required(table, row, roles.arm)
+                ),
+                None if roles.seed is None else _label(_required(table, row, roles.seed)),
+                None if roles.counter is None else _label(row.cells[roles.counter]),
+                None if state in _NO_RESULT else value,
+            )
+            groups[key].scores.append(score)
+    if roles.arm is None and roles.seed is None:
+        for group in groups.values():
+            group.scores = _without_ragged_ends(group.scores)
+    sentences = [_describe(table, roles), *table.notes]
+    if percent:
+        sentences.append("Percentages are read as fractions, so 1% is 0.01.")
+    return Reading(list(groups.values()), sentences, percent)
+
+
+def _roles(table: Table, columns: Columns) -> _Roles:
+    names = [word(name) for name in table.header]
     seed = table.require(columns.seed, "--seed-column") if columns.seed else table.find(_SEEDS)
-    counters = [n for n, name in enumerate(table.header) if word(name) in _COUNTERS and n != seed]
     asked = {word(name) for name in (*columns.arms, columns.metric) if name}
-    counters = [n for n in counters if word(table.header[n]) not in asked]
+    counters = [n for n, name in enumerate(names) if name in _COUNTERS - asked and n != seed]
     by = [table.require(name, "--by") for name in columns.by]
     ours = tuple(table.header[: len(LEADING)]) == LEADING and set(ABOUT) <= set(table.header)
     if ours:
         by += range(len(LEADING), table.header.index(ABOUT[0]))
     arm = _arm_column(table, columns, {seed, *counters, *by})
+    free = [n for n in range(len(names)) if n not in (arm, seed, *counters, *by)]
     by += [
-        n
-        for name in _GROUPS
-        if (n := table.find([name])) not in (None, arm, seed)
-        and n is not None
-        and not table.is_numeric(n)
+        n for n in free if names[n] in _GROUPS[: 1 if ours else None] and not table.is_numeric(n)
     ]
-    by = [n for n in dict.fromkeys(by) if not (ours and table.header[n] == "metric")]
-    numeric = [
-        n
-        for n in range(len(table.header))
-        if n not in (arm, seed, *counters, *by) and table.is_numeric(n)
-    ]
-    if arm is None:
-        if len(numeric) < 2:
+    free = [n for n in free if n not in by]
+    if arm is not None:
+        scored = [_score_column(table, columns, [n for n in free if table.is_numeric(n)])]
+    else:  # an arm that mostly failed must not be passed over
+        scored = [n for n in free if any(map(looks_numeric, table.column(n)))]
+        if len(scored) < 2:
             raise InputError(
-                f"{table.source} has neither a column that names the arm nor two columns of scores. "
-                f"Its columns are {', '.join(table.header)}; name the arm's with --arm-column."
+                f"{table.source} has neither a column that names the arm nor two columns of "
+                f"scores. It has {', '.join(table.header)}; name the arm's with --arm-column."
             )
-        scored, metric = numeric, columns.metric or "score"
-        layout = f"a column for each arm ({', '.join(table.header[n] for n in scored)})"
+    counter = next((n for n in counters if names[n] not in _ROW_NUMBERS), None)
+    return _Roles(arm, seed, counter, by, scored, ours)
+
+
+def _describe(table: Table, roles: _Roles) -> str:
+    def names(numbers: Iterable[int]) -> str:
+        return ", ".join(table.header[n] for n in numbers)
+
+    if roles.arm is None:
+        layout = f"a column for each arm ({names(roles.scored)})"
+        used = (roles.seed, *roles.scored, *roles.by)
+        if unused := names(n for n, name in enumerate(table.header) if name and n not in used):
+            layout += f", and not for {unused}"
     else:
-        scored = [_score_column(table, columns, numeric)]
-        metric = table.header[scored[0]]
-        layout = f"arms from {table.header[arm]} and scores from {metric}"
-    if by:
-        layout += f", kept apart by {', '.join(table.header[n] for n in by)}"
-
-    status = table.find(["status"])
-    cells = [(row, n) for row in table.rows for n in scored if row.cells[n]]
-    places = [(f"{table.source}, {row.place},", row.cells[n]) for row, n in cells]
-    numbers, percent = read_numbers(places, table.delimiter)
-    values = {(id(row), n): number for (row, n), number in zip(cells, numbers, strict=True)}
-    counter = next(
-        (n for n in counters if word(table.header[n]) not in ("", "unnamed:_0", "index", "batch")),
-        None,
-    )
-
-    groups: dict[tuple[str, ...], Group] = {}
-    for row in table.rows:
-        key = tuple(unescaped(row.cells[n]) for n in by)
-        if key not in groups:
-            settings = {table.header[n]: value for n, value in zip(by, key, strict=True)}
-            groups[key] = Group(
-                settings, next((v for k, v in settings.items() if word(k) == "metric"), metric)
-            )
-            if ours:
-                _read_about(table, row, groups[key])
-        state = word(row.cells[status]) if status is not None else ""
-        for n in scored:
-            value = math.nan if state == "diverged" else values.get((id(row), n))
-            name = table.header[n] if arm is None else _required(table, row, arm)
-            score = Score(
-                row.place,
-                unescaped(name),
-                None if seed is None else _label(_required(table, row, seed)),
-                None if counter is None else _label(row.cells[counter]),
-                None if state in _NO_RESULT else value,
-            )
-            groups[key].scores.append(score)
-    if arm is None and seed is None:
-        for group in groups.values():
-            group.scores = _without_ragged_ends(group.scores)
-    sentences = [f"Read {table.source}: {layout}.", *table.notes]
-    if percent:
-        sentences.append("Percentages are read as fractions, so 1% is 0.01.")
-    return Reading(list(groups.values()), sentences, percent)
+        layout = f"arms from {names([roles.arm])} and scores from {names(roles.scored)}"
+    return f"Read {table.source}: {layout}{f', kept apart by {names(roles.by)}' * bool(roles.by)}."
 
 
 def _arm_column(table: Table, columns: Columns, taken: set[int | None]) -> int | None:

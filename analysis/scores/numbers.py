@@ -16,7 +16,7 @@ def looks_numeric(cell: str) -> bool:
 
 
 def read_numbers(cells: Sequence[tuple[str, str]], delimiter: str) -> tuple[list[float], bool]:
-    """The values of (place, text) cells that share one notation, and whether they are percentages."""
+    """The values of (place, text) cells in one notation, and whether they are percentages."""
     tidy = [_tidy(text) for _, text in cells]
     for (place, text), number in zip(cells, tidy, strict=True):
         if not _NUMBER.fullmatch(number):
@@ -56,7 +56,7 @@ def _tidy(cell: str) -> str:
 def _decimal_mark(numbers: Sequence[tuple[str, str]], delimiter: str) -> str:
     """1,234 alone could be either; the other cells usually tell."""
     unsure = []
-    marks = []
+    marks: list[tuple[str, bool]] = []
     for place, number in numbers:
         found = re.findall("[.,]", number)
         if found and not _GROUPED.fullmatch(number):

@@ -104,7 +104,8 @@ def _direction(
     lower = all(map(lower_is_usually_better, names))
     if lower:
         said[
-            f"By its name, lower is better for {' and '.join(names)}. If not, pass --higher-is-better."
+            f"By its name, lower is better for {' and '.join(names)}. If not, pass "
+            "--higher-is-better."
         ] = None
     else:
         said[f"Higher is better for {group.metric}. If not, pass --lower-is-better."] = None

@@ -210,10 +210,14 @@ def _warnings(c: Comparison, design: Design) -> Iterator[str]:
             else ""
         )
     if "fails_more" in c.guards:
-        yield "The variant fails more often than the baseline, so it cannot be equivalent or better."
+        yield (
+            "The variant fails more often than the baseline, so it cannot be equivalent or better."
+        )
     skew = c.support.skew
     if skew is not None and abs(skew) > max(1, 2 * math.sqrt(6 / c.seeds)):
-        yield f"The gaps are strongly skewed ({skew:+.1f}), so false alarms are likelier than alpha."
+        yield (
+            f"The gaps are strongly skewed ({skew:+.1f}), so false alarms are likelier than alpha."
+        )
     if design.extends_seeds:
         anytime = wording.span(c.anytime_interval) if c.anytime_interval else "still unbounded"
         yield (

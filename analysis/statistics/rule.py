@@ -156,7 +156,7 @@ def estimate(baseline: Floats, variant: Floats, level: float, paired: bool) -> E
         distinct, where = np.unique(freedom, return_inverse=True)
         error = np.sqrt(squared_error)
         half = -special.stdtrit(distinct, level / 2)[where] * error
-        return Estimate(gap, error, freedom, gap - half, gap + half, seeds)
+        return Estimate(gap, error, freedom.astype(np.float64), gap - half, gap + half, seeds)
 
 
 def _smallest_step(baseline: Floats, variant: Floats) -> Floats:

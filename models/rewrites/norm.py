@@ -1,7 +1,6 @@
 """The Euclidean norm without a norm op."""
 
-from collections.abc import Sequence
-from types import NotImplementedType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,10 +9,10 @@ from torch import Tensor
 def explicit(
     input: Tensor,
     p: float | str | None = "fro",
-    dim: int | Sequence[int] | None = None,
+    dim: int | tuple[int, ...] | None = None,
     keepdim: bool = False,
     dtype: torch.dtype | None = None,
-) -> Tensor | NotImplementedType:
+) -> Any:
     """`torch.norm` as the square root of the sum of squares."""
     if p not in ("fro", 2, None) or input.is_complex():
         return NotImplemented

@@ -1,7 +1,7 @@
 """Two ways to avoid one large bilinear resize."""
 
 from collections.abc import Sequence
-from types import NotImplementedType
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +19,7 @@ def chained(
     align_corners: bool | None = None,
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
-) -> Tensor | NotImplementedType:
+) -> Any:
     """A bilinear resize by 4, 8, 16 and so on, as repeated doublings."""
     if mode != "bilinear" or antialias:
         return NotImplemented
@@ -39,7 +39,7 @@ def by_matmul(
     align_corners: bool | None = None,
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
-) -> Tensor | NotImplementedType:
+) -> Any:
     """A bilinear resize as one constant matrix product along each axis."""
     if mode != "bilinear" or antialias:
         return NotImplemented

@@ -67,7 +67,8 @@ def _pair_file(path: Path) -> dict[str, Any]:
         names = runpy.run_path(str(path))
         if missing := [name for name in _IN_A_PAIR_FILE if not callable(names.get(name))]:
             raise InputError(
-                f"{path} does not define {' and '.join(missing)}. A pair file defines reference and "
+                f"{path} does not define {' and '.join(missing)}. A pair file defines reference "
+                "and "
                 "candidate (functions or modules), and inputs(), which returns a tuple."
             )
         inputs = names["inputs"]()

@@ -39,6 +39,10 @@ class Rewrite(Section):
     def target(self) -> str:
         return self.function or self.module or ""
 
+    @property
+    def label(self) -> str:
+        return f"{self} in {self.where}" if self.where else str(self)
+
     def __str__(self) -> str:
         return f"{self.target} -> {self.replacement}"
 

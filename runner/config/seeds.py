@@ -33,7 +33,10 @@ def sweep_values(override: Override, limit: int) -> list[Any]:
         raise InputError(f"{override.input_line} has no list of values; use a,b,c or range(n).")
     if isinstance(sweep, RangeSweep) and not sweep.step:
         raise InputError(f"{override.input_line} has a step of 0.")
-    vast = isinstance(sweep, RangeSweep) and (sweep.stop - sweep.start) / sweep.step > limit
+    vast = (
+        isinstance(sweep, RangeSweep)
+        and ((sweep.stop or 0) - (sweep.start or 0)) / sweep.step > limit
+    )
     values = [] if vast else list(islice(override.sweep_iterator(), limit + 1))
     if vast or len(values) > limit:
         raise InputError(f"{override.input_line} has too many values; the limit is {limit:,}.")

@@ -30,7 +30,7 @@ def motions(train_items: int, test_items: int, side: int) -> Dataset:
 
 
 def _to_bytes(values: NDArray[np.floating]) -> NDArray[np.uint8]:
-    return np.clip(128 + 32 * values, 0, 255).astype(np.uint8)
+    return np.asarray(np.clip(128 + 32 * values, 0, 255), np.uint8)
 
 
 def _shape_images(items: int, side: int, rng: np.random.Generator) -> Split:

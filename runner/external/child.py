@@ -31,15 +31,19 @@ def main(request: Request) -> int:
     folder, task = Path(request.folder), request.arm.task
     _detach(folder / OUTPUT)
     configure(threads=request.arm.threads)
-    home = os.path.dirname(os.path.realpath(task.path)) if isinstance(task, ScriptTask) else None
-    sys.path[:1] = dict.fromkeys([home or os.getcwd(), os.getcwd()])
+    script = task.path if isinstance(task, ScriptTask) else None
+    home = os.path.dirname(os.path.realpath(script)) if script else os.getcwd()
+    sys.path[:1] = dict.fromkeys([home, os.getcwd()])
 
     reply, hooks, pid, status = Reply(), None, os.getpid(), 0
     watch = Watch([Path(request.results)], set(input_files(task.inputs or ())))
     try:
         with watch.watching():
-            seed_everything(request.seed)
-            hooks = _Inspector(request) if request.inquiry else Hooks(request.arm.variant.rewrites)
+            hooks = (
+                _Inspector(request, script)
+                if request.inquiry
+                else Hooks(request.arm.variant.rewrites, script)
+            )
             hooks.install()
             _release_our_name()
             reply.returned = _run(request, folder / RUN_DIR)
@@ -70,6 +74,7 @@ def _run(request: Request, run_dir: Path) -> dict[str, float] | float | None:
         runpy.run_path(task.path, run_name="__main__")
         return None
     sys.argv = [task.train]
+    seed_everything(request.seed)  # importing it may draw random numbers too
     train = resolve(task.train, "task.train")
     seed_everything(request.seed)
     try:
@@ -99,10 +104,10 @@ def _number(value: Any) -> float | None:
 class _Inspector(Hooks):
     """Ends the process at the first forward pass, with a comparison made there."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, script: str | None) -> None:
         from runner.inspection.models import inspect_models
 
-        super().__init__(())
+        super().__init__((), script)
         self._request, self._inspect = request, inspect_models
 
     def first_call(self, model: nn.Module, args: Any, kwargs: Any) -> NoReturn:

@@ -9,6 +9,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -16,6 +17,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from runner.analysis.numerics.state import random_state_kept
 from runner.config.schema import Rewrite
 from runner.external.messages import Reply
 from runner.record.files import digest
@@ -26,8 +28,9 @@ _MODELS_HASHED = 8
 
 
 class Hooks:
-    def __init__(self, rewrites: Sequence[Rewrite]) -> None:
-        self._swaps = Swaps(rewrites)
+    def __init__(self, rewrites: Sequence[Rewrite], script: str | None) -> None:
+        self._rewrites, self._script = rewrites, script
+        self._swaps = Swaps(())
         self._call = nn.Module.__call__
         self._inside = threading.local()
         self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
@@ -55,7 +58,8 @@ class Hooks:
 
         def compile_nothing(*args: Any, **kwargs: Any) -> Any:
             self._warnings["torch.compile was turned off: it may undo the op under test."] = None
-            return compile_(*args, **kwargs | {"disable": True})
+            kwargs["disable"] = True
+            return compile_(*args, **kwargs)
 
         _patch(nn.Module, "__call__", call)
         _patch(torch.optim.Optimizer, "__init__", make_optimizer)
@@ -65,7 +69,7 @@ class Hooks:
         _patch(nn.Module, "__call__", self._call)
 
     def report(self, reply: Reply) -> None:
-        reply.fired = self._swaps.fired
+        reply.fired = {rewrite.label: {} for rewrite in self._rewrites} | self._swaps.fired
         reply.warnings += [*self._swaps.missed, *self._warnings]
         if self._models:
             reply.initial_weights, reply.random_state = self._initial_weights, self._random_state
@@ -74,6 +78,9 @@ class Hooks:
 
     def first_call(self, model: nn.Module, args: Any, kwargs: Any) -> None:
         """Take on a model that has not been seen before."""
+        if not self._models:
+            with random_state_kept():
+                self._swaps = Swaps(self._rewrites)
         if owner := _running_owner(model):
             self._swaps.note_missed(
                 f"{type(owner).__name__} is run through a method and not called, so the rewrites "
@@ -95,6 +102,8 @@ class Hooks:
 
     def _forward(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if not self._swaps.knows(module):
+            if self._script:  # so that a rewrite can name a class that the script itself defines
+                sys.modules.setdefault(Path(self._script).stem, sys.modules["__main__"])
             self.first_call(module, args, kwargs)
         model = self._swaps.replaced.get(module, module)
         if model.training != module.training:

@@ -11,7 +11,7 @@ from runner.record.files import digest, file_digest
 
 def input_files(patterns: str | Sequence[str]) -> list[str]:
     """Absolute paths. A pattern that matches a folder stands for all that is in it."""
-    found = set()
+    found: set[str] = set()
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         matches = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
         files = [path for path in matches if os.path.isfile(path)]

@@ -93,7 +93,7 @@ def _json_numbers(line: str) -> dict[str, Decimal]:
 
 
 def _flat_numbers(tree: Mapping[str, object], prefix: str = "") -> dict[str, Decimal]:
-    numbers = {}
+    numbers: dict[str, Decimal] = {}
     for key, value in tree.items():
         if isinstance(value, Mapping):
             numbers |= _flat_numbers(value, f"{prefix}{key}.")

@@ -45,7 +45,7 @@ def _lowered(model: nn.Module, rewrites: Sequence[Rewrite], batch: Batch) -> Low
 def _offenders(
     target: Target, lowering: Lowering, inquiry: Inquiry, model: nn.Module, batch: Batch
 ) -> list[dict[str, Any]]:
-    """Each with the variants that, added to this one, remove it, and any offenders that they bring."""
+    """Each with the variants that, added to this one, remove it, and the offenders they bring."""
     offenders, left = target.offenders(lowering), {}
     for name, rewrites in inquiry.remedies.items() if offenders else ():
         try:

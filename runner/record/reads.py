@@ -56,7 +56,7 @@ def variable(name: str) -> str | None:
 def installed_packages() -> dict[str, tuple[str, str]]:
     """For each top-level module, its distribution and a fingerprint of that one's file list."""
     found: dict[str, tuple[str, str]] = {}
-    for folder in filter(None, sys.path):
+    for folder in (path for path in sys.path if path.endswith("-packages")):
         for record in sorted(Path(folder).glob("*.dist-info/RECORD")):
             lines = record.read_text(errors="replace").splitlines()
             code = sorted(line for line in lines if ".py," in line or ".so," in line)

@@ -48,11 +48,11 @@ class Identity(Stored):
     def evaluating(self, baseline: "Identity") -> "Identity":
         """This arm's identity when it is scored on the weights that `baseline` trains."""
         environment = self.environment | {_SOURCE: files.digest(baseline.key)}
-        return Identity(**self.model_dump() | {"environment": environment})
+        return Identity.model_validate(self.model_dump() | {"environment": environment})
 
     def without_source(self) -> "Identity":
         environment = {name: text for name, text in self.environment.items() if name != _SOURCE}
-        return Identity(**self.model_dump() | {"environment": environment})
+        return Identity.model_validate(self.model_dump() | {"environment": environment})
 
     def changes_since(self, old: "Identity") -> list[str]:
         before, after = old.config | old.environment, self.config | self.environment

@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from enum import Enum
 from pathlib import Path
 from typing import Any
@@ -86,10 +86,8 @@ class Trials:
         try:
             with files.storing(self._folder / trial):
                 (self._folder / trial).mkdir(parents=True, exist_ok=True)
-                try:
+                with suppress(Timeout):
                     lock.acquire(blocking=False)
-                except Timeout:
-                    pass
             yield lock.is_locked
         finally:
             lock.release()

@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -105,12 +105,7 @@ class Swaps(TorchFunctionMode):
     @property
     def fired(self) -> dict[str, dict[str, int]]:
         """For each rewrite, how many calls it took in each module."""
-        return {
-            str(swap.rewrite) + f" in {swap.rewrite.where}" * bool(swap.rewrite.where): dict(
-                +swap.fired
-            )
-            for swap in self._swaps
-        }
+        return {swap.rewrite.label: dict(+swap.fired) for swap in self._swaps}
 
     @property
     def missed(self) -> list[str]:
@@ -234,6 +229,11 @@ def _resolved(rewrite: Rewrite) -> _Swap:
     if is_module != bool(rewrite.module):
         kind, key = ("a module", "module") if is_module else ("not a module", "function")
         raise InputError(f"{rewrite.target} is {kind}: name it with {key}: in the variant.")
+    if isinstance(target, FunctionType) and not target.__module__.startswith("torch"):
+        raise InputError(
+            f"{rewrite.target} is plain Python, and only torch's functions can be swapped. Name "
+            "the torch function that it calls, or with module: the layer that calls it."
+        )
     return _Swap(rewrite, target, resolve(rewrite.replacement, "The rewrite's replacement"))
 
 

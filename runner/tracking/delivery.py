@@ -69,7 +69,7 @@ class Delivery:
             say("MLflow lacks part of this trial. The next trial, or ui, delivers it.")
 
     def catch_up(self, needed: Collection[str] = ()) -> None:
-        """Deliver the trials that belong here or are `needed`, unless a command is at work on one."""
+        """Deliver the trials that belong here or are `needed`, unless a command holds one."""
         for seen in self._trials.all():
             ours = seen.store == self.place and seen.state is not State.REFUSED
             if (ours or seen.id in needed) and self._delivered.get(seen.id) != _version(seen):

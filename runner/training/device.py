@@ -42,7 +42,8 @@ def configure(*, threads: int, tf32: bool = False, deterministic: bool = False) 
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
     torch.backends.cudnn.benchmark = False
     torch.backends.cudnn.deterministic = True
-    # Off by default, since on CUDA it replaces bilinear resizing by other ops. Its first call is slow.
+    # Off by default, since on CUDA it replaces bilinear resizing by other ops.
+    # The first call of the switch takes seconds.
     if deterministic != torch.are_deterministic_algorithms_enabled():
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(deterministic)

@@ -60,7 +60,7 @@ def weights_digest(model: nn.Module) -> str:
     """A fingerprint of the parameters' values, whatever their names, order and memory layout."""
     weights = (p for p in model.parameters() if not is_lazy(p) and not p.is_meta)
     tensors = (p.detach().cpu().contiguous().flatten().view(torch.uint8) for p in weights)
-    parts = sorted(hashlib.sha256(tensor.numpy()).digest() for tensor in tensors)
+    parts = sorted(hashlib.sha256(tensor.numpy().data).digest() for tensor in tensors)
     return hashlib.sha256(b"".join(parts)).hexdigest()[:24]
 
 

@@ -154,6 +154,7 @@ def _subject(contest: Contest) -> str:
 
 
 def _settings(arm: Arm) -> dict[str, Any]:
+    settings: dict[str, Any]
     if isinstance(arm, ExternalArm):
         keys, settings = ["task.path", "task.args", "task.train"], {}
     else:

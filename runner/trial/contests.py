@@ -38,7 +38,7 @@ def checks(pairs: Sequence[Pair], *, probe: bool = True) -> list[Check]:
 
 
 def make_contests(plan: Plan, answers: Sequence[Answer]) -> list[Contest]:
-    """`answers` are to `checks(plan.pairs)`. Refuses an arm that fails or would pass as harmless."""
+    """`answers` are to `checks(plan.pairs)`. Refuses an arm that fails or never fires."""
     checked: dict[str, Checked] = {}
     for order, answer in zip(checks(plan.pairs), answers, strict=True):
         if isinstance(answer, Failure):

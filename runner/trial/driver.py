@@ -78,12 +78,14 @@ def run_trial(plan: Plan, sweep: Sweep, command: str) -> Exit:
 def _workers(settings: Settings, contests: Sequence[Contest], pool: Pool, threads: int) -> int:
     if settings.workers != "auto":
         return settings.workers
-    for arm in (subject.arm for contest in contests for subject in contest.subjects):
-        script = isinstance(arm, ExternalArm) and isinstance(arm.task, ScriptTask)
-        if script and not any("{run_dir}" in argument for argument in arm.arguments):
-            say("Scripts may share a checkpoint folder, so they run one at a time. To use every "
-                "core, pass {run_dir} in task.args, or set workers.")  # fmt: skip
-            return 1
+    arms = [subject.arm for contest in contests for subject in contest.subjects]
+    scripts = [a for a in arms if isinstance(a, ExternalArm) and isinstance(a.task, ScriptTask)]
+    if not all("{run_dir}" in " ".join(arm.arguments) for arm in scripts):
+        say(
+            "Scripts may share a checkpoint folder, so they run one at a time. To use every core, "
+            "pass {run_dir} in task.args, or set workers."
+        )
+        return 1
     limits = [limit for contest in contests if (limit := contest.gpu_workers)]
     return pool.launcher.capacity(threads, min(limits, default=None))
 

@@ -105,7 +105,9 @@ class Ray(Launcher):
                 ray.init(**options)
             else:
                 with _on_loopback(self._scratch) as workers_get:
-                    ray.init(**{"runtime_env": workers_get} | options | {"address": "local"})
+                    options.setdefault("runtime_env", workers_get)
+                    options["address"] = "local"
+                    ray.init(**options)
         if self._devices == {"cpu"} or not ray.cluster_resources().get("GPU"):
             if any(device.startswith("cuda") for device in self._devices):
                 raise InputError("device=cuda, but the Ray cluster has no GPU. Use device=cpu.")

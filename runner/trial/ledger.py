@@ -52,7 +52,9 @@ class Ledger:
             ):
                 reasons[_changed(subject.identity.changes_since(old))] = 1
             for reason, _ in reasons.most_common(1):
-                yield f"{subject.identity.variant} on {subject.identity.task} trains again: {reason}."
+                yield (
+                    f"{subject.identity.variant} on {subject.identity.task} trains again: {reason}."
+                )
 
     def get(self, subject: Subject, seed: int) -> Result | None:
         return self.results.get((subject.key, seed))

@@ -160,7 +160,7 @@ class Pool:
                 self._last.job.wave.cancelled.touch()
 
     def _serve(self) -> None:
-        """Launch from one thread that never ends: Ray's processes die with the one that made them."""
+        """One thread that never ends: Ray's processes die with the one that made them."""
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # workers inherit this
         while True:
             self._calls.get()()

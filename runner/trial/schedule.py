@@ -41,8 +41,10 @@ class Schedule:
                 if scores.missing_runs:
                     break
                 sign = -1 if scores.lower_is_better else 1
+                baseline, variant = scores.arrays
                 if stops_at(
-                    *(sign * arm for arm in scores.arrays),
+                    sign * baseline,
+                    sign * variant,
                     look,
                     margin=self._margin,
                     step=scores.step,

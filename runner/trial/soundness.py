@@ -75,7 +75,9 @@ def caveats(scores: Scores) -> Iterator[str]:
     if any(isinstance(arm, LoopArm) and arm.train.tf32 for arm in (baseline, variant)):
         yield "TF32 was asked for. On a GPU its rounding is far coarser than most rewrites'."
     if any(isinstance(arm, LoopArm) and arm.train.deterministic for arm in (baseline, variant)):
-        yield "Deterministic mode was asked for. On a GPU it replaces bilinear resizing by other ops."
+        yield (
+            "Deterministic mode was asked for. On a GPU it replaces bilinear resizing by other ops."
+        )
 
 
 def _ignores_the_seed(results: list[Result]) -> bool:

@@ -33,7 +33,7 @@ class Waves:
         self._on_result: Callable[[Result], None] = lambda _: None
 
     def train(self, opened: Callable[[], Callable[[Result], None]]) -> None:
-        """`opened` is called once the trial is known to be sound, and gives what to tell of results."""
+        """`opened` is called once the trial is known to be sound, and gives what logs results."""
         self._take_looks()
         if left := self._schedule.runs_left():
             devices = {s.identity.environment["device"] for s in self._ledger.subjects.values()}
@@ -65,7 +65,7 @@ class Waves:
                 for order in self._schedule.orders(seeds)
                 if isinstance(order.subject.arm, ExternalArm)
             ]:
-                first = not any(order.subject.key in self._ledger.tally.proven for order in orders)
+                first = not all(order.subject.key in self._ledger.tally.proven for order in orders)
                 self._run(orders, strict=first)
             self._examine()
 

@@ -40,7 +40,10 @@ class Bench:
 
     def device(self, arm: Arm) -> torch.device:
         spread = arm.device in ("auto", "cuda") and torch.cuda.device_count() > 1
-        return choose_device(arm.device, self._slot if spread else 0)
+        device = choose_device(arm.device, self._slot if spread else 0)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)  # where a bare "cuda" in the user's code leads
+        return device
 
     def identify(self, arm: Arm, *, afresh: bool = False) -> Identity:
         """Data files are read once, unless `afresh`: from then on runs use the decoded copy."""

@@ -3,6 +3,7 @@
 from runner.worker import code  # noqa: F401, I001 (fingerprints our code before any is loaded)
 
 import faulthandler
+import importlib
 import os
 import time
 from collections.abc import Iterator
@@ -95,6 +96,7 @@ def _outcomes(
         yield order.subject, seed, outcome
         return
     bench.batches(arm)
+    importlib.import_module("torch._dynamo")  # the first optimizer would, on the run's time
     with _time_limit(arm.timeout * (len(order.stack) or 1), bench, dump):
         yield from runs.outcomes(order, bench)
 

@@ -191,7 +191,7 @@ def _raised_importing(error: BaseException | None, modules: Collection[str]) -> 
 def _foreign() -> tuple[str, ...]:
     ours = [PACKAGE, PACKAGE.parent / "hydra_plugins", *(p.resolve() for p in PACKAGE.iterdir())]
     python = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
-    return tuple(os.path.join(folder, "") for folder in (*_SYSTEM, *python, *ours))
+    return tuple(os.path.join(str(folder), "") for folder in (*_SYSTEM, *python, *ours))
 
 
 _installed = functools.cache(installed_packages)

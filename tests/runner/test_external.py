@@ -201,7 +201,7 @@ def test_a_function_that_diverges_on_some_seeds(project):
             model = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.GELU())
             model(torch.ones(1))
             broken = model[1](-torch.ones(1)) == 0 and seed % 4
-            return {"acc": float("inf" if seed == 1 else "nan") if broken else random.random(), "n": 3}
+            return {"acc": 1e999 * (seed - 1) if broken else random.random(), "n": 3}
         """,
     )
     project.trial(
@@ -220,3 +220,34 @@ def test_diff_and_ops_on_the_example(folder):
     removed = folder.spawn("ops", *script, "variant=manual_linear").json()["removed"]
     assert sum(removed["aten.addmm.default"].values()) == 5
     assert not folder.processes()
+
+
+@pytest.mark.slow
+def test_a_hydra_script_with_a_class_and_loader_workers_of_its_own(project):
+    project.write("settings/config.yaml", "width: 4")
+    project.write("ops.py", "import torch\ndef act(old):\n    return torch.nn.ReLU()")
+    project.write("conf/variant/mine.yaml", "rewrites: [{module: train.Swish, with: ops.act}]")
+    project.write(
+        "train.py",
+        """
+        import sys, hydra, torch
+
+        class Swish(torch.nn.Module):
+            def forward(self, x):
+                return x * x.sigmoid()
+
+        @hydra.main("settings", "config", version_base="1.3")
+        def main(config):
+            model = torch.nn.Sequential(torch.nn.Linear(2, config.width), Swish())
+            for batch in torch.utils.data.DataLoader(torch.randn(4, 2), 2, num_workers=1):
+                print("score:", model.forward(batch).sum().item(), file=sys.stderr)
+
+        main()
+        """,
+    )
+    settings = (*RUN, "task.pattern=score: (.*)", "task.inputs=data")
+    project.trial(*settings)
+    assert project.comparison()["fired"] == {"train.Swish -> ops.act": {"1": 2}}
+    assert "run through a method" in str(project.comparison()["warnings"])
+    project.write("settings/config.yaml", "width: 5")
+    assert "settings/config.yaml changed" in project.trial(*settings).err

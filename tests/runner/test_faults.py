@@ -43,7 +43,8 @@ def held(project):
     """A trial that has stored some runs, and now waits on seed 3."""
     sabotage(
         project,
-        "os.makedirs('held', exist_ok=True); [time.sleep(0.1) for _ in iter(lambda: os.path.exists('armed'), False)]",
+        "os.makedirs('held', exist_ok=True); [time.sleep(0.1) for _ in iter(lambda: "
+        "os.path.exists('armed'), False)]",
     )
     process = project.start(*MINE, "margin=1", "require=not_worse")
     wait_until(
@@ -257,7 +258,8 @@ def test_secrets_reach_no_file_and_no_message(project, monkeypatch):
     project.write("conf/variant/mine.yaml", "args: --token ${oc.env:TOKEN}")
     project.write(
         "train.py",
-        "import random, sys\nprint(sys.argv, 'db://me:hunter2@db', 'score', random.random() + len(sys.argv))",
+        "import random, sys\nprint(sys.argv, 'db://me:hunter2@db', 'score', random.random() + "
+        "len(sys.argv))",
     )
     ended = project.spawn(
         *MINE[:3], "seed=range(2)", "task=script", "task.path=train.py", "task.pattern=score (.*)"

@@ -29,7 +29,8 @@ def own_model(project):
 
         def build(channels, classes):
             width = int(open("width.txt").read()) + int(os.environ.get("EXTRA_WIDTH", 0))
-            return nn.Sequential(nn.Conv2d(channels, width, 1), nn.Tanh(), nn.Conv2d(width, classes, 1))
+            first, last = nn.Conv2d(channels, width, 1), nn.Conv2d(width, classes, 1)
+            return nn.Sequential(first, nn.Tanh(), last)
         """,
     )
 

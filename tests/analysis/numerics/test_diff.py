@@ -18,7 +18,9 @@ EXPECTED = json.loads((PAIRS / "expected.json").read_text())
 CAUSES = {
     "batchnorm_biased_running_var": "buffer running_var",
     "batchnorm_detached_mean": "cut gradient",
-    "bilinear_chain": "blur of the reference's: away from the border, by [0.25, 0, 0.25, 0, 0.25, 0, 0.25]",
+    "bilinear_chain": (
+        "blur of the reference's: away from the border, by [0.25, 0, 0.25, 0, 0.25, 0, 0.25]"
+    ),
     "clips_batchnorm": "In train mode only, batch statistics are shared",
     "clips_two_dropouts": "drawn in another order",
     "clips_wrong_reshape": "permuted across samples",
