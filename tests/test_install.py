@@ -21,7 +21,8 @@ def call(*command, **options):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_install(project, tmp_path, source):
+def test_an_install(project, tmp_path, monkeypatch, source):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     checkout, venv = tmp_path / "checkout", tmp_path / "venv"
     for name in call(
         "git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT

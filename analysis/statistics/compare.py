@@ -122,6 +122,7 @@ def judge(baseline: Floats, variant: Floats, design: Design, labels: Labels) -> 
         _summary(baseline, decision.baseline_collapsed[0]),
         _summary(variant, decision.variant_collapsed[0]),
     )
+    step_unknown = decision.coarse[0] and not design.test_items
     method = "paired t interval" if design.paired else "Welch's t interval"
     comparison = Comparison(
         labels=labels,
@@ -142,7 +143,7 @@ def judge(baseline: Floats, variant: Floats, design: Design, labels: Labels) -> 
         baseline_scores=arms[0],
         variant_scores=arms[1],
         support=supporting_figures(baseline, variant, paired=design.paired),
-        step=design.step or (_finite(decision.step[0]) or None if decision.coarse[0] else None),
+        step=design.step or (_finite(decision.step[0]) or None if step_unknown else None),
         test_items=design.test_items,
         seeds_needed=_seeds_needed(decision, design) if verdict is Verdict.INCONCLUSIVE else None,
         interval_without_collapses=(

@@ -45,11 +45,12 @@ def _lowered(model: nn.Module, rewrites: Sequence[Rewrite], batch: Batch) -> Low
 def _offenders(
     target: Target, lowering: Lowering, inquiry: Inquiry, model: nn.Module, batch: Batch
 ) -> list[dict[str, Any]]:
-    """Each with the variants that, added to this one, remove it, and the offenders they bring."""
+    """Each with the variants that, used with this one, remove it, and the offenders they bring."""
     offenders, left = target.offenders(lowering), {}
     for name, rewrites in inquiry.remedies.items() if offenders else ():
+        others = [r for r in inquiry.variant if r.target not in {new.target for new in rewrites}]
         try:
-            left[name] = target.offenders(_lowered(model, (*inquiry.variant, *rewrites), batch))
+            left[name] = target.offenders(_lowered(model, (*rewrites, *others), batch))
         except InputError:
             continue  # it does not apply to this model
     return [

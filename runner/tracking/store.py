@@ -59,8 +59,8 @@ def connect() -> "MlflowClient":
     import mlflow
     from mlflow.store.db import utils
 
-    logging.getLogger("mlflow").setLevel(logging.ERROR)
-    logging.getLogger("alembic").setLevel(logging.ERROR)
+    for name in ("mlflow", "alembic", "sqlalchemy"):  # we report what they raise
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     setattr(utils, "MAX_RETRY_COUNT", 1)  # noqa: B010 (a database that is down is retried for minutes)
     try:
         if path := sqlite_file():
@@ -73,7 +73,7 @@ def connect() -> "MlflowClient":
     except Exception as error:
         advice = "Start it, or correct or unset MLFLOW_TRACKING_URI."
         if sqlite_file():
-            advice = "If it is damaged, move it away: it is rebuilt from the result files."
+            advice = "If it is damaged or outdated, move it away: result files rebuild it."
         raise StorageError(
             f"Cannot open the MLflow store {tracking_uri()}: {brief(error)} {advice}"
         ) from None
@@ -96,7 +96,12 @@ def search(
 
 def brief(error: BaseException) -> str:
     text = " ".join(str(error).split())
-    for cause in ("Connection refused", "timed out", "Name or service not known"):
+    for cause in (
+        "Connection refused",
+        "Connection aborted",
+        "timed out",
+        "Name or service not known",
+    ):
         if cause in text:
             return f"{cause.lower()}."
     return f"{text[:300].rstrip('.')}."

@@ -17,7 +17,7 @@ from runner.record import secrets
 from runner.record.files import StorageError, storing
 from runner.record.reads import variable
 from runner.record.results import Result, Results, Status
-from runner.worker.orders import Answer, Order, Training
+from runner.worker.orders import Answer, Order
 
 HEARTBEAT_SECONDS = 1.0
 CRASHES_TO_GIVE_UP = 2
@@ -115,18 +115,16 @@ class Job:
 
         tally = Tally(set(self.proven))
         for index in share:
-            order = self.orders[index]
             if self.wave.cancelled.exists():
                 return
-            if isinstance(order, Training) and tally.hopeless(order.subject.key):
-                continue
             with self._claimed(index) as dump:
-                for answer in execute(order, self.context, dump) if dump else ():
+                for answer in execute(self.orders[index], self.context, dump) if dump else ():
                     yield index, answer
                     if isinstance(answer, Result):
                         tally.add(answer)
-                        if self.strict and answer.status is Status.CRASHED:
-                            self.wave.cancelled.touch()
+                        crashed = answer.status is Status.CRASHED
+                        if crashed and (self.strict or tally.hopeless(answer.identity.key)):
+                            self.wave.cancelled.touch()  # the driver plans anew
 
     def _saved(self, result: Result) -> bool:
         """If it cannot be, the job ends at once, and the driver tries with what it returns."""

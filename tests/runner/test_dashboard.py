@@ -10,7 +10,7 @@ from tests.project import QUICK, finish, wait_until
 pytestmark = pytest.mark.slow
 
 
-def test_from_the_printed_link_to_the_verdict_and_the_report(project, page):
+def test_from_the_printed_link_to_the_verdict_and_the_report(page, project):
     project.trial("variant=chained_interp", "seed=range(5)", *QUICK)
     found, dashboard = project.comparison(), project.start("ui", "--port", "0")
     try:

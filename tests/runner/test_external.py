@@ -218,7 +218,7 @@ def test_diff_and_ops_on_the_example(folder):
     script = ("--config-dir", "my_conf", "task=script", "task.path=train.py", "--json")
     assert folder.spawn("diff", *script, "variant=tanh_gelu").json()["class"] == "different"
     removed = folder.spawn("ops", *script, "variant=manual_linear").json()["removed"]
-    assert sum(removed["aten.addmm.default"].values()) == 5
+    assert {"encoder.self_attn", "encoder.linear1", "head"} < removed["aten.addmm.default"].keys()
     assert not folder.processes()
 
 
