@@ -38,7 +38,7 @@ def as_text(findings: Findings, requirement: Requirement | None) -> str:
     for c in findings.comparisons:
         lines += [
             "",
-            f"{wording.title(c)}: {c.verdict}{' (partial)' * bool(c.missing_runs)}",
+            f"{label(c)}: {c.verdict}{' (partial)' * bool(c.missing_runs)}",
             f"  {c}",
         ]
         lines += [f"  Warning: {warning}" for warning in c.warnings]
@@ -46,7 +46,7 @@ def as_text(findings: Findings, requirement: Requirement | None) -> str:
     if len(findings.comparisons) > 1:
         lines += ["", headline(findings), *shared]
     if requirement:
-        unmet = [wording.title(c) for c in findings.comparisons if not c.meets(requirement)]
+        unmet = [label(c) for c in findings.comparisons if not c.meets(requirement)]
         outcome = f"not met by {'; '.join(unmet)}" if unmet else "met"
         lines += ["", f"require={requirement} is {outcome}."]
     return "\n".join(lines[1:])

@@ -15,9 +15,10 @@ _ARMS = (
 )  # fmt: skip
 _SEEDS = ("seed", "seeds", "random_seed", "rng_seed", "seed_id", "random_state")
 _ROW_NUMBERS = {"", "unnamed:_0", "index", "batch"}
-_COUNTERS = _ROW_NUMBERS | {
-    "#", "epoch", "fold", "id", "iteration", "n", "no", "no.", "rep", "repeat", "replicate", "row",
-    "run", "run_id", "step", "subject", "trial",
+_MOMENTS = {"epoch", "iteration", "step"}
+_COUNTERS = _ROW_NUMBERS | _MOMENTS | {
+    "#", "fold", "id", "n", "no", "no.", "rep", "repeat", "replicate", "row", "run", "run_id",
+    "subject", "trial",
 }  # fmt: skip
 _GROUPS = ("task", "dataset", "benchmark", "env", "environment", "split", "metric")
 _NO_RESULT = {"crashed", "failed", "killed", "missing", "running", "scheduled"}
@@ -55,6 +56,8 @@ class Group:
     scores: list[Score] = field(default_factory=list)
     lower_is_better: bool | None = None
     max_seeds: int | None = None
+    ours: bool = False
+    """It is from a trial, which leaves a variant out only where that does not apply."""
 
 
 @dataclass(frozen=True)
@@ -90,7 +93,7 @@ def read_scores(table: Table, columns: Columns) -> Reading:
         if key not in groups:
             settings = {table.header[n]: value for n, value in zip(roles.by, key, strict=True)}
             named = (value for name, value in settings.items() if word(name) == "metric")
-            groups[key] = Group(settings, next(named, metric))
+            groups[key] = Group(settings, next(named, metric), ours=roles.ours)
             if roles.ours:
                 _read_about(table, row, groups[key])
         state = word(row.cells[status]) if status is not None else ""
@@ -139,8 +142,18 @@ def _roles(table: Table, columns: Columns) -> _Roles:
                 f"{table.source} has neither a column that names the arm nor two columns of "
                 f"scores. It has {', '.join(table.header)}; name the arm's with --arm-column."
             )
-    counter = next((n for n in counters if names[n] not in _ROW_NUMBERS), None)
-    return _Roles(arm, seed, counter, by, scored, ours)
+    runs = next((n for n in counters if names[n] not in _ROW_NUMBERS | _MOMENTS), None)
+    for n in counters if seed is None else ():
+        if names[n] in _MOMENTS and len(set(table.column(n))) > 1:
+            keys = [
+                tuple(row.cells[k] for k in (arm, runs, *by) if k is not None) for row in table.rows
+            ]
+            if runs is None or len(set(keys)) < len(keys):
+                raise InputError(
+                    f"{table.source} seems to have a row for each {table.header[n]}, and those are "
+                    "not separate runs. Keep each run's last row, and add a seed or run column."
+                )
+    return _Roles(arm, seed, runs, by, scored, ours)
 
 
 def _describe(table: Table, roles: _Roles) -> str:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from decimal import Decimal
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from ..report.findings import Evidence, Findings, ScoreRow
 from ..statistics.compare import Design, judge
 from ..statistics.comparison import Labels
 from ..statistics.direction import lower_is_usually_better
+from ..statistics.rule import Floats
 from ..statistics.stopping import looks
 from .layout import Group, Reading, Score
 from .table import word
@@ -38,6 +40,14 @@ def findings_for(reading: Reading, question: Question, command: str) -> Findings
     variants = [_named(name, names, "--variant") for name in question.variants]
     if baseline in variants:
         raise InputError(f"{baseline} is both the baseline and a variant. Pass --baseline.")
+    for group, arms in grouped:
+        for name in variants or names:
+            if name not in arms and name != baseline and not group.ours:
+                said[f"{name} has no scores at all for {', '.join(group.settings.values())}."] = (
+                    None
+                )
+                if variants or len(arms) == 1:  # its runs may all have died
+                    arms[name] = [replace(s, arm=name, value=None) for s in arms.get(baseline, [])]
     pairs = [
         (group, arms, name)
         for group, arms in grouped
@@ -149,9 +159,18 @@ def _evidence(
         )
     design = replace(design, paired=bool(keyed), missing_runs=missing)
     old_scores, new_scores = (np.array(arm, float) for arm in arms)
+    design = replace(design, precision=max(map(_hiding_unit, (old_scores, new_scores))))
     comparison = judge(old_scores, new_scores, design, labels)
     comparison = replace(comparison, warnings=(*comparison.warnings, *warnings))
     return Evidence(comparison, design, both, old_scores, new_scores)
+
+
+def _hiding_unit(scores: Floats) -> float:
+    """The unit of the last digit, if the scores vary too little for rounding to average out."""
+    finite = scores[np.isfinite(scores)].tolist()
+    digits = (Decimal(repr(score)).normalize().as_tuple().exponent for score in finite)
+    unit = 10.0 ** min((int(exponent) for exponent in digits), default=-300)
+    return min(unit, 1) if finite and np.std(finite) < min(unit, 1) / 2 else 0.0
 
 
 def _pairing(

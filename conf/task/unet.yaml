@@ -1,6 +1,7 @@
 # @package _global_
 task:
   name: unet
+  inputs: null  # globs for files that your own model reads from native code
 train:
   steps: ${size.unet.steps}
   batch_size: ${size.unet.batch_size}

@@ -1,6 +1,7 @@
 # @package _global_
 task:
   name: video
+  inputs: null  # globs for files that your own model reads from native code
 train:
   steps: ${size.video.steps}
   batch_size: ${size.video.batch_size}

@@ -87,7 +87,8 @@ def build_arm(config: DictConfig, name: str) -> Arm:
 
 def _checked(tree: dict[str, Any], name: str, *, external: bool) -> Arm:
     keys = (*(_FOR_ANY_TASK if external else _KEYS), "variant")
-    secrets.hide(os.environ.get(variable, "") for variable in _FROM_ENVIRONMENT.findall(str(tree)))
+    used = str([tree.get(key) for key in keys])
+    secrets.hide(os.environ.get(variable, "") for variable in _FROM_ENVIRONMENT.findall(used))
     values = _resolve(tree, keys)
     shown = dict(flatten(_resolve(_mask(tree), keys)))
     masked = {

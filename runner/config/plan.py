@@ -87,6 +87,7 @@ def make_plan(sweep: Sweep, *, baseline_alone: bool = False) -> Plan:
     settings = parse(Settings, {key: config[key] for key in Settings.model_fields})
     seed = given.pop("seed", config.seed)
     seeds = read_seeds(list(seed) if isinstance(seed, ListConfig) else seed)
+    given.pop("launcher", None)  # it configures Hydra, and no arm
     named = given.pop("variant", None)
     globbed = named is not None and named.value_type == ValueType.GLOB_CHOICE_SWEEP
     variants = _variants(named, config.hydra.runtime.choices.variant, settings)

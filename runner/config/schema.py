@@ -90,6 +90,7 @@ class LoopTask(Section):
     """A task that our training loop runs."""
 
     name: Literal["unet", "video"]
+    inputs: Text | tuple[Text, ...] | None
 
     @property
     def metric(self) -> str:

@@ -56,7 +56,7 @@ def main(request: Request) -> int:
         traceback.print_exception(type(error), error, _users_part(error))
         status = 1
     if os.getpid() == pid:  # and not a fork of the script's own
-        reply.reads, reply.warnings = watch.reads(request.variables)
+        reply.reads = watch.reads(request.variables)
         if hooks:
             hooks.report(reply)
         (folder / REPLY).write_text(reply.model_dump_json())
@@ -71,7 +71,7 @@ def _run(request: Request, run_dir: Path) -> dict[str, float] | float | None:
         arguments = (a.replace("{seed}", str(request.seed)) for a in request.arm.arguments)
         sys.argv = [task.path, *(a.replace("{run_dir}", str(run_dir)) for a in arguments)]
         seed_everything(request.seed)
-        runpy.run_path(task.path, run_name="__main__")
+        runpy.run_path(os.path.abspath(task.path), run_name="__main__")
         return None
     sys.argv = [task.train]
     seed_everything(request.seed)  # importing it may draw random numbers too

@@ -99,6 +99,7 @@ def run(
         random_state=reply.random_state,
         ops=reply.ops,
         final_weights=reply.final_weights,
+        trained=reply.trained,
         output=redact(ended.tail),
     )
     crash = Outcome(status=Status.CRASHED, observed=observed)
@@ -118,7 +119,7 @@ def run(
         refused = isinstance(error, InputError)
         return crash.model_copy(update={"error": redact(str(error)), "refused": refused})
     value = score.metrics[score.metric]
-    line = score.line and redact(score.line[-500:])
+    line, label = (text and redact(text[-500:]) for text in (score.line, score.label))
     return Outcome(
         status=Status.FINISHED if math.isfinite(value) else Status.DIVERGED,
         metric=score.metric,
@@ -128,7 +129,9 @@ def run(
         warnings=reply.warnings,
         initial_weights=reply.initial_weights,
         reads=reply.reads,
-        observed=observed.model_copy(update={"line": line, "precision": score.precision}),
+        observed=observed.model_copy(
+            update={"line": line, "precision": score.precision, "label": label}
+        ),
     )
 
 

@@ -34,7 +34,8 @@ class Hooks:
         self._call = nn.Module.__call__
         self._inside = threading.local()
         self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
-        self._models: list[nn.Module] = []
+        self._models: dict[nn.Module, str] = {}
+        """The first few, each with its weights' fingerprint when it was taken on."""
         self._initial_weights: str | None = None
         self._random_state: str | None = None
         self._traces: dict[tuple[bool, bool], _Trace] = {}
@@ -73,7 +74,8 @@ class Hooks:
         reply.warnings += [*self._swaps.missed, *self._warnings]
         if self._models:
             reply.initial_weights, reply.random_state = self._initial_weights, self._random_state
-            reply.final_weights = digest([weights_digest(model) for model in self._models])
+            final = [weights_digest(model) for model in self._models]
+            reply.final_weights, reply.trained = digest(final), final != list(self._models.values())
             reply.ops = digest([trace.calls for trace in self._traces.values()])
 
     def first_call(self, model: nn.Module, args: Any, kwargs: Any) -> None:
@@ -93,7 +95,7 @@ class Hooks:
         known = len(self._swaps.replaced)
         adopted = self._swaps.adopt(model)
         if len(self._models) < _MODELS_HASHED:
-            self._models.append(adopted)
+            self._models[adopted] = weights_digest(adopted)
         for old, new in list(self._swaps.replaced.items())[known:]:
             self._optimise(old, new, adopted)
 

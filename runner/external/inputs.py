@@ -4,9 +4,11 @@ import functools
 import glob
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from runner.analysis.errors import InputError
 from runner.record.files import digest, file_digest
+from runner.record.outputs import is_output
 
 
 def input_files(patterns: str | Sequence[str]) -> list[str]:
@@ -18,6 +20,7 @@ def input_files(patterns: str | Sequence[str]) -> list[str]:
         for folder in filter(os.path.isdir, matches):
             below = glob.glob(os.path.join(glob.escape(folder), "**"), recursive=True)
             files += filter(os.path.isfile, below)
+        files = [path for path in files if path == pattern or not _is_ours(Path(path))]
         if not files:
             raise InputError(
                 f"task.inputs={pattern} matches no file. Give globs for the data that the runs "
@@ -25,6 +28,16 @@ def input_files(patterns: str | Sequence[str]) -> list[str]:
             )
         found.update(os.path.abspath(path) for path in files if "__pycache__" not in path)
     return sorted(found)
+
+
+def _is_ours(path: Path) -> bool:
+    """What a trial itself writes would otherwise change the key of the next."""
+    top = os.path.relpath(path).split(os.sep)[0]
+    return (
+        top.startswith("mlflow.db")
+        or top in ("mlruns", "mlartifacts", "outputs")
+        or is_output(path)
+    )
 
 
 def inputs_digest(patterns: str | Sequence[str]) -> str:

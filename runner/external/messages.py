@@ -30,6 +30,7 @@ class Reply(BaseModel):
     initial_weights: str | None = None
     final_weights: str | None = None
     random_state: str | None = None
+    trained: bool | None = None
     ops: str | None = None
     reads: Reads | None = None
     inspection: dict[str, Any] | None = None

@@ -1,6 +1,7 @@
 """Reading a run's score from what it printed or returned."""
 
 import json
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,7 +12,8 @@ from runner.config.schema import ExternalTask, ScriptTask
 
 _COUNTERS = ("seed", "epoch", "epochs", "step", "steps", "iter", "iteration")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-_NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|[-+]?\b(?:nan|inf(?:inity)?)\b", re.I)
+_NOT_FINITE = r"[-+]?\b(?:nan|inf(?:inity)?)\b"
+_NUMBER = re.compile(rf"[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|{_NOT_FINITE}", re.I)
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Score:
     """The score is the one under `metric`."""
     line: str | None = None
     precision: float = 0.0
+    label: str | None = None
 
 
 def returned_score(returned: Mapping[str, float] | float, task: ExternalTask) -> Score:
@@ -37,31 +40,56 @@ def printed_score(output: str, task: ScriptTask) -> Score:
 
 
 def _matched(text: str, pattern: str, metric: str | None) -> Score:
-    matches = list(re.finditer(pattern, text, re.MULTILINE))
-    if not matches:
-        raise InputError(f"The script printed nothing that matches task.pattern={pattern}")
-    match = matches[-1]
-    if match.re.groups > 1 and "score" not in match.re.groupindex:
+    compiled, name = re.compile(pattern, re.MULTILINE), metric or "score"
+    if compiled.groups > 1 and "score" not in compiled.groupindex:
         raise InputError(
-            f"task.pattern={pattern} has {match.re.groups} groups. Name the score's with "
+            f"task.pattern={pattern} has {compiled.groups} groups. Name the score's with "
             "(?P<score>...), or write the others as (?:...)."
         )
-    start, end = match.span("score" if "score" in match.re.groupindex else match.re.groups)
-    first, last = text.rfind("\n", 0, max(start, match.start())) + 1, text.find("\n", max(end, 0))
-    line = text[first : last if last >= 0 else None]
-    numbers = list(_NUMBER.finditer(text, start, end)) if start >= 0 else []
+    group = compiled.groupindex.get("score", compiled.groups)
+    spans = [match.span(group) for match in compiled.finditer(text) if match[group]]
+    if (position := _diverged(text, compiled, group, spans[-1] if spans else None)) is not None:
+        return Score(name, {name: math.nan}, _line(text, position), label=_label(text, position))
+    if not spans:
+        raise InputError(f"The script printed nothing that matches task.pattern={pattern}")
+    start, end = spans[-1]
+    numbers = list(_NUMBER.finditer(text, start, end))
     if len(numbers) != 1:
         raise InputError(
-            f"task.pattern={pattern} matched {text[start:end]!r} in {line!r}, which is not one "
-            "number. Put parentheses around the score."
+            f"task.pattern={pattern} matched {text[start:end]!r} in {_line(text, start)!r}, which "
+            "is not one number. Put parentheses around the score."
         )
-    whole = _NUMBER.match(text, numbers[0].start())
-    if whole and whole[0].rstrip(".") != numbers[0][0].rstrip("."):
-        raise InputError(
-            f"task.pattern={pattern} reads only {numbers[0][0]} of {whole[0]}. Widen it."
-        )
-    value = Decimal(numbers[0][0])
-    return Score(metric or "score", {metric or "score": float(value)}, line.strip(), _unit(value))
+    number, start = numbers[0][0], numbers[0].start()
+    if (whole := _NUMBER.match(text, start)) and whole[0].rstrip(".") != number.rstrip("."):
+        raise InputError(f"task.pattern={pattern} reads only {number} of {whole[0]}. Widen it.")
+    value = Decimal(number)
+    return Score(name, {name: float(value)}, _line(text, start), _unit(value), _label(text, start))
+
+
+def _diverged(
+    text: str, pattern: re.Pattern[str], group: int, last: tuple[int, int] | None
+) -> int | None:
+    """Where a later line would have matched but for a NaN; an earlier epoch must not stand in."""
+    stand_in = text[slice(*last)].replace("\\", "") if last else "0.0"
+    start = (text.find("\n", last[1]) + 1 or len(text)) if last else 0
+    for line in reversed(list(re.compile(r".+").finditer(text, start))):
+        if re.search(_NOT_FINITE, line[0], re.I):
+            for number in (stand_in, "0.0000", "0"):
+                if match := pattern.search(re.sub(_NOT_FINITE, number, line[0], flags=re.I)):
+                    return line.start() + min(match.start(group), len(line[0]))
+    return None
+
+
+def _line(text: str, position: int) -> str:
+    return (text[:position].rpartition("\n")[2] + text[position:].partition("\n")[0]).strip()
+
+
+def _label(text: str, position: int) -> str:
+    """The words since the number before: acc, in "loss: 0.3 acc: 0.9"."""
+    before = text[:position].rpartition("\n")[2]
+    return re.split(rf"(?<![\w@])(?:{_NUMBER.pattern})(?![a-z])|[|;,] ", before, flags=re.I)[
+        -1
+    ].strip()
 
 
 def _from_json(text: str, metric: str | None) -> Score:
@@ -83,6 +111,7 @@ def _from_json(text: str, metric: str | None) -> Score:
 
 
 def _json_numbers(line: str) -> dict[str, Decimal]:
+    line = re.sub(rf'(?<=":)\s*"?{_NOT_FINITE}"?', "NaN", line, flags=re.I)  # as f-strings print it
     start = line.find("{")  # a progress bar or a logger may have put text before it
     decoder = json.JSONDecoder(parse_float=Decimal, parse_int=Decimal, parse_constant=Decimal)
     try:

@@ -43,6 +43,11 @@ def write(folder: Path, rendered: Mapping[str, bytes], spare: Path | None = None
             write_whole(path, rendered[name])
 
 
+def is_output(path: Path) -> bool:
+    named = path.name in (*_OTHERS, _VERDICT) and _is_ours(path.with_name(_VERDICT))
+    return named or path.parent.name == _PLOTS
+
+
 def _files(folder: Path, spare: Path | None) -> list[Path]:
     paths = [*(folder / _PLOTS).glob("*.png"), *(folder / name for name in (*_OTHERS, _VERDICT))]
     return [path for path in paths if not _same(path, spare)]

@@ -17,6 +17,10 @@ class Reads(Stored):
     """By path from the current folder. None is a file that it looked for and did not find."""
     variables: dict[str, str | None] = Field(default_factory=dict)
     packages: dict[str, str] = Field(default_factory=dict)
+    reloaded: list[str] = Field(default_factory=list)
+    """Files that it wrote and then read back."""
+    rewritten: list[str] = Field(default_factory=list)
+    """Files that it read and then changed, as a script does that resumes from a checkpoint."""
     complete: bool = True
     """If not, the run serves only its own trial."""
 

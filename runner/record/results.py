@@ -3,7 +3,8 @@
 import functools
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from enum import Enum
 from pathlib import Path
 
@@ -72,6 +73,10 @@ class Observed(Stored):
     """A fingerprint of torch's generator at the first forward pass."""
     ops: str | None = None
     final_weights: str | None = None
+    trained: bool | None = None
+    """Whether any model's weights changed after its first forward pass."""
+    label: str | None = None
+    """The words printed before the score, which may tell its direction."""
     line: str | None = None
     """The printed line that the score was read from."""
     precision: float = 0.0
@@ -164,9 +169,14 @@ class Results:
             pass
         if path.exists():
             self._on_damage(f"{path} is damaged, so it is set aside and not used.")
-            with files.storing(path):
-                path.replace(path.with_suffix(".damaged"))
+            self.set_aside([result_id])
         return None
+
+    def set_aside(self, result_ids: Iterable[str]) -> None:
+        """Keep the files, and never use them again."""
+        for path in map(self.path, result_ids):
+            with files.storing(path), suppress(FileNotFoundError):
+                path.replace(path.with_suffix(".unused"))
 
     def ids(self, key: str, *, having: str = "") -> list[str]:
         """The results stored under a key, optionally only those of one trial or attempt."""

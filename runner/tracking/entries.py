@@ -57,7 +57,7 @@ def run_entry(result: Result) -> Entry:
         started=result.started,
         ended=result.started + result.wall_seconds,
         tags=_texts(tags),
-        params=_texts(params | config),
+        params=_texts(config) | params,
         metrics=[(name, value, 0) for name, value in metrics.items()]
         + [("loss", loss, step) for step, loss in result.curve],
     )

@@ -46,7 +46,7 @@ def conclude(
             look=schedule.look(contest),
             max_seeds=len(ledger.seeds) if schedule.look(contest) else None,
             stopped_early=schedule.stopped(contest),
-            extends_seeds=_seeds_seen_before(scores, ledger.seeds, earlier),
+            extends_seeds=_seeds_seen_before(scores, ledger, earlier),
             missing_runs=scores.missing_runs,
             step=scores.step,
             precision=scores.precision,
@@ -169,12 +169,17 @@ def _settings(arm: Arm) -> dict[str, Any]:
     return settings | {key: redact(shown[key]) for key in keys if key in shown}
 
 
-def _seeds_seen_before(scores: Scores, seeds: Sequence[int], earlier: Sequence[TrialRecord]) -> int:
-    """How many of these results had given a verdict in a trial that planned fewer seeds."""
-    own = {result.id for result in scores.variant}
+def _seeds_seen_before(scores: Scores, ledger: Ledger, earlier: Sequence[TrialRecord]) -> int:
+    """How many of these seeds had given a verdict in a trial that planned fewer.
+
+    They count though they were trained again since, as a script's are: the scores are the same.
+    """
+    seeds, key = {result.seed for result in scores.variant}, scores.contest.variant.key
     for trial in earlier:
-        if scores.contest.keys in trial.pairs and (seen := own.intersection(trial.used)):
-            return 0 if set(seeds) <= set(trial.seeds) else len(seen)
+        if scores.contest.keys in trial.pairs:
+            old = filter(None, (ledger.store.load(n) for n in trial.used if n.startswith(key)))
+            if seen := sum(result.seed in seeds and ledger.is_current(result) for result in old):
+                return 0 if set(ledger.seeds) <= set(trial.seeds) else seen
     return 0
 
 

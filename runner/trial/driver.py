@@ -34,6 +34,8 @@ def run_trial(plan: Plan, sweep: Sweep, command: str) -> Exit:
     settings = plan.settings
     folder = Path(settings.results).absolute()
     outputs.check(Path(settings.out or "outputs/new"))
+    if settings.out:
+        outputs.clear(Path(settings.out))
     trials, results = Trials(folder), Results(folder, on_damage=say)
     keep_private()  # the user's script may use MLflow too
     devices = {arm.device for pair in plan.pairs for arm in (pair.baseline, pair.variant)}
@@ -42,10 +44,13 @@ def run_trial(plan: Plan, sweep: Sweep, command: str) -> Exit:
             threads = max(pair.variant.threads for pair in plan.pairs)
             if pool.launcher.local:  # guess now, or joblib would start its workers twice
                 pool.workers = _workers(settings, (), pool, threads)
+            else:
+                say("Checking the arms on the launcher's first job.")
             checking = pool.launch(checks(plan.pairs), workers=1)
             # The slow imports are made while the worker imports torch.
             delivery = Delivery(settings.experiment, trials, results)
             from runner.trial.schedule import Schedule
+            from runner.trial.soundness import ContaminatedError
 
             contests = make_contests(plan, pool.wait(checking))
             pool.workers = _workers(settings, contests, pool, threads)
@@ -53,14 +58,18 @@ def run_trial(plan: Plan, sweep: Sweep, command: str) -> Exit:
                 begin(plan, contests, command, delivery.place, trials, results)
             )
             pool.join_trial(record.id)
-            outputs.clear(Path(record.out))
+            outputs.clear(Path(record.out))  # a resumed trial has a partial verdict there
             ledger = Ledger(contests, plan.seeds, results, record.id)
             for reason in ledger.recall(fresh=settings.fresh):
                 say(reason)
             schedule = Schedule(ledger, settings)
             try:
                 diffs, stopped = _train(pool, ledger, schedule, lambda: delivery.begin(record))
-            except InputError:
+            except InputError as error:
+                if isinstance(error, ContaminatedError):
+                    results.set_aside(
+                        result.id for result in ledger.results.values() if result.trial == record.id
+                    )
                 trials.save(
                     record.model_copy(update={"state": State.REFUSED, "ended": time.time()})
                 )

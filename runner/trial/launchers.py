@@ -104,9 +104,8 @@ class Ray(Launcher):
             if options.get("address") or os.environ.get("RAY_ADDRESS", "local") != "local":
                 ray.init(**options)
             else:
-                with _on_loopback(self._scratch) as workers_get:
-                    options.setdefault("runtime_env", workers_get)
-                    options["address"] = "local"
+                options["address"] = "local"
+                with _on_loopback(self._scratch):
                     ray.init(**options)
         if self._devices == {"cpu"} or not ray.cluster_resources().get("GPU"):
             if any(device.startswith("cuda") for device in self._devices):
@@ -120,13 +119,13 @@ class Ray(Launcher):
 
 
 @contextmanager
-def _on_loopback(scratch: Path) -> Iterator[dict[str, Any]]:
+def _on_loopback(scratch: Path) -> Iterator[None]:
     """Without a cluster config in its home, a new Ray asks cloud metadata addresses where it is."""
     home = str(Path.home())
     (scratch / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     os.environ["HOME"] = str(scratch)
     try:
-        yield {"env_vars": {"HOME": home}}
+        yield
     finally:
         os.environ["HOME"] = home
 
@@ -135,7 +134,8 @@ def launcher_for(sweep: Sweep, scratch: Path, devices: set[str]) -> Launcher:
     settings = sweep.config.hydra.launcher
     kinds = {"joblib": Joblib, "submitit": Submitit, "RayLauncher": Ray}
     kind = next((kind for word, kind in kinds.items() if word in settings._target_), Launcher)
-    if kind is Ray:  # both are read when Ray is imported
+    if kind is Ray:  # these are read when Ray is imported
+        os.environ.setdefault("SPT_NOENV", "1")  # or its process titles erase the reaper's mark
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         if (
             not settings.ray.init.get("address")

@@ -59,6 +59,9 @@ class Ledger:
     def get(self, subject: Subject, seed: int) -> Result | None:
         return self.results.get((subject.key, seed))
 
+    def is_current(self, result: Result) -> bool:
+        return not self._witness.changed(result.reads)
+
     def settled(self, subject: Subject, seed: int) -> bool:
         return (subject.key, seed) in self.results or (subject.key, seed) in self.crashes
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from runner.analysis.statistics.direction import lower_is_usually_better
 from runner.analysis.statistics.rule import Floats
-from runner.config.schema import ExternalTask, ScriptTask
+from runner.config.schema import ExternalTask
 from runner.record.results import Result
 from runner.trial.contests import Contest
 from runner.trial.ledger import Ledger
@@ -54,8 +54,13 @@ class Scores:
             return False
         if task.direction:
             return task.direction == "min"
-        pattern = task.pattern if isinstance(task, ScriptTask) else None
-        return lower_is_usually_better(task.metric or pattern or self.metric)
+        return lower_is_usually_better(self.label)
+
+    @property
+    def label(self) -> str:
+        """What the score is called: by the user, or else in the script's output."""
+        seen = self.baseline[0].observed if self.baseline else None
+        return seen.label if seen and seen.label and self.metric == "score" else self.metric
 
     @property
     def step(self) -> float | None:

@@ -1,6 +1,9 @@
 """What a contest's results show to be wrong with the trial itself."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 
 from runner.analysis.errors import InputError
 from runner.config.schema import Arm, ExternalArm, ExternalTask, LoopArm
@@ -11,6 +14,10 @@ from runner.trial.scores import Scores
 _ABOVE_CHANCE = 0.05
 OPENING_SEEDS = 2
 """Seeds of a script or function that run, and are examined, before the rest are launched."""
+
+
+class ContaminatedError(InputError):
+    """Runs have affected one another through their files, so none of them may be used."""
 
 
 def refuse_unsound(scores: Scores) -> None:
@@ -27,6 +34,11 @@ def refuse_unsound(scores: Scores) -> None:
                 f"{results[1].seed} began from the same weights, or gave the very same result. "
                 "Pass the seed, as in task.args='--seed {seed}', or remove the fixed one."
             )
+    if reason := _contamination(scores):
+        raise ContaminatedError(
+            f"{reason} Give each run its own folder, with {{run_dir}} in task.args or a temporary "
+            "folder, and remove the checkpoints that are there."
+        )
     if len(metrics := {result.metric for result in scores.baseline + scores.variant}) > 1:
         raise InputError(f"The runs give different scores ({sorted(metrics)}). Set task.metric.")
     same = all(map(_same_run, scores.baseline, scores.variant))
@@ -47,13 +59,19 @@ def caveats(scores: Scores) -> Iterator[str]:
     baseline, variant = scores.contest.pair.baseline, scores.contest.pair.variant
     for result in scores.baseline + scores.variant:
         yield from result.warnings
+        for path in result.reads.rewritten[:1] if result.reads else ():
+            yield (
+                f"Runs read files such as {Path(path).name} and rewrite them, so one may affect "
+                "the next."
+            )
     meant_to_differ = isinstance(baseline, LoopArm) and _start(baseline) != _start(variant)
     pairs = list(zip(scores.baseline, scores.variant, strict=True))
     unpaired = sum(old.initial_weights != new.initial_weights for old, new in pairs)
     if unpaired and not meant_to_differ and not scores.contest.pair.inference:
         yield (
             f"Pairing failed: on {unpaired} of {len(pairs)} seeds the arms began from different "
-            "weights. The interval holds, but is wider than it need be."
+            "weights. Look for unseeded randomness, or a checkpoint that one run leaves for the "
+            "next."
         )
     chance, finite = (
         scores.contest.checked.chance,
@@ -69,15 +87,51 @@ def caveats(scores: Scores) -> Iterator[str]:
         yield "No torch module was called, so seeding and pairing could not be checked."
     elif len(starts) == 1 < len(pairs):
         yield "Every seed began from the same weights, so the verdict is about those alone."
-    if isinstance(baseline.task, ExternalTask) and not baseline.task.direction:
+    if scores.baseline and all(_trained(r) is False for r in scores.baseline):
+        yield "No run changed its model's weights, so the verdict is about inference alone."
+    if isinstance(baseline.task, ExternalTask) and not baseline.task.direction and scores.baseline:
         if scores.lower_is_better:
-            yield f"Lower {scores.metric} was taken as better, by its name. Set task.direction."
+            yield f"Lower was taken as better, for {scores.label!r}. Set task.direction."
+        elif scores.metric == "score":
+            yield "Higher was taken as better. Set task.direction."
     if any(isinstance(arm, LoopArm) and arm.train.tf32 for arm in (baseline, variant)):
         yield "TF32 was asked for. On a GPU its rounding is far coarser than most rewrites'."
     if any(isinstance(arm, LoopArm) and arm.train.deterministic for arm in (baseline, variant)):
         yield (
             "Deterministic mode was asked for. On a GPU it replaces bilinear resizing by other ops."
         )
+
+
+def _contamination(scores: Scores) -> str | None:
+    pairs = list(zip(scores.baseline, scores.variant, strict=True))
+    if pairs and all(_trained(old) != _trained(new) and _unpaired(old, new) for old, new in pairs):
+        return (
+            "One arm trained, and the other began from other weights and did not: from its "
+            "checkpoint?"
+        )
+    if len(pairs) >= OPENING_SEEDS and all(_unpaired(*pair) and _resumed(*pair) for pair in pairs):
+        return "The arms begin from different weights, and read files that runs write."
+    clashes = defaultdict(set)
+    results = sorted(scores.baseline + scores.variant, key=lambda result: result.started)
+    for one, other in itertools.pairwise(results):
+        if one.reads and other.reads and other.started < one.started + one.wall_seconds:
+            for path in set(one.reads.reloaded) & set(other.reads.reloaded):
+                clashes[path].add(other.seed)
+    # Once may be a data set's first download.
+    shared = [path for path, seeds in clashes.items() if len(seeds) > 1]
+    return f"Runs at the same time each wrote and read back {shared[0]}." if shared else None
+
+
+def _trained(result: Result) -> bool | None:
+    return result.observed.trained if result.observed else None
+
+
+def _unpaired(one: Result, other: Result) -> bool:
+    return one.initial_weights != other.initial_weights
+
+
+def _resumed(*results: Result) -> bool:
+    return any(result.reads and result.reads.rewritten for result in results)
 
 
 def _ignores_the_seed(results: list[Result]) -> bool:

@@ -66,7 +66,7 @@ class Bench:
         if not arm.users_code:
             return run(), None
         answer, watch = self._reloader.call(run, [self.context.results])
-        return answer, watch.reads(self.context.variables)[0]
+        return answer, watch.reads(self.context.variables)
 
     def _fingerprint(self, arm: LoopArm, *, afresh: bool = False) -> dict[str, str]:
         key = digest([arm.task.name, arm.data.model_dump()])

@@ -6,7 +6,7 @@ import platform
 import numpy as np
 import torch
 
-from runner.config.schema import Arm, ExternalArm, LoopArm
+from runner.config.schema import Arm, LoopArm
 from runner.external.inputs import inputs_digest
 from runner.record.files import digest
 from runner.record.reads import fingerprint
@@ -39,7 +39,11 @@ def identify(arm: Arm, device: torch.device, data: dict[str, str]) -> Identity:
     }
     if hidden := [settings[key] for key in sorted(arm.masked) if key in settings]:
         environment["settings from the environment"] = digest(hidden)
-    if isinstance(arm, ExternalArm) and arm.task.inputs:
+    if isinstance(arm, LoopArm) and arm.users_model:
+        for key, text in settings.items():
+            if key.startswith("model.") and os.path.isfile(text):  # it may be read by native code
+                environment[f"the file of {key}"] = inputs_digest(text)
+    if arm.task.inputs:
         environment["the files of task.inputs"] = inputs_digest(arm.task.inputs)
     if isinstance(arm, LoopArm) and arm.weights:
         environment["the weights file"] = str(fingerprint(arm.weights))

@@ -30,6 +30,7 @@ class Context:
     results: Path
     scratch: Path
     cwd: Path
+    home: Path
     attempt: str
     driver: int
     variables: dict[str, str | None]
@@ -43,6 +44,7 @@ class Context:
             results=results,
             scratch=results / "scratch" / attempt,
             cwd=Path.cwd(),
+            home=Path.home(),
             attempt=attempt,
             driver=os.getpid(),
             variables={name: variable(name) for name in os.environ},
@@ -157,6 +159,8 @@ class Job:
         secrets.hidden.update(self.context.hidden)
         with suppress(OSError):  # a cluster's node may not have the folder
             os.chdir(self.context.cwd)
+        if Path.home() == self.context.scratch:  # where a local Ray was started
+            os.environ["HOME"] = str(self.context.home)
         if os.getpid() != self.context.driver:
             os.dup2(2, 1)  # standard output is for the verdict
         with storing(self.wave.folder):

@@ -21,7 +21,7 @@ from runner.worker.code import PACKAGE
 
 T = TypeVar("T")
 MAX_FILES = 2000
-_SYSTEM = ("/proc", "/sys", "/dev", "/etc", "/usr/share", "/usr/lib", "/run")
+_SYSTEM = ("/proc", "/sys", "/dev", "/etc", "/usr/share", "/usr/lib")
 _NOT_THE_USERS = {"site-packages", "dist-packages", "__pycache__", ".git"}
 _WRITES = os.O_WRONLY | os.O_TRUNC | os.O_EXCL | os.O_APPEND
 
@@ -38,6 +38,7 @@ class Watch:
         self._cwd, self._started = os.getcwd(), time.time_ns()
         self._files: dict[str, str | None] = {}
         self._written: set[str] = set()
+        self._reloaded: set[str] = set()
         self._variables = {"PYTHONPATH"}
         self._complete = True
         self._inside = threading.local()
@@ -51,28 +52,23 @@ class Watch:
         finally:
             Watch.current = None
 
-    def reads(self, variables: Mapping[str, str | None]) -> tuple[Reads, list[str]]:
-        """What was read, with warnings. `variables` has the fingerprints of the environment."""
-        files, warnings = dict(self._files), []
+    def reads(self, variables: Mapping[str, str | None]) -> Reads:
+        """`variables` has the fingerprints of the environment."""
+        files, installed = dict(self._files), _installed()
         for module in local_modules().values():  # such as a compiled extension
             if (path := vars(module).get("__file__")) and os.path.isabs(path) and path not in files:
                 files[path] = fingerprint(path)
-        for path in self._written & files.keys():
-            rewritten = not path.endswith(".py") and files[path] != fingerprint(path)
-            if rewritten and files.pop(path) is not None:
-                self._complete = False
-                warnings.append(
-                    f"A run reads {self._name(path)} and then rewrites it, so one run may affect "
-                    "the next. Give each its own folder with {run_dir}."
-                )
-        installed = _installed()
-        reads = Reads(
+        written = (path for path in self._written & files.keys() if not path.endswith(".py"))
+        changed = [path for path in written if files[path] != fingerprint(path)]
+        rewritten = [path for path in changed if files.pop(path) is not None]
+        return Reads(
             files={self._name(path): content for path, content in sorted(files.items())},
             variables={name: variables.get(name) for name in sorted(self._variables)},
             packages=dict(sorted(installed[name] for name in installed.keys() & sys.modules)),
-            complete=self._complete,
+            reloaded=sorted(map(self._name, self._reloaded))[:MAX_FILES],
+            rewritten=sorted(map(self._name, rewritten)),
+            complete=self._complete and not rewritten,
         )
-        return reads, warnings
 
     def include(self, other: "Watch") -> None:
         self._files |= other._files
@@ -86,7 +82,9 @@ class Watch:
             return
         if writing:
             self._written.add(path)
-        elif path not in self._written and path not in self._files and not os.path.isdir(path):
+        elif path in self._written:
+            self._reloaded.add(path)
+        elif path not in self._files and not os.path.isdir(path):
             self._inside.now = True
             try:
                 self._read(path)
@@ -105,10 +103,11 @@ class Watch:
         self._files[path] = fingerprint(path)
 
     def asked(self, name: str, frame: FrameType | None) -> None:
-        while frame and frame.f_globals.get("__name__") in ("os", "collections.abc"):
+        while frame and frame.f_globals.get("__name__") in ("os", "collections.abc", "posixpath"):
             frame = frame.f_back
         file = frame.f_code.co_filename if frame else "<"
-        if not file.startswith("<") and is_local(os.path.abspath(file)):
+        for_a_config = frame and str(frame.f_globals.get("__name__")).startswith("omegaconf.")
+        if for_a_config or (not file.startswith("<") and is_local(os.path.abspath(file))):
             self._variables.add(name)
 
     def _name(self, path: str) -> str:
@@ -116,7 +115,8 @@ class Watch:
 
 
 def is_local(path: str) -> bool:
-    return not path.startswith(_foreign()) and _NOT_THE_USERS.isdisjoint(path.split(os.sep))
+    foreign = path.startswith(_foreign(os.getcwd())) and not path.startswith("/dev/shm/")
+    return not foreign and _NOT_THE_USERS.isdisjoint(path.split(os.sep))
 
 
 def local_modules() -> dict[str, ModuleType]:
@@ -188,10 +188,11 @@ def _raised_importing(error: BaseException | None, modules: Collection[str]) -> 
 
 
 @functools.cache
-def _foreign() -> tuple[str, ...]:
+def _foreign(cwd: str) -> tuple[str, ...]:
     ours = [PACKAGE, PACKAGE.parent / "hydra_plugins", *(p.resolve() for p in PACKAGE.iterdir())]
     python = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
-    return tuple(os.path.join(str(folder), "") for folder in (*_SYSTEM, *python, *ours))
+    system = [folder for folder in _SYSTEM if not Path(cwd).is_relative_to(folder)]
+    return tuple(os.path.join(str(folder), "") for folder in (*system, *python, *ours))
 
 
 _installed = functools.cache(installed_packages)

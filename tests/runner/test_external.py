@@ -1,5 +1,6 @@
 """The user's own script or function."""
 
+import math
 import shutil
 
 import pytest
@@ -223,8 +224,8 @@ def test_diff_and_ops_on_the_example(folder):
 
 
 @pytest.mark.slow
-def test_a_hydra_script_with_a_class_and_loader_workers_of_its_own(project):
-    project.write("settings/config.yaml", "width: 4")
+def test_a_hydra_script_with_a_class_and_loader_workers_of_its_own(project, monkeypatch):
+    project.write("settings/config.yaml", "width: 4\nunused: ${oc.env:WHICH,a}")
     project.write("ops.py", "import torch\ndef act(old):\n    return torch.nn.ReLU()")
     project.write("conf/variant/mine.yaml", "rewrites: [{module: train.Swish, with: ops.act}]")
     project.write(
@@ -238,6 +239,7 @@ def test_a_hydra_script_with_a_class_and_loader_workers_of_its_own(project):
 
         @hydra.main("settings", "config", version_base="1.3")
         def main(config):
+            print(config.get("unused"))
             model = torch.nn.Sequential(torch.nn.Linear(2, config.width), Swish())
             for batch in torch.utils.data.DataLoader(torch.randn(4, 2), 2, num_workers=1):
                 print("score:", model.forward(batch).sum().item(), file=sys.stderr)
@@ -250,4 +252,58 @@ def test_a_hydra_script_with_a_class_and_loader_workers_of_its_own(project):
     assert project.comparison()["fired"] == {"train.Swish -> ops.act": {"1": 2}}
     assert "run through a method" in str(project.comparison()["warnings"])
     project.write("settings/config.yaml", "width: 5")
-    assert "settings/config.yaml changed" in project.trial(*settings).err
+    monkeypatch.setenv("WHICH", "b")
+    assert "settings/config.yaml, $WHICH changed" in project.trial(*settings).err
+
+
+@pytest.mark.parametrize(
+    ("output", "settings"),
+    [
+        ("acc: 0.91\nacc: nan\ndone", {"pattern": r"acc: ([0-9.]+)"}),
+        ("loss inf acc 0.1234\n", {"pattern": r"loss \d\.\d+ acc (\d\.\d{4})"}),
+        ('{"acc": 0.91}\n{"acc": nan}', {"metric": "acc"}),
+    ],
+)
+def test_an_earlier_epoch_does_not_stand_in_for_a_diverged_one(output, settings):
+    score = read(output, **settings)
+    assert math.isnan(score.metrics[score.metric])
+
+
+@pytest.mark.parametrize(
+    ("pattern", "label"),
+    [(r"loss: \S+ top1 acc: (\S+)", "top1 acc:"), (r"loss: (\S+)", "val loss:")],
+)
+def test_the_direction_goes_by_the_words_before_the_score(pattern, label):
+    assert read("epoch 3 val loss: 0.3 top1 acc: 0.9", pattern=pattern).label == label
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("steps", ["0", "3"])
+def test_a_variant_that_starts_from_the_baselines_checkpoint_is_refused(project, steps):
+    resume = f"""
+path, steps = os.path.dirname(__file__) + f"/{{options.seed}}.pt", 3
+if os.path.exists(path):
+    model.load_state_dict(torch.load(path))
+    loss, steps = model(torch.ones(4)).sum(), {steps}
+for _ in range(steps):"""
+    project.edit("train.py", "\nfor _ in range(3):", resume)
+    project.edit("train.py", "print(", "steps and torch.save(model.state_dict(), path)\nprint(")
+    project.edit("train.py", "import helper", "import helper, os")
+    project.trial(*RUN, "task.args=--seed {seed}", "task.inputs=data", status=None).refused(
+        "{run_dir}"
+    )
+    assert not project.result_files()
+
+
+@pytest.mark.slow
+def test_parallel_runs_that_share_a_checkpoint_are_refused(project):
+    shared = "torch.save(1, 'best.pt'); import time; time.sleep(3); open('best.pt', 'rb')"
+    project.edit("train.py", "# before the model", shared)
+    project.spawn(*RUN, "seed=range(4)", "workers=2", status=None).refused("read back best.pt")
+
+
+@pytest.mark.slow
+def test_inputs_leave_out_our_own_files_and_more_seeds_are_peeking(project):
+    project.trial(*RUN, "task.inputs=.")
+    project.trial(*RUN, "task.inputs=.", "seed=range(3)", "fresh=true")
+    assert "extends one of 2 seeds" in str(project.comparison()["warnings"])

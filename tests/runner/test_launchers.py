@@ -4,6 +4,7 @@ import socket
 
 import pytest
 
+from runner.commands.inspecting import plan_for
 from runner.config.sweep import with_sweep
 from runner.trial.launchers import launcher_for
 from tests.project import QUICK
@@ -42,6 +43,7 @@ def test_ray(project):
 def test_slurm_asks_for_a_gpu(folder, device, gpus):
     pytest.importorskip("submitit", reason="needs the slurm extra")
     sweep = with_sweep(["hydra/launcher=submitit_slurm"], lambda sweep: sweep)
+    assert plan_for(["variant=reseed", "hydra/launcher=submitit_slurm"]).pairs
     launcher = launcher_for(sweep, folder.folder, {device})
     settings = sweep.config.hydra.launcher.copy()
     settings._set_flag("readonly", False)

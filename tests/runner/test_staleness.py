@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from runner.worker import identity
+from runner.worker.watch import is_local
 from tests.project import QUICK, ROOT
 from tests.runner.test_data import GREY, fill, save
 
@@ -130,3 +131,26 @@ def test_our_own_code(project):
     project.edit("runner/models/rewrites/resize.py", "rows < 4", "rows < 3")
     said = subprocess.run(command, check=True, capture_output=True, text=True).stderr
     assert "runner/models/rewrites/resize.py changed" in said and project.counts() == (1, 1)
+
+
+def test_a_file_that_the_model_is_given_counts_though_its_read_is_unseen(project):
+    own_model(project)
+    project.edit("net.py", "classes):", "classes, pretrained):")
+    for content in ("one", "two"):
+        project.write("encoder.bin", content)
+        project.trial(*MINE, "seed=0", *QUICK, "model.pretrained=encoder.bin")
+        assert project.counts() == (2, 0)
+
+
+@pytest.mark.parametrize(
+    "path", ["/run/media/disk/train.py", "/dev/shm/train.py", "/usr/src/app/train.py"]
+)
+def test_code_is_tracked_wherever_it_lives(path):
+    assert is_local(path) and not is_local(torch.__file__)
+
+
+def test_a_trial_that_fails_early_leaves_no_old_verdict(project, monkeypatch):
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "chained_interp")  # a name, and no secret
+    assert "***" not in str(project.trial(*V, *QUICK)) + str(project.verdict())
+    project.trial(*V, *QUICK, "task=video", status=2)
+    assert not (project.folder / "out/verdict.json").exists()

@@ -164,3 +164,22 @@ def test_published_answers(folder, shared):
     for worse, better in (("PPO", "SAC"), ("TRPO", "PPO"), ("DDPG", "TRPO")):
         [agents] = read("adastop_walker.csv", "--baseline", worse, "--variant", better)
         assert agents["gap"] > 0
+
+
+def test_epochs_are_not_runs(folder):
+    rows = "".join(f"{arm},0,{epoch},0.9{epoch}\n" for arm in "ab" for epoch in range(9))
+    compared(folder, f"arm,run,epoch,accuracy\n{rows}").refused("a row for each epoch")
+
+
+def test_rounding_that_hides_the_margin_passes_no_require(folder):
+    table = "seed,a,b\n" + "".join(f"{seed},0.93,0.93\n" for seed in range(20))
+    assert compared(folder, table, "--require", "equivalent", "--margin", "0.001").status == 1
+    assert compared(folder, table, "--require", "equivalent", "--margin", "0.02").status == 0
+
+
+def test_a_variant_that_is_absent_from_a_data_set_passes_no_require(folder):
+    rows = "".join(f"a,{row}\n" for row in LONG.splitlines()[1:]) + "b,baseline,0,0.5\n"
+    ended = compared(
+        folder, f"dataset,arm,seed,score\n{rows}", "--require", "equivalent", "--margin", "1"
+    )
+    assert ended.status == 1 and "fused has no scores at all for b" in ended.err
