@@ -134,7 +134,7 @@ def _gaps(axes: Axes, found: Evidence) -> None:
     gaps = _finite_gaps(found)
     spread = np.ptp(gaps) > 1e-9 * np.abs(gaps).max()
     half = found.comparison.margin or abs(gaps[0]) or 1
-    axes.hist(gaps, 15, None if spread else (gaps[0] - half, gaps[0] + half), color=_VARIANT)
+    axes.hist(gaps, 15, range=None if spread else (gaps[0] - half, gaps[0] + half), color=_VARIANT)
     axes.axvline(0, color="black", lw=0.8)
     axes.xaxis.set_major_locator(MaxNLocator(5))
     axes.yaxis.set_major_locator(MaxNLocator(integer=True))

@@ -36,6 +36,7 @@ def own_model(project):
     )
 
 
+@pytest.mark.slow
 def test_the_recipe_torch_and_the_device(project, monkeypatch):
     project.trial(*V, *QUICK)
     assert "train.lr (0.02 -> 0.01)" in project.trial(*V, *QUICK, "train.lr=0.01").err
@@ -82,6 +83,7 @@ def test_the_users_rewrite_model_file_and_variable(project, monkeypatch):
 
 
 @pytest.mark.parametrize("edited", ["ops.py", "data/images/0.png"])
+@pytest.mark.slow
 def test_an_edit_while_the_trial_runs_gives_no_verdict(project, monkeypatch, edited):
     from runner.worker import runs
 
@@ -133,6 +135,7 @@ def test_our_own_code(project):
     assert "runner/models/rewrites/resize.py changed" in said and project.counts() == (1, 1)
 
 
+@pytest.mark.slow
 def test_a_file_that_the_model_is_given_counts_though_its_read_is_unseen(project):
     own_model(project)
     project.edit("net.py", "classes):", "classes, pretrained):")

@@ -82,6 +82,7 @@ def test_fresh_trains_again_and_keeps_the_old_runs(project):
     assert len(project.result_files()) == 4
 
 
+@pytest.mark.slow
 def test_swept_keys_are_never_pooled_and_a_variant_is_skipped_where_it_does_not_apply(project):
     ended = project.trial(
         "variant=clip_batched,manual_linear",
@@ -100,6 +101,7 @@ def test_swept_keys_are_never_pooled_and_a_variant_is_skipped_where_it_does_not_
     project.run("compare", "--experiment", "seedtrial").refused("never pooled")
 
 
+@pytest.mark.slow
 def test_a_decided_variant_stops_while_the_others_go_on(project):
     project.write("conf/variant/untrained.yaml", "train: {lr: 1.0e-9}")
     settings = [
@@ -120,6 +122,7 @@ def test_a_decided_variant_stops_while_the_others_go_on(project):
     assert again[0]["interval"] == pytest.approx(stopped["interval"])
 
 
+@pytest.mark.slow
 def test_stacks_are_fixed_blocks_and_resume_bit_for_bit(project):
     settings = (V, "stack=2", *QUICK)
     project.trial("seed=range(3)", *settings)
@@ -162,6 +165,7 @@ def test_given_weights_are_scored_over_test_items(project):
     )
 
 
+@pytest.mark.slow
 def test_few_unchanged_test_items_do_not_prove_a_small_margin(project):
     torch.save(VideoClassifier(1, 4).state_dict(), "net.pt")
     settings = (
