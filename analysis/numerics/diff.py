@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from . import causes, probes
-from .difference import Difference, Kind
+from .difference import Difference, Kind, Measurement
 from .edges import Parting, Search, hazard_sentence
 from .observe import GRADIENT, OUTPUT, Call, Side, module_of
 from .pair import SIDES, Pair, Runs, dtype_name, relative_error
@@ -89,19 +89,18 @@ def classify(pair: Pair, calls: Sequence[Call], *, probing: bool = True) -> Diff
         )
         return replace(
             found,
-            measurements=tuple(
-                measurement
-                for runs in ordinary
-                for both in (
-                    runs.native,
-                    *[runs.exact] * (runs.has_exact and runs.dtype != torch.float64),
-                )
-                for measurement in both.measurements(runs.call.mode)
-            ),
+            measurements=tuple(_measurements(ordinary)),
             nearer=nearer,
             notes=tuple(dict.fromkeys([*filter(None, [sentence]), *_notes(everything)])),
             picture=_picture(ordinary),
         )
+
+
+def _measurements(ordinary: Sequence[Runs]) -> Iterator[Measurement]:
+    for runs in ordinary:
+        yield from runs.native.measurements(runs.call.mode)
+        if runs.has_exact and runs.dtype != torch.float64:
+            yield from runs.exact.measurements(runs.call.mode)
 
 
 def _compares(runs: Runs) -> bool:
@@ -116,6 +115,12 @@ def _classify(ordinary: Sequence[Runs], probing: bool) -> Difference:
     if lasting:
         cause = causes.explain(lasting, [runs.call.mode for runs in ordinary])
         return Difference(Kind.DIFFERENT, cause, replacement=causes.exact_replacement(lasting[0]))
+
+    if warmed := _apart_once_warm(ordinary):
+        cause = causes.explain([warmed], ["eval"])
+        return Difference(
+            Kind.DIFFERENT, f"In eval mode after a training call, {cause[0].lower()}{cause[1:]}"
+        )
 
     searches = [Search(runs) for runs in ordinary]
     for search, runs in zip(searches, ordinary, strict=True):
@@ -145,6 +150,16 @@ def _classify(ordinary: Sequence[Runs], probing: bool) -> Difference:
             Kind.IDENTICAL, "Every value compared is equal, bit for bit.", hazards=tuple(hazards)
         )
     return Difference(Kind.ROUNDING, _rounding(ordinary), hazards=tuple(hazards))
+
+
+def _apart_once_warm(ordinary: Sequence[Runs]) -> Runs | None:
+    """A mean of 0 and a variance of 1 hide most faults in how running statistics are used."""
+    if any(runs.call.mode == "train" and runs.native.reference.changed for runs in ordinary):
+        for runs in ordinary:
+            if runs.call.mode == "eval":
+                warmed = Runs(runs.pair, replace(probes.generic(runs.call), warmed=True))
+                return warmed if warmed.native.ran and warmed.apart else None
+    return None
 
 
 def _edge(search: Search, found: Parting) -> Difference:

@@ -32,6 +32,8 @@ class Call:
     differentiable: tuple[bool, ...]
     mode: str | None = None
     seed: int = 0
+    warmed: bool = False
+    """A training call comes first, so that running statistics are no longer 0 and 1."""
 
     @classmethod
     def of(
@@ -115,6 +117,10 @@ def observe(
     drawn = _draws()
     with buffers_kept(), _default_dtype(dtype):
         try:
+            if call.warmed:
+                _warm(
+                    side, module, *copy_module(tree_map_only(Tensor, Tensor.detach, (args, kwargs)))
+                )
             with trace or nullcontext():
                 outputs = dict(_named(side(*args, **kwargs), OUTPUT))
         except Exception as error:
@@ -176,6 +182,13 @@ def _prepared(side: Side, mode: str | None, dtype: torch.dtype | None) -> tuple[
             loose = {k: cast(v, dtype) for k, v in vars(part).items() if isinstance(v, Tensor)}
             vars(part).update(loose)
     return module if side is original else getattr(module, side.__name__), module
+
+
+@torch.no_grad()
+def _warm(side: Side, module: nn.Module, args: Any, kwargs: Any) -> None:
+    module.train()
+    side(*args, **kwargs)
+    module.eval()
 
 
 def _differentiate(

@@ -149,3 +149,13 @@ def test_the_assertion_form():
     assert runner.assert_same(F.silu, lambda x: x * x.sigmoid(), ROWS).kind == "rounding"
     with pytest.raises(AssertionError, match="edge: "), torch.no_grad():
         runner.assert_same(F.relu, lambda x: x.clamp(min=0), ROWS)
+
+
+class ForgetsTheMean(nn.BatchNorm1d):
+    def forward(self, x):
+        return super().forward(x if self.training else x + self.running_mean)
+
+
+def test_a_fault_that_fresh_running_statistics_hide():
+    found = runner.diff(nn.BatchNorm1d(32), ForgetsTheMean(32), ROWS)
+    assert found.kind == "different" and "after a training call" in found.cause
