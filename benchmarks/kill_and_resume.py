@@ -68,22 +68,26 @@ def main() -> int:
         if start(Path(name)).wait():
             return 1
         seconds, expected = time.monotonic() - started, Path(name, "out/scores.csv").read_bytes()
-    for number in range(kills):
+    number = 0
+    while number < kills:
         with tempfile.TemporaryDirectory() as name:
             folder, moment = Path(name).resolve(), seconds * (number + rng.random()) / kills
-            trial = start(folder)
-            time.sleep(moment)
+            started, trial = time.monotonic(), start(folder)
             kill, whom = rng.choice([(os.kill, "driver"), (os.killpg, "process group")])
-            with suppress(ProcessLookupError):
+            try:
+                trial.wait(moment)
+            except subprocess.TimeoutExpired:
                 kill(trial.pid, signal.SIGKILL)
-            landed = trial.wait() == -signal.SIGKILL
+            if trial.wait() != -signal.SIGKILL:  # it ended first, so this one does not count
+                seconds = time.monotonic() - started
+                continue
             found = list(left_behind(folder))
             stored = len(list(folder.glob(".seedtrial/results/*/*/*.json")))
             status = start(folder).wait()
             found += [f"resuming gave status {status}"] if status else faults(folder, expected)
-        failed += bool(found)
-        when = f"{whom} killed at {moment:.1f} s" if landed else "it ended before the kill"
-        print(f"{when}, with {stored} runs stored: {'; '.join(found) or 'ok'}", flush=True)
+        number, failed = number + 1, failed + bool(found)
+        outcome = "; ".join(found) or "ok"
+        print(f"{whom} killed at {moment:.1f} s, with {stored} runs stored: {outcome}", flush=True)
     print(f"{kills - failed} of {kills} trials ended as the undisturbed one did.")
     return bool(failed)
 

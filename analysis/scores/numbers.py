@@ -46,6 +46,7 @@ def read_numbers(cells: Sequence[tuple[str, str]], delimiter: str) -> tuple[list
 
 
 def _tidy(cell: str) -> str:
+    cell = re.sub(r"[\uff01-\uff5e]", lambda wide: chr(ord(wide[0]) - 0xFEE0), cell)  # full-width
     text = (
         re.sub(r'^="(.*)"$|^\'(.*)$', r"\1\2", cell).replace("\u2212", "-").replace("\u2013", "-")
     )

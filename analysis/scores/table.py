@@ -16,6 +16,7 @@ from .numbers import looks_numeric
 MAX_BYTES = 50_000_000
 _MAX_TITLE_ROWS = 100
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\x1a"))
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _SUMMARY = re.compile(
     r"(grand |sub)?total.*|sum|mean|average|avg|median|std.*|sd|s\.d\.|sem|min|max|count", re.I
 )
@@ -103,7 +104,7 @@ def _decode(path: Path) -> str:
             text = content.decode(encoding).translate(_INVISIBLE).rstrip("\0")
         except UnicodeDecodeError:
             continue
-        return unicodedata.normalize("NFC", re.sub(r"\r\n?", "\n", text))
+        return unicodedata.normalize("NFC", re.sub(r"\r\n?", "\n", _COLOUR.sub("", text)))
     raise InputError(f"{path} is not text. Save the table as CSV, in UTF-8.")
 
 
@@ -128,7 +129,8 @@ def _header(rows: Sequence[Row]) -> int | None:
     for number, row in enumerate(rows[: min(_MAX_TITLE_ROWS, len(rows) - 1)]):
         names = [cell for cell in row.cells if cell]
         named = not any(map(looks_numeric, names)) or "seed" in map(word, names)
-        if named and len(names) > 1 and any(map(looks_numeric, rows[number + 1].cells)):
+        below = rows[number + 1 : number + 2 + ("seed" in map(word, names))]  # past a row of units
+        if named and len(names) > 1 and any(looks_numeric(c) for r in below for c in r.cells):
             widths[number] = len(names)
     return max(widths, key=widths.__getitem__, default=None)
 

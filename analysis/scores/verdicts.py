@@ -1,6 +1,7 @@
 """From scores that were read to findings."""
 
 import math
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
@@ -12,7 +13,7 @@ from ..report.findings import Evidence, Findings, ScoreRow
 from ..statistics.compare import Design, judge
 from ..statistics.comparison import Labels
 from ..statistics.direction import lower_is_usually_better
-from ..statistics.rule import Floats
+from ..statistics.rule import MIN_SEEDS, Floats
 from ..statistics.stopping import looks
 from .layout import Group, Reading, Score
 from .table import word
@@ -82,8 +83,12 @@ def _arms(group: Group) -> Arms:
     arms: Arms = {}
     spelt: dict[str, str] = {}
     for score in group.scores:
-        name = spelt.setdefault(score.arm.casefold(), score.arm)
+        name = spelt.setdefault(unicodedata.normalize("NFKC", score.arm).casefold(), score.arm)
         arms.setdefault(name, []).append(replace(score, arm=name))
+    for name, scores in arms.items():
+        others = [other for other in arms if len(arms[other]) >= MIN_SEEDS and other in name]
+        if len(scores) == 1 and others:
+            raise InputError(f"Only {scores[0].place} has the arm {name!r}. Is it {others[0]!r}?")
     return arms
 
 

@@ -73,7 +73,7 @@ def build_arm(config: DictConfig, name: str) -> Arm:
             if changes.get("_target_", old.get("_target_")) != old.get("_target_"):
                 old = {}  # another network takes other arguments
             tree[key] = OmegaConf.to_container(OmegaConf.merge(old, changes))
-    tree["variant"] = {**variant, "name": name}
+    tree["variant"] = {key: v for key, v in variant.items() if v is not None} | {"name": name}
     if tree["weights"] is not None:
         tree["apply"] = "inference"
     for key, default in _LOOP_DEFAULTS.items():

@@ -27,6 +27,7 @@ SAVED = {
     "title": lambda text: f"Résultats, final\nExported,2026\n\n{text}".encode("cp1252"),
     "empty rows": lambda text: text.replace("\n", "\n,,\n\n").encode(),
     "percent": lambda text: re.sub(r"0\.(\d\d)(\d)", r"\1.\2 %", text).encode(),
+    "full-width digits": lambda text: text.replace("0.9", "\uff10\uff0e\uff19").encode(),
     "upper case": lambda text: text.upper().encode(),
     "summary row": lambda text: f"{text}Mean,0.9,0.9\n".encode(),
     "index column": lambda text: "".join(
@@ -58,6 +59,8 @@ def test_any_way_of_saving_gives_the_same_result(folder, table, form):
 @pytest.mark.parametrize(
     ("table", "flags", "words"),
     [
+        (LONG.replace("fused,3", "fused.,3"), [], ["row 8", "Is it 'fused'"]),
+        (WIDE.replace("fused\n", "fused\nno.,mIoU,mIoU\n"), [], ["row 2", "mIoU"]),
         (LONG + "fused,3,0.9\n", [], ["seed 3 twice", "row 8", "row 14"]),
         (LONG.replace("0.908", "oom"), [], ["row 4", "oom"]),
         (WIDE.replace("0.908", "n/a"), [], ["row 4", "n/a"]),
