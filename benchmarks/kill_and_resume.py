@@ -71,7 +71,11 @@ def main() -> int:
     number = 0
     while number < kills:
         with tempfile.TemporaryDirectory() as name:
-            folder, moment = Path(name).resolve(), seconds * (number + rng.random()) / kills
+            # Denser towards the end: the first half is start-up, where little is at stake.
+            folder, moment = (
+                Path(name).resolve(),
+                seconds * ((number + rng.random()) / kills) ** 0.6,
+            )
             started, trial = time.monotonic(), start(folder)
             kill, whom = rng.choice([(os.kill, "driver"), (os.killpg, "process group")])
             try:
