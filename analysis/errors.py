@@ -1,11 +1,20 @@
 """Bad input, which reaches a user as one message and no traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class InputError(ValueError):
     """Something that the user must change. The message names it, and what would work."""
+
+
+class NotApplicableError(InputError):
+    """A variant means nothing on a task. A wide sweep passes over it; otherwise it is refused."""
+
+
+def listed(names: Sequence[str], most: int) -> str:
+    """The first few names, and how many more there are."""
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

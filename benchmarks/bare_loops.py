@@ -13,11 +13,11 @@ def work(arms: list[LoopArm], seeds: range) -> None:
     from runner.training.device import configure
     from runner.training.loop import Learner, train
     from runner.training.scoring import predict, score
-    from runner.worker.bench import Bench
-    from runner.worker.job import Context
+    from runner.worker.context import Context
+    from runner.worker.warm import WarmWorker
 
     configure(threads=1)
-    batches = Bench(Context.here(Path(".seedtrial").absolute(), "bare")).batches(arms[0])
+    batches = WarmWorker(Context.here(Path(".seedtrial").absolute(), "bare")).batches(arms[0])
     for seed in seeds:
         for arm in arms:
             learner = Learner(arm, batches, seed)

@@ -9,21 +9,21 @@ import torch
 
 from runner.analysis.errors import InputError
 from runner.commands.inspecting import plan_for
-from runner.worker.bench import Bench
-from runner.worker.job import Context
-from runner.worker.orders import Subject, Training
+from runner.worker.context import Context
+from runner.worker.orders import KeyedArm, Training
 from runner.worker.runs import outcomes
+from runner.worker.warm import WarmWorker
 
 
-def train(settings: list[str], stack: int, seeds: int, bench: Bench) -> tuple[float, float]:
+def train(settings: list[str], stack: int, seeds: int, worker: WarmWorker) -> tuple[float, float]:
     """The seconds that the variant's seeds take, and their mean score."""
     arm = plan_for([*settings, f"stack={stack}"]).pairs[0].variant
-    subject, scores = Subject(arm, bench.identify(arm)), []
+    keyed, scores = KeyedArm(arm, worker.identify(arm)), []
     started = time.perf_counter()
     for first in range(0, seeds, stack):
         block = tuple(range(first, min(first + stack, seeds)))
-        order = Training(subject, block, block if stack > 1 else ())
-        scores += [outcome.score or 0.0 for _, _, outcome in outcomes(order, bench)]
+        order = Training(keyed, block, block if stack > 1 else ())
+        scores += [outcome.score or 0.0 for _, _, outcome in outcomes(order, worker)]
     return time.perf_counter() - started, sum(scores) / len(scores)
 
 
@@ -38,13 +38,13 @@ def main() -> None:
         return
     settings = ["variant=chained_interp", "size=full", *options.settings]
     with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(Context.here(Path(folder), "benchmark"))
-        train([*settings, "train.steps=2"], 1, 1, bench)  # makes the data, and warms torch up
+        worker = WarmWorker(Context.here(Path(folder), "benchmark"))
+        train([*settings, "train.steps=2"], 1, 1, worker)  # makes the data, and warms torch up
         print("| stack | Seconds | Speed | Mean score |\n| --- | --- | --- | --- |")
         loop = None
         for stack in (1, *options.stacks):
             try:
-                seconds, score = train(settings, stack, options.seeds, bench)
+                seconds, score = train(settings, stack, options.seeds, worker)
             except (torch.OutOfMemoryError, InputError) as error:
                 print(f"| {stack} | {type(error).__name__} | | |")
                 continue

@@ -7,57 +7,57 @@ import torch
 
 from . import patterns, probes
 from .observe import BUFFER, GRADIENT, OUTPUT, Observation, cotangent_for, equal, observe
-from .pair import SAME_FUNCTION, SIDES, Runs, distance, relative_error
+from .pair import SAME_FUNCTION, SIDES, Case, distance, relative_error
 
 _DRAWS = 40
 
 
-def explain(apart: Sequence[Runs], modes: Sequence[str | None]) -> str:
+def explain(apart: Sequence[Case], modes: Sequence[str | None]) -> str:
     """`apart` holds the ordinary calls on which they differ, and `modes` all that were tried."""
-    failing = {runs.call.mode for runs in apart}
+    failing = {case.call.mode for case in apart}
     only = f"In {next(iter(failing))} mode only, " if len(failing) < len(set(modes)) else ""
     # Evaluation has no batch statistics and no dropout to cloud a pattern.
-    ordered = sorted(apart, key=lambda runs: runs.call.mode != "eval")
+    ordered = sorted(apart, key=lambda case: case.call.mode != "eval")
     sentence = next(filter(None, map(_specific, ordered)), None) or _plain(ordered[0])
     return only + sentence[0].lower() + sentence[1:] if only else sentence
 
 
-def exact_replacement(runs: Runs) -> str | None:
-    resizes = [side.trace.calls["interpolate"] if side.trace else 0 for side in runs.exact.sides]
+def exact_replacement(case: Case) -> str | None:
+    resizes = [side.trace.calls["interpolate"] if side.trace else 0 for side in case.exact.sides]
     return "matmul_interp" if resizes[1] > resizes[0] == 1 else None
 
 
-def _specific(runs: Runs) -> str | None:
-    if runs.native.mismatch:
-        return runs.native.mismatch
-    own, others = runs.pair.state
+def _specific(case: Case) -> str | None:
+    if case.native.mismatch:
+        return case.native.mismatch
+    own, others = case.pair.state
     unequal = [
         n
         for n in own
         if n in others and own[n].shape == others[n].shape and not equal(own[n], others[n])
     ]
-    outputs = [name for name in runs.apart if name.startswith(OUTPUT)]
+    outputs = [name for name in case.apart if name.startswith(OUTPUT)]
     if not outputs:
-        return _beyond_the_output(runs)
+        return _beyond_the_output(case)
     name = outputs[0]
-    if found := _relation(runs, name):
+    if found := _relation(case, name):
         return f"The candidate's {name} is {found}."
     if unequal and own.keys() == others.keys():
         first = unequal[0].removeprefix(GRADIENT)
         return (
             f"The two sides hold different weights ({first}), so their outputs differ "
-            f"{_size(runs, name)}."
+            f"{_size(case, name)}."
         )
-    return _randomness(runs, name) or _batch_statistics(runs, name)
+    return _randomness(case, name) or _batch_statistics(case, name)
 
 
-def _plain(runs: Runs) -> str:
-    name = runs.apart[0]
-    return f"The {name} differs {_size(runs, name)}, in no pattern that was looked for."
+def _plain(case: Case) -> str:
+    name = case.apart[0]
+    return f"The {name} differs {_size(case, name)}, in no pattern that was looked for."
 
 
-def _size(runs: Runs, name: str) -> str:
-    old, new = runs.best.values[name]
+def _size(case: Case, name: str) -> str:
+    old, new = case.best.values[name]
     if distance(old, new).isinf().any():
         return f"in that the {SIDES[int(old.isfinite().all())]}'s is not finite"
     if not old.is_floating_point():
@@ -70,21 +70,21 @@ def _size(runs: Runs, name: str) -> str:
     )
 
 
-def _relation(runs: Runs, name: str) -> str | None:
-    old, new = runs.best.values[name]
-    level = SAME_FUNCTION if runs.has_exact else 16 * runs.eps
+def _relation(case: Case, name: str) -> str | None:
+    old, new = case.best.values[name]
+    level = SAME_FUNCTION if case.has_exact else 16 * case.eps
     # A fit must leave far less than the difference that it claims to explain.
     tolerance = min(level * float(old.double().abs().max()), 0.01 * float(distance(old, new).max()))
     return patterns.relation(old, new, tolerance)
 
 
-def _beyond_the_output(runs: Runs) -> str:
-    best, agree = runs.best, "The outputs agree, but"
-    for name in runs.apart:
+def _beyond_the_output(case: Case) -> str:
+    best, agree = case.best, "The outputs agree, but"
+    for name in case.apart:
         if not name.startswith(GRADIENT):
             wrote = [
                 name in best.reference.changed,
-                runs.pair.twins.get(name, name) in best.candidate.changed,
+                case.pair.twins.get(name, name) in best.candidate.changed,
             ]
             if not all(wrote):
                 what = name.removesuffix(" after the call")
@@ -92,33 +92,33 @@ def _beyond_the_output(runs: Runs) -> str:
                     f"{agree} only the {SIDES[wrote.index(True)]} writes to "
                     f"{'the ' * what.startswith(BUFFER)}{what}."
                 )
-            return f"{agree} the {name} differs {_size(runs, name)}."
-    name = runs.apart[0]
+            return f"{agree} the {name} differs {_size(case, name)}."
+    name = case.apart[0]
     for side, value in zip(SIDES, best.values[name], strict=True):
         if not value.any():
             return f"{agree} the {side} has no {name}: a cut gradient."
-    wrong = _wrong_backward(runs)
-    traces = [side.trace.cuts if side.trace else 0 for side in runs.exact.sides]
+    wrong = _wrong_backward(case)
+    traces = [side.trace.cuts if side.trace else 0 for side in case.exact.sides]
     if wrong is not None and traces[wrong] > traces[1 - wrong]:
         return (
-            f"{agree} the {name} differs {_size(runs, name)}: the {SIDES[wrong]} detaches a value, "
+            f"{agree} the {name} differs {_size(case, name)}: the {SIDES[wrong]} detaches a value, "
             "a cut gradient."
         )
-    if found := _relation(runs, name):
+    if found := _relation(case, name):
         return f"{agree} the candidate's {name} is {found}."
     blame = (
         "" if wrong is None else f": the {SIDES[wrong]}'s backward pass does not match its forward"
     )
-    return f"{agree} the {name} differs {_size(runs, name)}{blame}."
+    return f"{agree} the {name} differs {_size(case, name)}{blame}."
 
 
-def _wrong_backward(runs: Runs) -> int | None:
+def _wrong_backward(case: Case) -> int | None:
     """The one side, if any, whose gradient contradicts a finite difference of the forward."""
-    call, name = runs.call, runs.apart[0]
-    if not runs.has_exact or name.removeprefix(GRADIENT) not in call.names:
+    call, name = case.call, case.apart[0]
+    if not case.has_exact or name.removeprefix(GRADIENT) not in call.names:
         return None
     number = call.names.index(name.removeprefix(GRADIENT))
-    old, new = runs.exact.values[name]
+    old, new = case.exact.values[name]
     start = call.inputs[number].double()
     if start.shape != old.shape or not distance(old, new).isfinite().all():
         return None
@@ -126,34 +126,34 @@ def _wrong_backward(runs: Runs) -> int | None:
 
     def loss(sign: int) -> float:
         moved = call.with_inputs({number: start + sign * step.to(start.device)})
-        values = observe(runs.pair.reference, moved, torch.float64).values
+        values = observe(case.pair.reference, moved, torch.float64).values
         outputs = {
             n: v for n, v in values.items() if n.startswith(OUTPUT) and v.is_floating_point()
         }
-        return sum(float((v * cotangent_for(n, v, runs.dtype)).sum()) for n, v in outputs.items())
+        return sum(float((v * cotangent_for(n, v, case.dtype)).sum()) for n, v in outputs.items())
 
     slope = (loss(1) - loss(-1)) / 2
     errors = [abs(float((gradient * step).sum()) - slope) for gradient in (old, new)]
     return errors.index(max(errors)) if min(errors) < 0.01 * max(errors) else None
 
 
-def _randomness(runs: Runs, name: str) -> str | None:
-    random = [side.random for side in runs.native.sides]
+def _randomness(case: Case, name: str) -> str | None:
+    random = [side.random for side in case.native.sides]
     if not any(random):
         return None
     if not all(random):
         return (
-            f"The {name} differs {_size(runs, name)}, and only the {SIDES[random.index(True)]} "
+            f"The {name} differs {_size(case, name)}, and only the {SIDES[random.index(True)]} "
             "draws random numbers."
         )
-    still = replace(runs.call, differentiable=(False,) * len(runs.call.inputs))
+    still = replace(case.call, differentiable=(False,) * len(case.call.inputs))
     with torch.no_grad():
         old, new = (
             torch.stack(
                 [observe(side, replace(still, seed=seed)).values[name].double() for seed in seeds]
             )
             for side, seeds in zip(
-                runs.pair.sides, (range(_DRAWS), range(_DRAWS, 2 * _DRAWS)), strict=True
+                case.pair.sides, (range(_DRAWS), range(_DRAWS, 2 * _DRAWS)), strict=True
             )
         )
     variances = old.var(0), new.var(0)
@@ -167,7 +167,7 @@ def _randomness(runs: Runs, name: str) -> str | None:
     if shift < 1.2 + slack and abs(ratio - 1) < 0.05 + 2 * slack / _DRAWS**0.5:
         return (
             f"Random numbers are drawn in another order: under one seed the {name} differs "
-            f"{_size(runs, name)}, but over {_DRAWS} seeds its mean and spread agree."
+            f"{_size(case, name)}, but over {_DRAWS} seeds its mean and spread agree."
         )
     return (
         f"Both sides draw random numbers, and over {_DRAWS} seeds the {name} differs in mean or "
@@ -175,31 +175,30 @@ def _randomness(runs: Runs, name: str) -> str | None:
     )
 
 
-def _batch_statistics(runs: Runs, name: str) -> str | None:
-    rows = [side.trace.normalised_rows if side.trace else [] for side in runs.exact.sides]
-    size = _size(runs, name)
+def _batch_statistics(case: Case, name: str) -> str | None:
+    rows = [side.trace.normalised_rows if side.trace else [] for side in case.exact.sides]
+    size = _size(case, name)
     if rows[0] and rows[1] and set(rows[0]) != set(rows[1]):
         return (
             f"Batch statistics are shared across other samples: BatchNorm sees {rows[1][0]} at "
-            "once in "
-            f"the candidate and {rows[0][0]} in the reference, so the {name} differs {size}."
+            f"once in the candidate and {rows[0][0]} in the reference, so the {name} differs "
+            f"{size}."
         )
-    numbers = probes.floats(runs.call)
-    first, output = runs.call.inputs[numbers[0]] if numbers else None, runs.native.values[name][0]
+    numbers = probes.floats(case.call)
+    first, output = case.call.inputs[numbers[0]] if numbers else None, case.native.values[name][0]
     if first is None or min(first.ndim, output.ndim) < 2 or not 1 < len(first) == len(output):
         return None
     moved = first.clone()
     moved[0] = 2 * moved[0] + 1
-    other = Runs(runs.pair, runs.call.with_inputs({numbers[0]: moved})).native
+    other = Case(case.pair, case.call.with_inputs({numbers[0]: moved})).native
     coupled = [
-        _others_moved(name, *both) for both in zip(runs.native.sides, other.sides, strict=True)
+        _others_moved(name, *both) for both in zip(case.native.sides, other.sides, strict=True)
     ]
     if coupled[0] == coupled[1]:
         return None
     return (
         f"In the {SIDES[coupled.index(True)]} alone, each sample's {name} depends on the other "
-        "samples, "
-        f"as when batch statistics are shared across them. It differs {size}."
+        f"samples, as when batch statistics are shared across them. It differs {size}."
     )
 
 

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import InputError
+from ..errors import InputError, listed
 from . import causes, probes
 from .difference import Difference, Kind, Measurement
 from .edges import Parting, Search, hazard_sentence
 from .observe import GRADIENT, OUTPUT, Call, Side, module_of
-from .pair import SIDES, Pair, Runs, dtype_name, relative_error
+from .pair import SIDES, Case, Pair, dtype_name, relative_error
 from .state import random_state_kept
 
 MODES = ("train", "eval")
@@ -73,10 +73,10 @@ def classify(pair: Pair, calls: Sequence[Call], *, probing: bool = True) -> Diff
     ):
         warnings.simplefilter("ignore")
         calls = [*calls, *filter(None, map(probes.varied, calls))]
-        everything = [Runs(pair, call) for call in calls]
-        ordinary = [runs for runs in everything if runs.native.mismatch or _compares(runs)]
+        everything = [Case(pair, call) for call in calls]
+        ordinary = [case for case in everything if case.native.mismatch or _compares(case)]
         if not ordinary:
-            errors = [side.error for runs in everything for side in runs.native.sides if side.error]
+            errors = [side.error for case in everything for side in case.native.sides if side.error]
             why = (
                 f"both sides raise ({errors[0]})"
                 if errors
@@ -96,24 +96,24 @@ def classify(pair: Pair, calls: Sequence[Call], *, probing: bool = True) -> Diff
         )
 
 
-def _measurements(ordinary: Sequence[Runs]) -> Iterator[Measurement]:
-    for runs in ordinary:
-        yield from runs.native.measurements(runs.call.mode)
-        if runs.has_exact and runs.dtype != torch.float64:
-            yield from runs.exact.measurements(runs.call.mode)
+def _measurements(ordinary: Sequence[Case]) -> Iterator[Measurement]:
+    for case in ordinary:
+        yield from case.native.measurements(case.call.mode)
+        if case.has_exact and case.dtype != torch.float64:
+            yield from case.exact.measurements(case.call.mode)
 
 
-def _compares(runs: Runs) -> bool:
-    given = (v for name, v in runs.native.values.items() if not name.startswith(GRADIENT))
+def _compares(case: Case) -> bool:
+    given = (v for name, v in case.native.values.items() if not name.startswith(GRADIENT))
     return any(side.isfinite().any() for values in given for side in values)
 
 
-def _classify(ordinary: Sequence[Runs], probing: bool) -> Difference:
-    apart = [runs for runs in ordinary if runs.native.mismatch or runs.apart]
+def _classify(ordinary: Sequence[Case], probing: bool) -> Difference:
+    apart = [case for case in ordinary if case.native.mismatch or case.apart]
     # Given inputs may sit on an edge themselves, as the zeros after a ReLU do.
-    lasting = [r for r in apart if r.native.mismatch or Runs(r.pair, probes.generic(r.call)).apart]
+    lasting = [c for c in apart if c.native.mismatch or Case(c.pair, probes.generic(c.call)).apart]
     if lasting:
-        cause = causes.explain(lasting, [runs.call.mode for runs in ordinary])
+        cause = causes.explain(lasting, [case.call.mode for case in ordinary])
         return Difference(Kind.DIFFERENT, cause, replacement=causes.exact_replacement(lasting[0]))
 
     if warmed := _apart_once_warm(ordinary):
@@ -122,13 +122,13 @@ def _classify(ordinary: Sequence[Runs], probing: bool) -> Difference:
             Kind.DIFFERENT, f"In eval mode after a training call, {cause[0].lower()}{cause[1:]}"
         )
 
-    searches = [Search(runs) for runs in ordinary]
-    for search, runs in zip(searches, ordinary, strict=True):
-        found = search.parting(probes.given(), runs)
-        if not found and runs in apart:
-            old, new = runs.best.values[runs.apart[0]]
+    searches = [Search(case) for case in ordinary]
+    for search, case in zip(searches, ordinary, strict=True):
+        found = search.parting(probes.given(), case)
+        if not found and case in apart:
+            old, new = case.best.values[case.apart[0]]
             where = int((old.double() - new.double()).abs().nan_to_num(math.inf).argmax())
-            found = Parting(probes.given(), runs, runs.apart[0], where)
+            found = Parting(probes.given(), case, case.apart[0], where)
         if found:
             return _edge(search, found)
     hazards = []
@@ -145,26 +145,26 @@ def _classify(ordinary: Sequence[Runs], probing: bool) -> Difference:
                 )
             hazards.append(hazard_sentence(found))
         hazards = [*_hazards(searches[0], ordinary[0]), *hazards[:1]]
-    if all(runs.native.equal for runs in ordinary) and all(search.all_equal for search in searches):
+    if all(case.native.equal for case in ordinary) and all(search.all_equal for search in searches):
         return Difference(
             Kind.IDENTICAL, "Every value compared is equal, bit for bit.", hazards=tuple(hazards)
         )
     return Difference(Kind.ROUNDING, _rounding(ordinary), hazards=tuple(hazards))
 
 
-def _apart_once_warm(ordinary: Sequence[Runs]) -> Runs | None:
+def _apart_once_warm(ordinary: Sequence[Case]) -> Case | None:
     """A mean of 0 and a variance of 1 hide most faults in how running statistics are used."""
-    if any(runs.call.mode == "train" and runs.native.reference.changed for runs in ordinary):
-        for runs in ordinary:
-            if runs.call.mode == "eval":
-                warmed = Runs(runs.pair, replace(probes.generic(runs.call), warmed=True))
+    if any(case.call.mode == "train" and case.native.reference.changed for case in ordinary):
+        for case in ordinary:
+            if case.call.mode == "eval":
+                warmed = Case(case.pair, replace(probes.generic(case.call), warmed=True))
                 return warmed if warmed.native.ran and warmed.apart else None
     return None
 
 
 def _edge(search: Search, found: Parting) -> Difference:
-    trigger, mode = search.trigger(found), found.runs.call.mode
-    where = f"at {found.probe.name}" + f" in {dtype_name(found.runs.dtype)}" * (
+    trigger, mode = search.trigger(found), found.case.call.mode
+    where = f"at {found.probe.name}" + f" in {dtype_name(found.case.dtype)}" * (
         found.wrong is not None
     )
     where += f", in {mode} mode," if mode else ""
@@ -174,16 +174,16 @@ def _edge(search: Search, found: Parting) -> Difference:
     )
 
 
-def _hazards(search: Search, runs: Runs) -> Iterator[str]:
+def _hazards(search: Search, case: Case) -> Iterator[str]:
     for dtype in (torch.float16, torch.bfloat16):
-        if runs.eps < 1e-4 and runs.has_exact and (found := search.hazard(dtype)):
+        if case.eps < 1e-4 and case.has_exact and (found := search.hazard(dtype)):
             yield hazard_sentence(found)
 
 
-def _rounding(ordinary: Sequence[Runs]) -> str:
+def _rounding(ordinary: Sequence[Case]) -> str:
     def worst(exact: bool) -> float:
-        runs = (r.exact if exact else r.native for r in ordinary)
-        values = [v for both in runs for name, v in both.values.items() if name.startswith(OUTPUT)]
+        seen = (case.exact if exact else case.native for case in ordinary)
+        values = [v for both in seen for name, v in both.values.items() if name.startswith(OUTPUT)]
         return max((relative_error(*sides) for sides in values), default=0)
 
     dtype = dtype_name(ordinary[0].dtype)
@@ -193,20 +193,20 @@ def _rounding(ordinary: Sequence[Runs]) -> str:
             f"The same function, to rounding: the outputs are equal in {dtype}, and the rest "
             "nearly."
         )
-    if dtype != "float64" and all(runs.has_exact for runs in ordinary):
+    if dtype != "float64" and all(case.has_exact for case in ordinary):
         text += f", and by {worst(True):.2g} in float64"
     return f"The same function, to rounding: {text}."
 
 
-def _nearer(ordinary: Sequence[Runs]) -> tuple[str | None, str | None]:
-    for runs in ordinary:
+def _nearer(ordinary: Sequence[Case]) -> tuple[str | None, str | None]:
+    for case in ordinary:
         names = [
-            name for name, (old, new) in runs.native.values.items() if not torch.equal(old, new)
+            name for name, (old, new) in case.native.values.items() if not torch.equal(old, new)
         ]
-        name = next((name for name in names if name in runs.exact.reference.values), None)
-        if name and not runs.why_not_exact(0) and runs.dtype != torch.float64:
-            truth = runs.exact.reference.values[name]
-            errors = [relative_error(truth, side) for side in runs.native.values[name]]
+        name = next((name for name in names if name in case.exact.reference.values), None)
+        if name and not case.why_not_exact(0) and case.dtype != torch.float64:
+            truth = case.exact.reference.values[name]
+            errors = [relative_error(truth, side) for side in case.native.values[name]]
             nearer = (
                 SIDES[errors.index(min(errors))] if max(errors) > 1.1 * min(errors) else "neither"
             )
@@ -217,19 +217,19 @@ def _nearer(ordinary: Sequence[Runs]) -> tuple[str | None, str | None]:
     return None, None
 
 
-def _notes(everything: Sequence[Runs]) -> Iterator[str]:
+def _notes(everything: Sequence[Case]) -> Iterator[str]:
     """What was not compared."""
-    for runs in everything:
-        native = runs.native
+    for case in everything:
+        native = case.native
         if native.reference.error and native.candidate.error:
-            yield f"Both sides raise in {runs.call.mode} mode ({native.reference.error})."
+            yield f"Both sides raise in {case.call.mode} mode ({native.reference.error})."
         if not native.ran:
             continue
         for side, name in enumerate(SIDES):
-            if why := runs.why_not_exact(side):
+            if why := case.why_not_exact(side):
                 yield (
                     f"The {name} cannot run in float64 ({why}), so a difference as small as "
-                    f"{dtype_name(runs.dtype)}'s rounding would be missed."
+                    f"{dtype_name(case.dtype)}'s rounding would be missed."
                 )
         if native.reference.backward_error and native.candidate.backward_error:
             yield (
@@ -244,18 +244,14 @@ def _notes(everything: Sequence[Runs]) -> Iterator[str]:
         if alone := [
             quantity.removeprefix(GRADIENT) for quantity in state if quantity not in matched
         ]:
-            more = f" and {len(alone) - 3} more" * (len(alone) > 3)
-            yield (
-                f"The other side has no equal of the {name}'s {', '.join(alone[:3])}{more}: not "
-                "compared."
-            )
+            yield f"The other side has no equal of the {name}'s {listed(alone, 3)}: not compared."
 
 
-def _picture(ordinary: Sequence[Runs]) -> dict[str, Any] | None:
+def _picture(ordinary: Sequence[Case]) -> dict[str, Any] | None:
     """The plane, of the first quantity that differs, in which it differs most."""
-    for runs in sorted(ordinary, key=lambda runs: not (runs.native.ran and runs.apart)):
-        for name in (runs.apart if runs.native.ran else []) or runs.native.values:
-            old, new = runs.native.values.get(name, (torch.zeros(1),) * 2)
+    for case in sorted(ordinary, key=lambda case: not (case.native.ran and case.apart)):
+        for name in (case.apart if case.native.ran else []) or case.native.values:
+            old, new = case.native.values.get(name, (torch.zeros(1),) * 2)
             gap: Tensor = torch.atleast_2d((new.double() - old.double()).nan_to_num(0, 0, 0))
             if gap.any():
                 planes = gap.reshape(-1, *gap.shape[-2:]) if gap.ndim > 3 else gap.flatten(1)[None]

@@ -6,6 +6,8 @@ from enum import Enum
 from typing import Any
 
 FORMAT = 1
+ROOT = "(model)"
+"""The name shown for the outermost module, whose own is empty."""
 _ROWS_SHOWN = 8
 
 

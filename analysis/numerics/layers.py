@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from .difference import Layer
+from .difference import ROOT, Layer
 from .pair import relative_error
 
 _VALUES_KEPT = 1 << 20
@@ -34,7 +34,7 @@ def activations(model: nn.Module, run: Callable[[], Any]) -> dict[str, Tensor]:
         return keep
 
     hooks = [
-        module.register_forward_hook(keeper(name or "(model)"))
+        module.register_forward_hook(keeper(name or ROOT))
         for name, module in model.named_modules()
         if not isinstance(module, nn.Sequential | torch.jit.ScriptModule) or not name
     ]

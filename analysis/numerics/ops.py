@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ..errors import InputError
+from .difference import ROOT
 from .observe import describe
 
 Ops = dict[str, Counter[str]]
@@ -56,5 +57,5 @@ def _ops(program: torch.export.ExportedProgram, prefix: str) -> Ops:
         if isinstance(node.target, torch._ops.OpOverload) and "_assert" not in str(node.target):
             paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
             path = paths[-1].partition("@")[0].removeprefix(prefix).lstrip(".") if paths else ""
-            found[str(node.target)][path or "(model)"] += 1
+            found[str(node.target)][path or ROOT] += 1
     return dict(sorted(found.items()))

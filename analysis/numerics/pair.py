@@ -144,7 +144,7 @@ class Both:
             yield Measurement(name, mode, dtype_name(old.dtype), absolute, relative, ulps)
 
 
-class Runs:
+class Case:
     """One call in its own dtype, and in whatever others turn out to be needed."""
 
     def __init__(self, pair: Pair, call: Call, dtype: torch.dtype | None = None) -> None:
@@ -271,7 +271,7 @@ def _leaf(quantity: str) -> str:
 
 
 def _moved(name: str, one: Both, other: Both) -> float:
-    """The furthest that either side's finite values of a quantity lie apart in two runs."""
+    """The furthest that either side's finite values of a quantity lie apart in two calls."""
     if name not in one.values or name not in other.values:
         return 0.0
     pairs = zip(one.values[name], other.values[name], strict=True)

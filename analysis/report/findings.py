@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..statistics.compare import Design
 from ..statistics.comparison import Comparison, Requirement
+from ..statistics.design import Design
 from ..statistics.rule import Floats
 
 FORMAT = 1

@@ -8,10 +8,11 @@ from decimal import Decimal
 
 import numpy as np
 
-from ..errors import InputError, suggest
+from ..errors import InputError, listed, suggest
 from ..report.findings import Evidence, Findings, ScoreRow
-from ..statistics.compare import Design, judge
+from ..statistics.compare import judge
 from ..statistics.comparison import Labels
+from ..statistics.design import Design
 from ..statistics.direction import lower_is_usually_better
 from ..statistics.rule import MIN_SEEDS, Floats
 from ..statistics.stopping import looks
@@ -150,7 +151,7 @@ def _evidence(
         missing = sum(arm.get(seed) is None for seed in seeds for arm in keyed)
         if alone := [seed for seed in seeds if old.get(seed) is None or new.get(seed) is None]:
             warnings.append(
-                f"These seeds lack a score in one arm, and are left out: {', '.join(alone[:20])}."
+                f"These seeds lack a score in one arm, and are left out: {listed(alone, 20)}."
             )
     else:
         both = []

@@ -1,19 +1,20 @@
-"""One comparison: check the scores, apply the rule, and explain each guard that acts."""
+"""One comparison: check the scores, apply the rule, and gather the figures."""
 
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-from numbers import Real
+from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 from scipy import special
 
 from ..errors import InputError
-from . import rule, wording
+from . import rule
 from .comparison import ArmSummary, Comparison, Labels, Verdict
+from .design import Design
 from .rule import Decision, Estimate, Floats
-from .stopping import Look, anytime_multiplier
+from .stopping import anytime_multiplier
 from .support import supporting_figures
+from .warnings import warnings_for
 
 _GUARDS = (
     "few_seeds",
@@ -23,47 +24,6 @@ _GUARDS = (
     "fails_beyond_noise",
     "margin_below_precision",
 )
-
-
-@dataclass(frozen=True, kw_only=True)
-class Design:
-    """How the scores were collected, and what is asked of them."""
-
-    margin: float | None = None
-    alpha: float = 0.05
-    comparisons: int = 1
-    """How many comparisons share `alpha`."""
-    paired: bool = True
-    lower_is_better: bool = False
-    look: Look | None = None
-    """The look at which these scores end, in a trial that may stop early."""
-    max_seeds: int | None = None
-    """The seeds that such a trial planned."""
-    stopped_early: bool = False
-    extends_seeds: int = 0
-    """How many of these seeds had already given a verdict."""
-    missing_runs: int = 0
-    step: float | None = None
-    precision: float = 0.0
-    test_items: int | None = None
-
-    def __post_init__(self) -> None:
-        if self.margin is not None and not (_is_number(self.margin) and 0 < self.margin < math.inf):
-            raise InputError(
-                f"margin={self.margin!r} must be a number above 0, in the metric's own units."
-            )
-        if not (_is_number(self.alpha) and 1e-6 <= self.alpha < 0.5):
-            raise InputError(
-                f"alpha={self.alpha!r} must be at least 0.000001 and below 0.5; 0.05 is usual."
-            )
-
-    @property
-    def sign(self) -> int:
-        return -1 if self.lower_is_better else 1
-
-    @property
-    def level(self) -> float:
-        return self.look.level if self.look else self.alpha / self.comparisons
 
 
 def compare(
@@ -155,76 +115,7 @@ def judge(baseline: Floats, variant: Floats, design: Design, labels: Labels) -> 
         stopped_early=design.stopped_early,
         missing_runs=design.missing_runs,
     )
-    return replace(comparison, warnings=tuple(_warnings(comparison, design)))
-
-
-def _warnings(c: Comparison, design: Design) -> Iterator[str]:
-    unit = c.labels.unit
-    if c.missing_runs:
-        yield (
-            f"Partial: {c.missing_runs} planned runs are missing, so it cannot be equivalent or "
-            "better, and passes no require."
-        )
-    if "few_seeds" in c.guards:
-        yield f"Few {unit}s: a verdict needs {rule.MIN_SEEDS} or more with finite scores."
-    elif "rough_margin" in c.guards:
-        yield (
-            f"Few seeds: under {rule.MIN_SEEDS_DEFAULT_MARGIN}, the spread is too rough a margin "
-            "to call anything equivalent."
-        )
-    if "coarse" in c.guards:
-        yield (
-            f"Coarse scores: a third or more of the {'gaps' if c.paired else 'scores'} are equal, "
-            f"so equivalent and not_worse need {rule.MIN_SEEDS_COARSE} {unit}s."
-        )
-    if c.margin is None and unit != "seed":
-        yield f"Over {unit}s there is no default margin: set margin to the gap that matters."
-    elif c.margin is None and c.seeds > 1:
-        yield "The baseline's scores do not vary, so there is no default margin: set margin."
-    if c.step and c.margin and c.step > c.margin:
-        yield f"The score's step ({wording.number(c.step)}) is larger than the margin."
-    if "margin_below_precision" in c.guards and unit != "seed":
-        yield (
-            f"{c.seeds} {unit}s can hide a loss of {design.precision:.2g}, which is more than the "
-            "margin, so it cannot be equivalent or not_worse."
-        )
-    elif "margin_below_precision" in c.guards:
-        yield (
-            f"The score is printed to {design.precision:g}, more coarsely than the margin, so it "
-            "cannot be equivalent or not_worse. Print more digits."
-        )
-    old, new = c.baseline_scores, c.variant_scores
-    if old.diverged or new.diverged:
-        yield (
-            f"Divergence: {new.diverged} of {new.runs} variant runs and {old.diverged} of "
-            f"{old.runs} baseline runs were not finite. The interval leaves them out."
-        )
-    if old.collapsed or new.collapsed:
-        without = c.interval_without_collapses
-        yield (
-            f"Collapses: {new.collapsed} variant and {old.collapsed} baseline runs scored far "
-            "worse than the rest of their arm."
-        ) + (
-            f" Without them the interval is {wording.span(without)}; equivalent needs both "
-            "intervals inside the margin."
-            if without
-            else ""
-        )
-    if "fails_more" in c.guards:
-        yield (
-            "The variant fails more often than the baseline, so it cannot be equivalent or better."
-        )
-    skew = c.support.skew
-    if skew is not None and abs(skew) > max(1, 2 * math.sqrt(6 / c.seeds)):
-        yield (
-            f"The gaps are strongly skewed ({skew:+.1f}), so false alarms are likelier than alpha."
-        )
-    if design.extends_seeds:
-        anytime = wording.span(c.anytime_interval) if c.anytime_interval else "still unbounded"
-        yield (
-            f"This trial extends one of {design.extends_seeds} seeds. If that verdict led you to "
-            f"add seeds, go by the anytime-valid interval: {anytime}."
-        )
+    return replace(comparison, warnings=tuple(warnings_for(comparison, design)))
 
 
 def _seeds_needed(decision: Decision, design: Design) -> int | None:
@@ -284,10 +175,6 @@ def _summary(scores: Floats, collapsed: rule.Flags) -> ArmSummary:
 
 def _finite(value: float) -> float | None:
     return float(value) + 0.0 if math.isfinite(value) else None  # adding 0 turns -0.0 into 0.0
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool)
 
 
 def _as_scores(values: Iterable[float], name: str) -> Floats:

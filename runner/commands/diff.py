@@ -68,8 +68,7 @@ def _pair_file(path: Path) -> dict[str, Any]:
         if missing := [name for name in _IN_A_PAIR_FILE if not callable(names.get(name))]:
             raise InputError(
                 f"{path} does not define {' and '.join(missing)}. A pair file defines reference "
-                "and "
-                "candidate (functions or modules), and inputs(), which returns a tuple."
+                "and candidate (functions or modules), and inputs(), which returns a tuple."
             )
         inputs = names["inputs"]()
     except InputError:

@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
-from runner.analysis.errors import InputError
-from runner.config.plan import Pair, Plan, Skip, make_plan, refuse_skips
+from runner.analysis.errors import InputError, NotApplicableError
+from runner.config.plan import Pair, Plan, about, make_plan, refuse_skips
 from runner.config.sweep import with_sweep
 from runner.console import say
 from runner.tracking.store import keep_private
-from runner.worker.job import Context
+from runner.worker.context import Context
 from runner.worker.orders import Inspection
 
 
@@ -23,35 +23,32 @@ def plan_for(settings: Sequence[str], *, baseline_alone: bool = False) -> Plan:
 def inspect_pairs(plan: Plan, kind: Literal["diff", "ops"], **asked: Any) -> list[dict[str, Any]]:
     """Each pair's answer, led by the names of its task and arms."""
     from runner.inspection.arms import inspect_arms
-    from runner.worker.bench import Bench
-    from runner.worker.check import identify
-    from runner.worker.failures import describe
+    from runner.worker.check import check_arm
+    from runner.worker.failures import as_failure
+    from runner.worker.warm import WarmWorker
 
     keep_private()
     results = Path(plan.settings.results).absolute()
-    bench = Bench(Context.here(results, attempt="inspection"))
+    worker = WarmWorker(Context.here(results, attempt="inspection"))
     answers: list[tuple[Pair, dict[str, Any]]] = []
     skips = list(plan.skips)
     for pair in plan.pairs:
-        arm = pair.variant
         try:
             with quiet_stdout():
-                identify(arm, bench)
-                answers.append(
-                    (pair, inspect_arms(Inspection.of(pair, kind, plan.seeds[0], **asked), bench))
-                )
+                check_arm(pair.variant, worker)
+                order = Inspection.of(pair, kind, plan.seeds[0], **asked)
+                answers.append((pair, inspect_arms(order, worker)))
+        except NotApplicableError as error:
+            skips.append(pair.skip(str(error)))
         except InputError as error:
-            reason = f"variant={arm.variant.name} on task={arm.task.name}: {error}"
-            if "never fires" not in reason:
-                raise InputError(reason) from None
-            skips.append(Skip(arm.variant.name, arm.task.name, reason, pair.optional))
+            raise InputError(about(pair.variant, str(error))) from None
         except ChildProcessError:
             raise
         except Exception as error:
-            raise ChildProcessError(describe(error).message) from None
+            raise ChildProcessError(as_failure(error).message) from None
     refuse_skips(skips, [pair for pair, _ in answers])
-    for skip in skips:
-        say(f"Skipped {skip.variant} on {skip.task}, where it does not apply.")
+    for line in dict.fromkeys(map(str, skips)):
+        say(line)
     return [
         {
             "task": pair.variant.task.name,

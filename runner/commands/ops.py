@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from runner.analysis.errors import listed
 from runner.analysis.numerics.difference import FORMAT
 from runner.analysis.numerics.target import read_target
 from runner.commands.inspecting import heading, inspect_pairs, plan_for
@@ -70,5 +71,4 @@ def _lines(found: dict[str, Any]) -> Iterator[str]:
 
 
 def _modules(places: Mapping[str, int]) -> str:
-    more = f" and {len(places) - _MODULES_SHOWN} more" * (len(places) > _MODULES_SHOWN)
-    return ", ".join(list(places)[:_MODULES_SHOWN]) + more
+    return listed(list(places), _MODULES_SHOWN)

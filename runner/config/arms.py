@@ -9,7 +9,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from hydra_plugins.seedtrial_sweeper import Sweep
-from runner.analysis.errors import InputError, suggest
+from runner.analysis.errors import InputError, NotApplicableError, suggest
 from runner.config.arguments import literal
 from runner.config.schema import Arm, ExternalArm, LoopArm, Settings, flatten, parse
 from runner.record import secrets
@@ -21,10 +21,6 @@ _KEYS = (*_FOR_ANY_TASK, *LOOP_SECTIONS, *_LOOP_DEFAULTS)
 _SET_BY_VARIANTS = ("task", "data", "model", "train")
 _IN_A_VARIANT = ("description", "rewrites", "args")
 _FROM_ENVIRONMENT = re.compile(r"(?<!\\)\$\{oc\.env:\s*(\w+)(?:[^{}]|\{[^{}]*\})*\}")
-
-
-class NotApplicableError(InputError):
-    """A variant means nothing on a task. A wide sweep passes over it; otherwise it is refused."""
 
 
 def compose(sweep: Sweep, overrides: Sequence[str], variant: str) -> DictConfig:

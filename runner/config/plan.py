@@ -12,9 +12,9 @@ from hydra.core.override_parser.types import Override, ValueType
 from omegaconf import ListConfig
 
 from hydra_plugins.seedtrial_sweeper import Sweep
-from runner.analysis.errors import InputError
+from runner.analysis.errors import InputError, NotApplicableError
 from runner.config.arguments import literal
-from runner.config.arms import LOOP_SECTIONS, NotApplicableError, build_arm, compose, own_task
+from runner.config.arms import LOOP_SECTIONS, build_arm, compose, own_task
 from runner.config.schema import Arm, ExternalArm, LoopArm, Settings, parse
 from runner.config.seeds import read_seeds, sweep_values
 from runner.config.sweep import BUILT_IN, config_errors
@@ -43,6 +43,10 @@ class Pair:
         """Whether given weights are scored, so that there are test items in place of seeds."""
         return isinstance(self.variant, LoopArm) and self.variant.weights is not None
 
+    def skip(self, reason: str) -> "Skip":
+        arm = self.variant
+        return Skip(arm.variant.name, arm.task.name, about(arm, reason), self.optional)
+
 
 @dataclass(frozen=True)
 class Skip:
@@ -53,6 +57,9 @@ class Skip:
     reason: str
     optional: bool
 
+    def __str__(self) -> str:
+        return f"Skipped {self.variant} on {self.task}, where it does not apply."
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -60,6 +67,10 @@ class Plan:
     seeds: tuple[int, ...]
     settings: Settings
     skips: tuple[Skip, ...] = ()
+
+
+def about(arm: Arm, reason: str) -> str:
+    return f"variant={arm.variant.name} on task={arm.task.name}: {reason}"
 
 
 def refuse_skips(skips: Sequence[Skip], pairs: Sequence[Pair]) -> None:
@@ -75,7 +86,7 @@ def refuse_skips(skips: Sequence[Skip], pairs: Sequence[Pair]) -> None:
 @config_errors()
 def make_plan(sweep: Sweep, *, baseline_alone: bool = False) -> Plan:
     """With `baseline_alone`, naming no variant pairs the baseline with itself."""
-    refuse_name_clashes(sweep)
+    _refuse_name_clashes(sweep)
     config = sweep.config
     parser = OverridesParser.create(sweep.context.config_loader)
     given = {
@@ -152,7 +163,7 @@ def _refuse_unused(given: dict[str, Override], pairs: list[Pair]) -> None:
         raise InputError("weights= holds for a whole trial; it cannot be swept with null.")
 
 
-def refuse_name_clashes(sweep: Sweep) -> None:
+def _refuse_name_clashes(sweep: Sweep) -> None:
     """Hydra would silently take the built-in file and ignore the user's."""
     for source in sweep.config.hydra.runtime.config_sources:
         folder = Path(source.path)

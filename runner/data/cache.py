@@ -15,31 +15,33 @@ from runner.analysis.errors import InputError
 from runner.config.schema import FolderData, LoopArm
 from runner.data import synthetic
 from runner.data.dataset import FRAMES, Dataset, Split, require_memory
-from runner.record.files import FORMAT, digest, file_digest, storing
+from runner.record.files import FORMAT, file_fingerprint, fingerprint, storing
 
 
-def fingerprint(arm: LoopArm) -> dict[str, str]:
+def data_fingerprint(arm: LoopArm) -> dict[str, str]:
     """What the data depends on besides its settings and our code. Reads every file."""
     if not isinstance(arm.data, FolderData):
         return {}
     reader = _reader(arm)
     contents = []
     for path in reader.files(arm.data):
-        if (content := file_digest(path)) is None:
+        if (content := file_fingerprint(path)) is None:
             raise InputError(f"Cannot read the file {path}.")
         contents.append((os.path.relpath(path, arm.data.root), content))
     decoder = PIL if arm.task.name == "unet" else reader.av
     return {
-        "data files": digest(contents),
+        "data files": fingerprint(contents),
         "data decoder": f"{decoder.__name__} {decoder.__version__}",
     }
 
 
 def prepare(arm: LoopArm, found: dict[str, str], cache: Path) -> Dataset:
     """The arm's data, whose fingerprint is `found`, mapped from the cache."""
-    code = [file_digest(path) for path in sorted(Path(__file__).parent.glob("*.py"))]
+    code = [file_fingerprint(path) for path in sorted(Path(__file__).parent.glob("*.py"))]
     settings = arm.data.model_dump(exclude={"root"})
-    folder = cache / digest([arm.task.name, settings, arm.train.crop, found, code, np.__version__])
+    folder = cache / fingerprint(
+        [arm.task.name, settings, arm.train.crop, found, code, np.__version__]
+    )
     with storing(folder):
         cache.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{folder}.lock"):
@@ -47,7 +49,7 @@ def prepare(arm: LoopArm, found: dict[str, str], cache: Path) -> Dataset:
                 return _read(folder)
             except (OSError, ValueError, KeyError, EOFError):  # absent or damaged
                 dataset = _decode(arm)
-            if fingerprint(arm) != found:
+            if data_fingerprint(arm) != found:
                 raise InputError("The data files changed during the trial. Run it again.")
             _write(dataset, folder)
             return _read(folder)
@@ -87,7 +89,7 @@ def _write(dataset: Dataset, folder: Path) -> None:
             np.save(folder / f"{name}.{field.name}.npy", getattr(split, field.name))
     about = {
         "format": FORMAT,
-        "files": {path.name: file_digest(path) for path in folder.iterdir()},
+        "files": {path.name: file_fingerprint(path) for path in folder.iterdir()},
         "dataset": {"classes": dataset.classes, "origin": dataset.origin, "notes": dataset.notes},
     }
     (folder / "about.json").write_text(json.dumps(about))  # last: it marks the folder complete
@@ -95,7 +97,7 @@ def _write(dataset: Dataset, folder: Path) -> None:
 
 def _read(folder: Path) -> Dataset:
     about = json.loads((folder / "about.json").read_text())
-    if any(file_digest(folder / name) != content for name, content in about["files"].items()):
+    if any(file_fingerprint(folder / name) != content for name, content in about["files"].items()):
         raise ValueError("the cached data is damaged")
     train, test = (
         Split(*(np.load(folder / f"{name}.{f.name}.npy", mmap_mode="c") for f in fields(Split)))

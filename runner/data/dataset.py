@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-from runner.analysis.errors import InputError
+from runner.analysis.errors import InputError, listed
 
 FRAMES = 40
 VOID = 255
@@ -43,7 +43,7 @@ class Dataset:
 
     def describe(self) -> str:
         noun = "images" if self.train.inputs.ndim == 4 else "videos"
-        names = ", ".join(self.classes[:12]) + (", ..." if len(self.classes) > 12 else "")
+        names = listed(self.classes, 12)
         train, test = len(self.train.inputs), len(self.test.inputs)
         found = (
             f"{train + test} {noun}, {len(self.classes)} classes ({names}); "

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from runner.analysis.errors import InputError
+from runner.analysis.errors import InputError, listed
 from runner.config.schema import FolderData
 from runner.data import layout
 
@@ -133,9 +133,8 @@ def _match(images: Sequence[_File], masks: Sequence[_File]) -> dict[str, list[Im
         else:
             by_split[image.split].append(ImagePair(image.path, found[0]))
     if lonely:
-        more = f" and {len(lonely) - 5} more" if len(lonely) > 5 else ""
         raise InputError(
-            f"No mask was found for {', '.join(lonely[:5])}{more}. A mask has its image's file "
+            f"No mask was found for {listed(lonely, 5)}. A mask has its image's file "
             f"stem, with or without a suffix such as _mask; one that exists is {masks[0].path}."
         )
     return by_split

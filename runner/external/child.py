@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from torch import nn
 
-from runner.analysis.errors import InputError
+from runner.analysis.errors import InputError, NotApplicableError
 from runner.analysis.numerics.state import seed_everything
 from runner.config.schema import ScriptTask
 from runner.external.hooks import Hooks
@@ -117,7 +117,7 @@ class _Inspector(Hooks):
         try:
             reply.inspection = self._inspect(request.inquiry, (model, model), (args, kwargs))
         except InputError as error:
-            reply.refusal = str(error)
+            reply.refusal, reply.not_applicable = str(error), isinstance(error, NotApplicableError)
         except Exception:
             traceback.print_exc()
             os._exit(1)

@@ -11,16 +11,16 @@ from pathlib import Path
 
 import torch
 
-from runner.analysis.errors import InputError
+from runner.analysis.errors import InputError, NotApplicableError
 from runner.config.schema import ExternalArm, ScriptTask
 from runner.external.messages import OUTPUT, REPLY, Reply, Request
 from runner.external.score import printed_score, returned_score
 from runner.record.files import storing, write_whole
-from runner.record.results import Observed, Outcome, Results, Status, result_id
+from runner.record.results import Outcome, Results, Status, result_id
 from runner.record.secrets import redact
 from runner.worker.code import PACKAGE
-from runner.worker.job import Context
-from runner.worker.orders import Subject
+from runner.worker.context import Context
+from runner.worker.orders import KeyedArm
 
 GRACE_SECONDS = 120
 _TAIL_CHARACTERS = 4000
@@ -86,22 +86,16 @@ class Server:
 
 
 def run(
-    subject: Subject, seed: int, server: Server, device: torch.device, context: Context
+    keyed: KeyedArm, seed: int, server: Server, device: torch.device, context: Context
 ) -> Outcome:
-    arm = subject.arm
+    arm = keyed.arm
     assert isinstance(arm, ExternalArm)
-    name = result_id(subject.key, seed, context.trial, context.attempt)
+    name = result_id(keyed.key, seed, context.trial, context.attempt)
     ended = server.run(
         request(arm, seed, Results(context.results).attachments(name), context), device
     )
     reply, task = ended.reply, arm.task
-    observed = Observed(
-        random_state=reply.random_state,
-        ops=reply.ops,
-        final_weights=reply.final_weights,
-        trained=reply.trained,
-        output=redact(ended.tail),
-    )
+    observed = reply.observed.model_copy(update={"output": redact(ended.tail)})
     crash = Outcome(status=Status.CRASHED, observed=observed)
     try:
         raise_if_failed(ended, arm)
@@ -147,11 +141,14 @@ def request(arm: ExternalArm, seed: int, folder: Path, context: Context) -> Requ
 
 def raise_if_failed(ended: Ended, arm: ExternalArm) -> None:
     if ended.reply.refusal:
-        raise InputError(ended.reply.refusal)
+        raise (NotApplicableError if ended.reply.not_applicable else InputError)(
+            ended.reply.refusal
+        )
     if ended.problem:
-        script = isinstance(arm.task, ScriptTask)
-        name = arm.task.path if isinstance(arm.task, ScriptTask) else arm.task.train
-        advice = " Check task.args, and that it runs by itself." if script else ""
+        if isinstance(arm.task, ScriptTask):
+            name, advice = arm.task.path, " Check task.args, and that it runs by itself."
+        else:
+            name, advice = arm.task.train, ""
         raise ChildProcessError(f"{name} {ended.problem}.{advice}\n{ended.tail}".rstrip())
 
 

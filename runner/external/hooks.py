@@ -20,9 +20,10 @@ from torch.overrides import TorchFunctionMode
 from runner.analysis.numerics.state import random_state_kept
 from runner.config.schema import Rewrite
 from runner.external.messages import Reply
-from runner.record.files import digest
+from runner.record.files import fingerprint
+from runner.record.results import Observed
 from runner.swapping.swaps import Swaps, active
-from runner.training.network import weights_digest
+from runner.training.network import weights_fingerprint
 
 _MODELS_HASHED = 8
 
@@ -73,10 +74,14 @@ class Hooks:
         reply.fired = {rewrite.label: {} for rewrite in self._rewrites} | self._swaps.fired
         reply.warnings += [*self._swaps.missed, *self._warnings]
         if self._models:
-            reply.initial_weights, reply.random_state = self._initial_weights, self._random_state
-            final = [weights_digest(model) for model in self._models]
-            reply.final_weights, reply.trained = digest(final), final != list(self._models.values())
-            reply.ops = digest([trace.calls for trace in self._traces.values()])
+            reply.initial_weights = self._initial_weights
+            final = [weights_fingerprint(model) for model in self._models]
+            reply.observed = Observed(
+                random_state=self._random_state,
+                ops=fingerprint([trace.calls for trace in self._traces.values()]),
+                final_weights=fingerprint(final),
+                trained=final != list(self._models.values()),
+            )
 
     def first_call(self, model: nn.Module, args: Any, kwargs: Any) -> None:
         """Take on a model that has not been seen before."""
@@ -90,12 +95,12 @@ class Hooks:
             )
             model = owner
         if not self._models:
-            self._initial_weights = weights_digest(model)
-            self._random_state = digest(torch.get_rng_state().numpy().tobytes())
+            self._initial_weights = weights_fingerprint(model)
+            self._random_state = fingerprint(torch.get_rng_state().numpy().tobytes())
         known = len(self._swaps.replaced)
         adopted = self._swaps.adopt(model)
         if len(self._models) < _MODELS_HASHED:
-            self._models[adopted] = weights_digest(adopted)
+            self._models[adopted] = weights_fingerprint(adopted)
         for old, new in list(self._swaps.replaced.items())[known:]:
             self._optimise(old, new, adopted)
 

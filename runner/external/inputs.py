@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from runner.analysis.errors import InputError
-from runner.record.files import digest, file_digest
+from runner.record.files import file_fingerprint, fingerprint
 from runner.record.outputs import is_output
 
 
@@ -40,16 +40,16 @@ def _is_ours(path: Path) -> bool:
     )
 
 
-def inputs_digest(patterns: str | Sequence[str]) -> str:
+def inputs_fingerprint(patterns: str | Sequence[str]) -> str:
     contents = []
     for path in input_files(patterns):
         status = os.stat(path)
         stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
         contents.append((os.path.relpath(path), _content(path, stamp)))
-    return digest(contents)
+    return fingerprint(contents)
 
 
 @functools.cache
 def _content(path: str, stamp: tuple[int, ...]) -> str | None:
     """The files are checked around every run, and hashed again only once they are touched."""
-    return file_digest(path)
+    return file_fingerprint(path)

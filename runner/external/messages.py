@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from runner.config.schema import ExternalArm
 from runner.inspection.inquiry import Inquiry
 from runner.record.reads import Reads
+from runner.record.results import Observed
 
 
 class Request(BaseModel):
@@ -25,13 +26,12 @@ class Reply(BaseModel):
 
     returned: dict[str, float] | float | None = None
     refusal: str | None = None
+    not_applicable: bool = False
+    """The refusal is a `NotApplicableError`."""
     fired: dict[str, dict[str, int]] = Field(default_factory=dict)
     warnings: list[str] = Field(default_factory=list)
     initial_weights: str | None = None
-    final_weights: str | None = None
-    random_state: str | None = None
-    trained: bool | None = None
-    ops: str | None = None
+    observed: Observed = Observed()
     reads: Reads | None = None
     inspection: dict[str, Any] | None = None
 

@@ -13,6 +13,7 @@ import torch._dynamo  # noqa: F401 (every optimizer imports it, which takes seco
 
 from runner.external import child
 from runner.external.messages import Request
+from runner.worker.watch import loaded_packages
 
 
 def serve() -> None:
@@ -20,6 +21,7 @@ def serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
+    loaded_packages()  # or each fork would work them out again
     gc.freeze()
     while line := sys.stdin.readline():
         request = Request.model_validate_json(line)

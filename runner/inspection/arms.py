@@ -14,20 +14,20 @@ from runner.training.batches import Batches
 from runner.training.checkpoints import load_weights, read_weights
 from runner.training.loop import Learner
 from runner.training.network import build_model
-from runner.worker.bench import Bench
 from runner.worker.orders import Inspection
+from runner.worker.warm import WarmWorker
 
 
-def inspect_arms(order: Inspection, bench: Bench) -> dict[str, Any]:
+def inspect_arms(order: Inspection, worker: WarmWorker) -> dict[str, Any]:
     baseline, variant = order.baseline, order.variant
     if isinstance(variant, ExternalArm):
-        return _at_first_forward(order, variant, bench)
+        return _at_first_forward(order, variant, worker)
     assert isinstance(baseline, LoopArm)
     if (baseline.data, baseline.train.crop) != (variant.data, variant.train.crop):
         raise InputError(
             f"{order.inquiry.kind} needs both arms on one batch, but the variant changes the data."
         )
-    batches = bench.batches(baseline)
+    batches = worker.batches(baseline)
 
     def run() -> dict[str, Any]:
         old = _model(baseline, batches, order.seed)
@@ -37,7 +37,7 @@ def inspect_arms(order: Inspection, bench: Bench) -> dict[str, Any]:
         inputs, _ = next(Learner(baseline, batches, order.seed).training_batches())
         return inspect_models(order.inquiry, (old, new), ((inputs.contiguous(),), {}))
 
-    return bench.call(variant, run)[0]
+    return worker.call(variant, run)[0]
 
 
 def _model(arm: LoopArm, batches: Batches, seed: int) -> nn.Module:
@@ -51,7 +51,7 @@ def _network(arm: LoopArm) -> object:
     return arm.model, arm.train.stream, arm.train.ulp_noise
 
 
-def _at_first_forward(order: Inspection, arm: ExternalArm, bench: Bench) -> dict[str, Any]:
+def _at_first_forward(order: Inspection, arm: ExternalArm, worker: WarmWorker) -> dict[str, Any]:
     if _command(order.baseline) != _command(arm):
         raise InputError(
             f"{order.inquiry.kind} cannot compare variant={arm.variant.name}, which changes the "
@@ -59,9 +59,9 @@ def _at_first_forward(order: Inspection, arm: ExternalArm, bench: Bench) -> dict
             "rewrites, or as a pair file."
         )
     with tempfile.TemporaryDirectory() as folder:
-        request = client.request(arm, order.seed, Path(folder), bench.context)
-        ended = bench.server.run(
-            request.model_copy(update={"inquiry": order.inquiry}), bench.device(arm)
+        request = client.request(arm, order.seed, Path(folder), worker.context)
+        ended = worker.server.run(
+            request.model_copy(update={"inquiry": order.inquiry}), worker.device(arm)
         )
     client.raise_if_failed(ended, arm)
     if ended.reply.inspection is None:

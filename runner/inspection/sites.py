@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from runner.analysis.numerics.difference import ROOT
 from runner.analysis.numerics.layers import activations
 from runner.analysis.numerics.observe import BUFFER, Call, Side
 from runner.analysis.numerics.state import copy_module, seed_everything
 from runner.config.schema import Rewrite
 from runner.inspection.rewritten import Batch, Rewritten
 from runner.swapping.spellings import Function
-from runner.swapping.swaps import ROOT
 
 
 @dataclass

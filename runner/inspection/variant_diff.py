@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from torch import nn
 
-from runner.analysis.errors import InputError
+from runner.analysis.errors import InputError, NotApplicableError
 from runner.analysis.numerics.diff import classify
-from runner.analysis.numerics.difference import Difference, Kind, Place
+from runner.analysis.numerics.difference import ROOT, Difference, Kind, Place
 from runner.analysis.numerics.layers import growth
 from runner.analysis.numerics.observe import Call
 from runner.analysis.numerics.pair import Pair
@@ -29,12 +29,12 @@ def variant_diff(inquiry: Inquiry, models: tuple[nn.Module, nn.Module], batch: B
     )
     for seen in (old, new):
         if reason := never_fired(seen.fired, seen.missed):
-            raise InputError(reason)
+            raise NotApplicableError(reason)
     found = list(_at_each_place(old, new))
     if models[0] is not models[1]:
         calls = [replace(Call.of(*batch), mode=mode) for mode in inquiry.modes]
         whole = classify(Pair(*models), calls, probing=False)
-        found += [("(model)", "its settings", whole)] * (whole.kind is not Kind.IDENTICAL)
+        found += [(ROOT, "its settings", whole)] * (whole.kind is not Kind.IDENTICAL)
     if not found:
         raise InputError(
             "The variant leaves the model's forward as it is, so only a trial can judge it."

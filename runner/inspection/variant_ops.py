@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from runner.analysis.errors import InputError
+from runner.analysis.errors import InputError, NotApplicableError
 from runner.analysis.numerics.ops import Lowering, changes, lower
 from runner.analysis.numerics.state import copy_module
 from runner.analysis.numerics.target import Target
@@ -38,7 +38,7 @@ def _lowered(model: nn.Module, rewrites: Sequence[Rewrite], batch: Batch) -> Low
     with torch.no_grad():
         rewritten(*args, **kwargs)
     if reason := never_fired(rewritten.swaps.fired, rewritten.swaps.missed):
-        raise InputError(reason)
+        raise NotApplicableError(reason)
     return lower(rewritten, *batch, prefix="model")
 
 

@@ -31,14 +31,14 @@ class Stored(BaseModel):
 StoredT = TypeVar("StoredT", bound=Stored)
 
 
-def digest(value: Any) -> str:
+def fingerprint(value: Any) -> str:
     """A fingerprint of bytes, or of anything that JSON can hold."""
     content = value if isinstance(value, bytes) else json.dumps(value, sort_keys=True).encode()
     return hashlib.sha256(content).hexdigest()[:24]
 
 
-def file_digest(path: Path | str) -> str | None:
-    """`digest` of a file's bytes, or None if it cannot be read."""
+def file_fingerprint(path: Path | str) -> str | None:
+    """`fingerprint` of a file's bytes, or None if it cannot be read."""
     hashed = hashlib.sha256()
     try:
         with open(path, "rb") as file:
@@ -62,7 +62,10 @@ def write_whole(path: Path, content: bytes) -> None:
     with storing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            temporary.write_bytes(content)
+            with temporary.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())  # or a machine that loses power may keep an empty file
             os.replace(temporary, path)
         finally:
             temporary.unlink(missing_ok=True)
@@ -70,7 +73,7 @@ def write_whole(path: Path, content: bytes) -> None:
 
 def save(path: Path, record: Stored) -> None:
     content = record.model_dump(mode="json")
-    document = {"format": FORMAT, "checksum": digest(content), "content": content}
+    document = {"format": FORMAT, "checksum": fingerprint(content), "content": content}
     write_whole(path, json.dumps(document, allow_nan=False).encode())
 
 
@@ -78,7 +81,7 @@ def load(path: Path, kind: type[StoredT]) -> StoredT:
     try:
         document = json.loads(path.read_bytes())
         if document["format"] <= FORMAT:
-            if digest(document["content"]) != document["checksum"]:
+            if fingerprint(document["content"]) != document["checksum"]:
                 raise ValueError("wrong checksum")
             return kind.model_validate(document["content"])
     except (OSError, ValueError, KeyError, TypeError):

@@ -39,7 +39,7 @@ class Identity(Stored):
     def key(self) -> str:
         """Equal keys mean that a seed's result can be reused. It is also the results' folder."""
         label = re.sub(r"[^A-Za-z0-9_-]+", "_", f"{self.task}-{self.variant}")[:60]
-        return f"{label}/{files.digest(self.model_dump())}"
+        return f"{label}/{files.fingerprint(self.model_dump())}"
 
     @property
     def versions(self) -> dict[str, str]:
@@ -48,7 +48,7 @@ class Identity(Stored):
 
     def evaluating(self, baseline: "Identity") -> "Identity":
         """This arm's identity when it is scored on the weights that `baseline` trains."""
-        environment = self.environment | {_SOURCE: files.digest(baseline.key)}
+        environment = self.environment | {_SOURCE: files.fingerprint(baseline.key)}
         return Identity.model_validate(self.model_dump() | {"environment": environment})
 
     def without_source(self) -> "Identity":

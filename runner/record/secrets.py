@@ -3,9 +3,7 @@
 import re
 from collections.abc import Iterable
 
-_IN_A_URI = re.compile(
-    r"(\w://[^\s/:@]*:)[^\s/]+(?=@)|([?&;](?:password|pwd|token)=)[^\s&;'\"]+", re.I
-)
+_IN_A_URI = re.compile(r"(\w://[^\s/:@]*:)\S+(?=@)|([?&;](?:password|pwd|token)=)[^\s&;'\"]+", re.I)
 hidden: set[str] = set()
 """Values from the environment that the config uses."""
 

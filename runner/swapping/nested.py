@@ -8,7 +8,8 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 
-Function = Callable[..., Any]
+from runner.swapping.spellings import Function
+
 _DISPATCH_CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 
 

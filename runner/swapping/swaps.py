@@ -16,6 +16,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from runner.analysis.errors import InputError
+from runner.analysis.numerics.difference import ROOT
 from runner.config.schema import Rewrite
 from runner.swapping import nested
 from runner.swapping.calling import call_replacement
@@ -23,7 +24,6 @@ from runner.swapping.modules import build_replacement
 from runner.swapping.names import resolve
 from runner.swapping.spellings import Function, out_of_reach, spellings
 
-ROOT = "(model)"
 _MODULE_CALL = nn.Module._call_impl.__code__
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from runner.analysis.report.tables import as_csv
 from runner.console import say
-from runner.record.files import StorageError, digest
+from runner.record.files import StorageError, fingerprint
 from runner.record.results import Result, Results, trial_of
 from runner.record.secrets import redact
 from runner.record.trials import State, TrialRecord, Trials
@@ -28,7 +28,7 @@ class Delivery:
 
     def __init__(self, experiment: str, trials: Trials, results: Results) -> None:
         self._name, self._trials, self._results = experiment, trials, results
-        self.place = digest([redact(store.tracking_uri()), experiment])
+        self.place = fingerprint([redact(store.tracking_uri()), experiment])
         self._client = store.connect()
         self._lost = False
         try:
@@ -68,10 +68,17 @@ class Delivery:
         if self._lost:
             say("MLflow lacks part of this trial. The next trial, or ui, delivers it.")
 
+    def withdraw(self, record: TrialRecord) -> None:
+        """A refused trial is shown only if it had begun to be, and must not stay running."""
+        if record.id in self._parents and not self._lost:
+            with self._carrying_on():
+                self._deliver(record)
+
     def catch_up(self, needed: Collection[str] = ()) -> None:
         """Deliver the trials that belong here or are `needed`, unless a command holds one."""
         for seen in self._trials.all():
-            ours = seen.store == self.place and seen.state is not State.REFUSED
+            shown = seen.state is not State.REFUSED or seen.id in self._parents
+            ours = seen.store == self.place and shown
             if (ours or seen.id in needed) and self._delivered.get(seen.id) != _version(seen):
                 with self._trials.claim(seen.id) as mine:
                     if mine and (record := self._trials.load(seen.id)):
@@ -151,7 +158,7 @@ class Delivery:
             return
         parent, outputs = self._parent(record), self._trials.outputs(record.id)
         self._deliver_runs(record)
-        summary = "It ended without a verdict. Run its command again to go on."
+        summary = "It ended without a verdict. Its command, run again, goes on or says why not."
         if record.verdict and (outputs / "summary.md").exists():
             summary = (outputs / "summary.md").read_text(encoding="utf-8")
             self._client.log_artifacts(parent, str(outputs))
@@ -221,7 +228,7 @@ class Delivery:
 
 
 def _version(record: TrialRecord) -> str:
-    return digest([record.state.value, record.ended])
+    return fingerprint([record.state.value, record.ended])
 
 
 def _ms(seconds: float) -> int:

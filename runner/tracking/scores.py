@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from runner.analysis.errors import InputError, suggest
+from runner.analysis.errors import InputError, listed, suggest
 from runner.analysis.scores.table import Row, Table
 from runner.tracking import store
 from runner.tracking.entries import KEY, KIND, METRIC
@@ -60,7 +60,7 @@ def experiment_table(
         notes.append(f"{len(everything) - len(runs)} runs have no such param, and are left out.")
     if varying := _varying(runs, by) - {arm, seed}:
         notes.append(
-            f"These params also differ between the runs: {', '.join(sorted(varying)[:8])}. If one "
+            f"These params also differ between the runs: {listed(sorted(varying), 8)}. If one "
             "is no part of the variant, pass --by or --filter."
         )
     header = ["arm", *["seed"] * bool(seed), "status", title, *by]

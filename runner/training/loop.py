@@ -16,7 +16,7 @@ from runner.data.dataset import VOID
 from runner.swapping.swaps import Swaps
 from runner.training.batches import Batches
 from runner.training.checkpoints import load_weights
-from runner.training.network import build_model, weights_digest
+from runner.training.network import build_model, weights_fingerprint
 from runner.training.streams import Stream, stream_seed
 
 
@@ -30,7 +30,7 @@ class Learner:
         model = build_model(arm, batches, seed)
         if weights is not None:
             load_weights(model, weights)
-        self.initial_weights = weights_digest(model)
+        self.initial_weights = weights_fingerprint(model)
         self.swaps = Swaps(arm.variant.rewrites)
         self.model = self.swaps.adopt(model).to(batches.device)
         self._layout = torch.contiguous_format

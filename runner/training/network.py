@@ -56,7 +56,7 @@ def _instantiated(value: Any) -> Any:
     return instantiate(value, _convert_="all")
 
 
-def weights_digest(model: nn.Module) -> str:
+def weights_fingerprint(model: nn.Module) -> str:
     """A fingerprint of the parameters' values, whatever their names, order and memory layout."""
     weights = (p for p in model.parameters() if not is_lazy(p) and not p.is_meta)
     tensors = (p.detach().cpu().contiguous().flatten().view(torch.uint8) for p in weights)

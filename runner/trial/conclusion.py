@@ -8,21 +8,21 @@ from typing import Any
 import numpy as np
 
 import runner
+from runner.analysis.errors import listed
 from runner.analysis.report.findings import Evidence, Example, FailedRun, Findings, ScoreRow
-from runner.analysis.statistics.compare import Design, judge
-from runner.analysis.statistics.comparison import Labels
-from runner.config.schema import Arm, ExternalArm, FolderData, ScriptTask, Settings
+from runner.analysis.statistics.compare import judge
+from runner.analysis.statistics.design import Design
+from runner.config.schema import Settings
 from runner.record.examples import unpack
 from runner.record.results import Result, Status
 from runner.record.secrets import redact
 from runner.record.trials import TrialRecord
-from runner.trial.contests import Contest
+from runner.trial.labels import labels_for
 from runner.trial.ledger import Ledger
+from runner.trial.pairs import KeyedPair
 from runner.trial.schedule import Schedule
 from runner.trial.scores import Scores
-from runner.trial.soundness import caveats
-
-_NETWORKS = {"unet": "UNet", "video": "video model"}
+from runner.trial.soundness import warnings_for
 
 
 def conclude(
@@ -35,35 +35,37 @@ def conclude(
 ) -> tuple[Findings, list[Result]]:
     """The findings, and the results that they rest on."""
     evidence, rows, used = [], {}, {}
-    for contest in ledger.contests:
-        seeds = schedule.seeds(contest)
-        scores = Scores.of(contest, ledger, seeds)
+    for pair in ledger.pairs:
+        seeds = schedule.seeds(pair)
+        scores = Scores.of(pair, ledger, seeds)
         design = Design(
             margin=settings.margin,
             alpha=settings.alpha,
-            comparisons=len(ledger.contests),
+            comparisons=len(ledger.pairs),
             lower_is_better=scores.lower_is_better,
-            look=schedule.look(contest),
-            max_seeds=len(ledger.seeds) if schedule.look(contest) else None,
-            stopped_early=schedule.stopped(contest),
+            look=schedule.look(pair),
+            max_seeds=len(ledger.seeds) if schedule.look(pair) else None,
+            stopped_early=schedule.stopped(pair),
             extends_seeds=_seeds_seen_before(scores, ledger, earlier),
             missing_runs=scores.missing_runs,
             step=scores.step,
             precision=scores.precision,
             test_items=scores.baseline[0].test_items if scores.baseline else None,
         )
-        evidence.append(replace(_evidence(scores, design), diff=diffs.get(contest.keys)))
-        for subject in contest.subjects:
+        warnings = [*warnings_for(scores), *_retries(scores, ledger)]
+        evidence.append(replace(_evidence(scores, design, warnings), diff=diffs.get(pair.keys)))
+        for keyed in pair.keyed_arms:
             for seed in seeds:
-                result = ledger.get(subject, seed) or ledger.crashes.get((subject.key, seed))
-                used.update({result.id: result} if result and result.status != "crashed" else {})
-                rows[subject.key, seed, str(contest.pair.swept)] = ScoreRow(
-                    task=subject.identity.task,
-                    variant=subject.identity.variant,
+                result = ledger.get(keyed, seed) or ledger.crashes.get((keyed.key, seed))
+                if result and result.status is not Status.CRASHED:
+                    used[result.id] = result
+                rows[keyed.key, seed, str(pair.planned.swept)] = ScoreRow(
+                    task=keyed.identity.task,
+                    variant=keyed.identity.variant,
                     seed=str(seed),
                     status=result.status.value if result else "missing",
                     score=result.score if result else None,
-                    swept=contest.pair.swept,
+                    swept=pair.planned.swept,
                     metric=scores.metric,
                     lower_is_better=scores.lower_is_better,
                     max_seeds=design.max_seeds,
@@ -78,25 +80,17 @@ def conclude(
         trained=len(trained),
         reused=len(used.keys() - ledger.arrived.keys()),
         failures=list(_failures([*ledger.crashes.values(), *used.values()])),
-        environment=_environment(ledger.contests),
+        environment=_environment(ledger.pairs),
     )
     return findings, list(used.values())
 
 
-def _evidence(scores: Scores, design: Design) -> Evidence:
-    contest = scores.contest
-    labels = Labels(
-        baseline=contest.baseline.identity.variant,
-        variant=contest.variant.identity.variant,
-        metric=scores.metric,
-        task=contest.variant.identity.task,
-        subject=redact(_subject(contest)),
-        settings=_settings(contest.pair.baseline) | contest.pair.swept,
-        swept=tuple(contest.pair.swept),
-    )
+def _evidence(scores: Scores, design: Design, warnings: list[str]) -> Evidence:
+    pair = scores.pair
+    labels = labels_for(pair, scores.metric)
     baseline, variant = scores.arrays
-    names, warnings = [str(result.seed) for result in scores.baseline], list(caveats(scores))
-    if contest.pair.checkpoint and scores.baseline:
+    names = [str(result.seed) for result in scores.baseline]
+    if pair.planned.checkpoint and scores.baseline:
         old, new = scores.baseline[0].item_scores, scores.variant[0].item_scores
         count = len(old or new or [0])
         baseline, variant = (np.array(items or [math.nan] * count) for items in (old, new))
@@ -128,45 +122,11 @@ def _evidence(scores: Scores, design: Design) -> Evidence:
     )
 
 
-def _subject(contest: Contest) -> str:
-    arm = contest.pair.baseline
-    shown = arm.flat() | arm.masked
-    if isinstance(arm, ExternalArm):
-        subject = shown["task.path" if isinstance(arm.task, ScriptTask) else "task.train"]
-    else:
-        model = (
-            shown["model._target_"]
-            if arm.users_model
-            else f"the {arm.size} {_NETWORKS[arm.task.name]}"
-        )
-        data = (
-            f"the data in {shown['data.root']}"
-            if isinstance(arm.data, FolderData)
-            else "synthetic data"
-        )
-        subject = f"{model} and {data}"
-        if arm.weights:
-            subject += f", with the weights in {shown['weights']}"
-        elif arm.apply == "inference":
-            subject += ", rewritten after training"
-    swept = ", ".join(f"{key}={value}" for key, value in contest.pair.swept.items())
-    return f"{subject} ({swept})" if swept else subject
-
-
-def _settings(arm: Arm) -> dict[str, Any]:
-    settings: dict[str, Any]
-    if isinstance(arm, ExternalArm):
-        keys, settings = ["task.path", "task.args", "task.train"], {}
-    else:
-        keys = [
-            "data.root",
-            *["model._target_"] * arm.users_model,
-            *["weights"] * bool(arm.weights),
-        ]
-        settings = {"size": arm.size, "data": arm.data.name, "apply": arm.apply}
-        settings |= {"stack": arm.stack, "train.steps": arm.train.steps}
-    shown = arm.flat() | arm.masked
-    return settings | {key: redact(shown[key]) for key in keys if key in shown}
+def _retries(scores: Scores, ledger: Ledger) -> Iterator[str]:
+    results = scores.baseline + scores.variant
+    if retried := [r for r in results if (r.identity.key, r.seed) in ledger.retried]:
+        names = listed([f"{r.identity.variant} seed {r.seed}" for r in retried], 6)
+        yield f"A worker was killed, so these runs were trained again, and then ended: {names}."
 
 
 def _seeds_seen_before(scores: Scores, ledger: Ledger, earlier: Sequence[TrialRecord]) -> int:
@@ -174,17 +134,17 @@ def _seeds_seen_before(scores: Scores, ledger: Ledger, earlier: Sequence[TrialRe
 
     They count though they were trained again since, as a script's are: the scores are the same.
     """
-    seeds, key = {result.seed for result in scores.variant}, scores.contest.variant.key
+    seeds, key = {result.seed for result in scores.variant}, scores.pair.variant.key
     for trial in earlier:
-        if scores.contest.keys in trial.pairs:
-            old = filter(None, (ledger.store.load(n) for n in trial.used if n.startswith(key)))
+        if scores.pair.keys in trial.pairs:
+            old = filter(None, (ledger.stored.load(n) for n in trial.used if n.startswith(key)))
             if seen := sum(result.seed in seeds and ledger.is_current(result) for result in old):
                 return 0 if set(ledger.seeds) <= set(trial.seeds) else seen
     return 0
 
 
 def _examples(scores: Scores) -> list[Example]:
-    truth = scores.contest.checked.examples
+    truth = scores.pair.checked.examples
     for old, new in zip(scores.baseline, scores.variant, strict=True):
         if truth and old.predictions and new.predictions:
             arrays = unpack(truth)
@@ -204,9 +164,9 @@ def _failures(results: Sequence[Result]) -> Iterator[FailedRun]:
             )
 
 
-def _environment(contests: Sequence[Contest]) -> dict[str, str]:
+def _environment(pairs: Sequence[KeyedPair]) -> dict[str, str]:
     found: dict[str, dict[str, None]] = {"seedtrial": {runner.__version__: None}}
-    for identity in (subject.identity for contest in contests for subject in contest.subjects):
+    for identity in (keyed.identity for pair in pairs for keyed in pair.keyed_arms):
         shown = identity.versions | identity.config
         for name in (*identity.versions, "threads", "stack", "train.tf32", "train.deterministic"):
             if name in shown:

@@ -1,4 +1,4 @@
-"""Each contest's `diff`, for the report. It is kept, so that a repeated trial runs nothing."""
+"""Each pair's `diff`, for the report. It is kept, so that a repeated trial runs nothing."""
 
 from pathlib import Path
 from typing import Any
@@ -22,20 +22,20 @@ def diffs(ledger: Ledger, pool: Pool) -> dict[tuple[str, str], dict[str, Any]]:
         for part in ("analysis/numerics", "inspection")
         for path in (PACKAGE / part).glob("*.py")
     )
-    code = [files.file_digest(path) for path in sorted(sources)]
+    code = [files.file_fingerprint(path) for path in sorted(sources)]
     found = {}
     wanted: dict[tuple[str, str], tuple[Inspection, Path]] = {}
-    for contest in ledger.contests:
-        scores = Scores.of(contest, ledger, ledger.seeds)
+    for pair in ledger.pairs:
+        scores = Scores.of(pair, ledger, ledger.seeds)
         if not scores.variant:
             continue
         # It is as fresh as the results that it is filed under.
-        name = files.digest([scores.baseline[0].id, scores.variant[0].id, code])
+        name = files.fingerprint([scores.baseline[0].id, scores.variant[0].id, code])
         path = pool.context.results / "diffs" / f"{name}.json"
         try:
-            found[contest.keys] = files.load(path, _Kept).diff
+            found[pair.keys] = files.load(path, _Kept).diff
         except files.DamagedFileError:
-            wanted[contest.keys] = Inspection.of(contest.pair, "diff", scores.variant[0].seed), path
+            wanted[pair.keys] = Inspection.of(pair.planned, "diff", scores.variant[0].seed), path
     answers = pool.wait(pool.launch([order for order, _ in wanted.values()])) if wanted else []
     for (keys, (_, path)), answer in zip(wanted.items(), answers, strict=True):
         failed = isinstance(answer, Failure)

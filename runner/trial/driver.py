@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hydra_plugins.seedtrial_sweeper import Sweep
-from runner.analysis.errors import InputError
+from runner.analysis.errors import InputError, listed
 from runner.config.plan import Plan
 from runner.config.schema import ExternalArm, ScriptTask, Settings
 from runner.console import answer, say
@@ -17,9 +17,9 @@ from runner.record.results import Result, Results
 from runner.record.trials import State, TrialRecord, Trials
 from runner.tracking.delivery import Delivery
 from runner.tracking.store import keep_private
-from runner.trial.contests import Contest, checks, make_contests
 from runner.trial.interrupts import Interrupts
 from runner.trial.ledger import Ledger
+from runner.trial.pairs import KeyedPair, checks, with_keys
 from runner.trial.pool import Pool, open_pool
 from runner.trial.resume import begin
 from runner.worker.orders import Check, Failure
@@ -41,40 +41,32 @@ def run_trial(plan: Plan, sweep: Sweep, command: str) -> Exit:
     devices = {arm.device for pair in plan.pairs for arm in (pair.baseline, pair.variant)}
     with Interrupts() as interrupts, ExitStack() as claim:
         with open_pool(sweep, folder, devices, interrupts) as pool:
-            threads = max(pair.variant.threads for pair in plan.pairs)
             if pool.launcher.local:  # guess now, or joblib would start its workers twice
-                pool.workers = _workers(settings, (), pool, threads)
+                pool.workers = _workers(plan, (), pool)
             else:
                 say("Checking the arms on the launcher's first job.")
             checking = pool.launch(checks(plan.pairs), workers=1)
             # The slow imports are made while the worker imports torch.
             delivery = Delivery(settings.experiment, trials, results)
             from runner.trial.schedule import Schedule
-            from runner.trial.soundness import ContaminatedError
 
-            contests = make_contests(plan, pool.wait(checking))
-            pool.workers = _workers(settings, contests, pool, threads)
+            pairs = with_keys(plan, pool.wait(checking))
+            pool.workers = _workers(plan, pairs, pool)
             record = claim.enter_context(
-                begin(plan, contests, command, delivery.place, trials, results)
+                begin(plan, pairs, command, delivery.place, trials, results)
             )
             pool.join_trial(record.id)
             outputs.clear(Path(record.out))  # a resumed trial has a partial verdict there
-            ledger = Ledger(contests, plan.seeds, results, record.id)
+            ledger = Ledger(pairs, plan.seeds, results, record.id)
             for reason in ledger.recall(fresh=settings.fresh):
                 say(reason)
             schedule = Schedule(ledger, settings)
             try:
                 diffs, stopped = _train(pool, ledger, schedule, lambda: delivery.begin(record))
             except InputError as error:
-                if isinstance(error, ContaminatedError):
-                    results.set_aside(
-                        result.id for result in ledger.results.values() if result.trial == record.id
-                    )
-                trials.save(
-                    record.model_copy(update={"state": State.REFUSED, "ended": time.time()})
-                )
+                _refuse(error, ledger, record, trials, delivery)
                 raise
-        met = _conclude(ledger, schedule, settings, record, trials, diffs, delivery)
+        met = _publish(ledger, schedule, settings, record, trials, diffs, delivery)
     if interrupts.requested:
         say("Interrupted. Finished runs are kept: run the same command again to go on.")
         return Exit.INTERRUPTED
@@ -84,10 +76,10 @@ def run_trial(plan: Plan, sweep: Sweep, command: str) -> Exit:
     return Exit.DONE if met else Exit.NOT_MET
 
 
-def _workers(settings: Settings, contests: Sequence[Contest], pool: Pool, threads: int) -> int:
-    if settings.workers != "auto":
-        return settings.workers
-    arms = [subject.arm for contest in contests for subject in contest.subjects]
+def _workers(plan: Plan, pairs: Sequence[KeyedPair], pool: Pool) -> int:
+    if plan.settings.workers != "auto":
+        return plan.settings.workers
+    arms = [keyed.arm for pair in pairs for keyed in pair.keyed_arms]
     scripts = [a for a in arms if isinstance(a, ExternalArm) and isinstance(a.task, ScriptTask)]
     if not all("{run_dir}" in " ".join(arm.arguments) for arm in scripts):
         say(
@@ -95,7 +87,8 @@ def _workers(settings: Settings, contests: Sequence[Contest], pool: Pool, thread
             "pass {run_dir} in task.args, or set workers."
         )
         return 1
-    limits = [limit for contest in contests if (limit := contest.gpu_workers)]
+    limits = [limit for pair in pairs if (limit := pair.gpu_workers)]
+    threads = max(pair.variant.threads for pair in plan.pairs)
     return pool.launcher.capacity(threads, min(limits, default=None))
 
 
@@ -118,24 +111,36 @@ def _train(
         waves.gather()
     ledger.drop_stale(outdated)
     if ledger.changed:
-        changes = ", ".join(sorted(ledger.changed)[:6])
+        changes = listed(sorted(ledger.changed), 6)
         say(f"Changed while the trial ran: {changes}. Runs from before that are left out.")
     return found, stopped
 
 
 def _outdated(ledger: Ledger, pool: Pool) -> dict[str, list[str]]:
     """What has changed about each arm since the trial began, such as its data files."""
-    subjects = list(ledger.subjects.values())
-    answers = pool.wait(pool.launch([Check(s.arm, probe=False) for s in subjects], workers=1))
+    keyed_arms = list(ledger.keyed_arms.values())
+    answers = pool.wait(pool.launch([Check(s.arm, probe=False) for s in keyed_arms], workers=1))
     return {
-        subject.key: [now.message]
+        keyed.key: [now.message]
         if isinstance(now, Failure)
-        else now.identity.changes_since(subject.identity.without_source())
-        for subject, now in zip(subjects, answers, strict=True)
+        else now.identity.changes_since(keyed.identity.without_source())
+        for keyed, now in zip(keyed_arms, answers, strict=True)
     }
 
 
-def _conclude(
+def _refuse(
+    error: InputError, ledger: Ledger, record: TrialRecord, trials: Trials, delivery: Delivery
+) -> None:
+    from runner.trial.soundness import ContaminatedError
+
+    if isinstance(error, ContaminatedError):
+        ledger.stored.set_aside(r.id for r in ledger.results.values() if r.trial == record.id)
+    record = record.model_copy(update={"state": State.REFUSED, "ended": time.time()})
+    trials.save(record)
+    delivery.withdraw(record)
+
+
+def _publish(
     ledger: Ledger,
     schedule: "Schedule",
     settings: Settings,

@@ -79,11 +79,12 @@ class Submitit(Launcher):
         return gpu_workers or max(int(joblib.cpu_count()) // threads, 1)
 
     def configure(self, settings: DictConfig, workers: int) -> None:
+        Path(self.folder).mkdir(mode=0o700, exist_ok=True)  # its pickles hold the config's secrets
         if self._devices == {"cpu"}:
             settings.gpus_per_node = None
 
     def close(self) -> None:
-        # They hold the config with its secrets, and a queued job that finds none ends at once.
+        # A queued job that finds none ends at once.
         for pickled in Path(self.folder).rglob("*.pkl"):
             pickled.unlink(missing_ok=True)
 
@@ -101,7 +102,7 @@ class Ray(Launcher):
 
         if not ray.is_initialized():
             options: dict[str, Any] = dict(settings.ray.init)
-            if options.get("address") or os.environ.get("RAY_ADDRESS", "local") != "local":
+            if _names_a_cluster(settings):
                 ray.init(**options)
             else:
                 options["address"] = "local"
@@ -116,6 +117,10 @@ class Ray(Launcher):
         import ray
 
         ray.shutdown()
+
+
+def _names_a_cluster(settings: DictConfig) -> bool:
+    return (settings.ray.init.get("address") or os.environ.get("RAY_ADDRESS", "local")) != "local"
 
 
 @contextmanager
@@ -137,9 +142,6 @@ def launcher_for(sweep: Sweep, scratch: Path, devices: set[str]) -> Launcher:
     if kind is Ray:  # these are read when Ray is imported
         os.environ.setdefault("SPT_NOENV", "1")  # or its process titles erase the reaper's mark
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-        if (
-            not settings.ray.init.get("address")
-            and os.environ.get("RAY_ADDRESS", "local") == "local"
-        ):
+        if not _names_a_cluster(settings):
             os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     return kind(sweep, scratch, devices)

@@ -3,7 +3,6 @@
 import itertools
 import queue
 import secrets
-import shutil
 import signal
 import threading
 import time
@@ -22,7 +21,8 @@ from runner.record.files import StorageError, storing
 from runner.trial.interrupts import Interrupts
 from runner.trial.launchers import Launcher, launcher_for
 from runner.trial.reaper import reaped
-from runner.worker.job import HEARTBEAT_SECONDS, Context, Job, Wave
+from runner.worker.context import Context
+from runner.worker.job import HEARTBEAT_SECONDS, Job, Wave
 from runner.worker.orders import Answer, Failure, Order
 
 _POLL_SECONDS = 0.1
@@ -175,16 +175,13 @@ def open_pool(
     with storing(results):
         context.scratch.mkdir(parents=True)
     pool = Pool(launcher_for(sweep, context.scratch, devices), context, interrupts)
-    try:
-        with reaped(context.attempt):
-            try:
-                yield pool
-            finally:
-                pool.cancel()
-                pool.launcher.close()
-    finally:
-        if pool.launcher.local:  # a cluster's logs and the sign to stop must stay
-            shutil.rmtree(context.scratch, ignore_errors=True)
+    # A cluster's logs, and the sign to its jobs to stop, must stay.
+    with reaped(context.attempt, context.scratch if pool.launcher.local else None):
+        try:
+            yield pool
+        finally:
+            pool.cancel()
+            pool.launcher.close()
 
 
 def _heartbeats(wave: Wave) -> dict[Path, int]:

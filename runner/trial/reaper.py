@@ -1,15 +1,17 @@
 """Ending every process that a command started, even if the command is killed outright.
 
 The processes are known by a variable that they inherit. Run as a script, this waits for the other
-end of its standard input to close, and then ends them.
+end of its standard input to close, and then ends them and removes their scratch folder.
 """
 
 import os
+import shutil
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 
@@ -17,7 +19,7 @@ _MARK = "SEEDTRIAL_ATTEMPT"
 
 
 @contextmanager
-def reaped(attempt: str) -> Iterator[None]:
+def reaped(attempt: str, scratch: Path | None = None) -> Iterator[None]:
     reaper = subprocess.Popen(
         [sys.executable, "-c", f"import runpy; runpy.run_path({__file__!r}, run_name='__main__')"],
         stdin=subprocess.PIPE,
@@ -27,24 +29,26 @@ def reaped(attempt: str) -> Iterator[None]:
         start_new_session=True,
     )
     assert reaper.stdin
-    reaper.stdin.write(attempt.encode())
+    reaper.stdin.write(os.fsencode(f"{attempt} {scratch or ''}"))
     reaper.stdin.flush()
     os.environ[_MARK] = attempt
     try:
         yield
     finally:
         del os.environ[_MARK]
-        reap(attempt)
+        _reap(attempt, scratch)
         reaper.kill()
         reaper.communicate()
 
 
-def reap(attempt: str) -> None:
+def _reap(attempt: str, scratch: Path | str | None) -> None:
     while marked := [process for process in psutil.process_iter() if _marked(process, attempt)]:
         for process in marked:
             with suppress(psutil.Error):
                 process.kill()
         time.sleep(0.02)
+    if scratch:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _marked(process: psutil.Process, attempt: str) -> bool:
@@ -58,7 +62,7 @@ def _marked(process: psutil.Process, attempt: str) -> bool:
 
 
 if __name__ == "__main__":
-    _attempt = sys.stdin.read()
+    _attempt, _scratch = os.fsdecode(sys.stdin.buffer.read()).split(" ", 1)
     for _ in range(2):  # one may have been between fork and exec, and not yet marked
-        reap(_attempt)
+        _reap(_attempt, _scratch)
         time.sleep(0.2)

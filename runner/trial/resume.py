@@ -6,35 +6,35 @@ from contextlib import contextmanager
 
 from runner.config.plan import Plan
 from runner.console import say
-from runner.record.files import digest
+from runner.record.files import fingerprint
 from runner.record.reads import Witness
 from runner.record.results import Results
 from runner.record.secrets import redact
 from runner.record.trials import State, TrialRecord, Trials, new_id
-from runner.trial.contests import Contest
+from runner.trial.pairs import KeyedPair
 
 
 @contextmanager
 def begin(
     plan: Plan,
-    contests: Sequence[Contest],
+    pairs: Sequence[KeyedPair],
     command: str,
     store: str,
     trials: Trials,
     results: Results,
 ) -> Iterator[TrialRecord]:
     """The trial's saved record. No other command can take the trial until this ends."""
-    settings, pairs = plan.settings, [contest.keys for contest in contests]
-    planned = digest([pairs, plan.seeds, settings.stop, settings.fresh])
+    settings, keys = plan.settings, [pair.keys for pair in pairs]
+    planned = fingerprint([keys, plan.seeds, settings.stop, settings.fresh])
 
     def saved(trial: str, started: float) -> TrialRecord:
         record = TrialRecord(
             id=trial,
-            title=_title(contests),
+            title=_title(pairs),
             command=redact(command),
             started=started,
             plan=planned,
-            pairs=pairs,
+            pairs=keys,
             seeds=list(plan.seeds),
             settings={key: redact(str(value)) for key, value in settings if value is not None},
             store=store,
@@ -61,8 +61,8 @@ def _edited_since(record: TrialRecord, results: Results) -> bool:
     return any(witness.changed(result.reads) for result in own)
 
 
-def _title(contests: Sequence[Contest]) -> str:
-    variants = list(dict.fromkeys(contest.variant.identity.variant for contest in contests))
-    tasks = dict.fromkeys(contest.variant.identity.task for contest in contests)
+def _title(pairs: Sequence[KeyedPair]) -> str:
+    variants = list(dict.fromkeys(pair.variant.identity.variant for pair in pairs))
+    tasks = dict.fromkeys(pair.variant.identity.task for pair in pairs)
     names = ", ".join(variants) if len(variants) <= 3 else f"{len(variants)} variants"
     return f"{names} on {', '.join(tasks)}"

@@ -1,4 +1,4 @@
-"""A contest's results, as the scores that the statistics take."""
+"""A pair's results, as the scores that the statistics take."""
 
 import math
 from collections.abc import Sequence
@@ -10,25 +10,25 @@ from runner.analysis.statistics.direction import lower_is_usually_better
 from runner.analysis.statistics.rule import Floats
 from runner.config.schema import ExternalTask
 from runner.record.results import Result
-from runner.trial.contests import Contest
 from runner.trial.ledger import Ledger
+from runner.trial.pairs import KeyedPair
 
 
 @dataclass(frozen=True)
 class Scores:
     """The results of the seeds on which both arms have one."""
 
-    contest: Contest
+    pair: KeyedPair
     baseline: list[Result]
     variant: list[Result]
     missing_runs: int
 
     @classmethod
-    def of(cls, contest: Contest, ledger: Ledger, seeds: Sequence[int]) -> "Scores":
-        found = [(ledger.get(contest.baseline, s), ledger.get(contest.variant, s)) for s in seeds]
+    def of(cls, pair: KeyedPair, ledger: Ledger, seeds: Sequence[int]) -> "Scores":
+        found = [(ledger.get(pair.baseline, s), ledger.get(pair.variant, s)) for s in seeds]
         both = [(old, new) for old, new in found if old and new]
-        missing = sum(result is None for pair in found for result in pair)
-        return cls(contest, [old for old, _ in both], [new for _, new in both], missing)
+        missing = sum(result is None for seed in found for result in seed)
+        return cls(pair, [old for old, _ in both], [new for _, new in both], missing)
 
     @property
     def arrays(self) -> tuple[Floats, Floats]:
@@ -44,12 +44,12 @@ class Scores:
         return (
             self.baseline[0].metric
             if self.baseline
-            else self.contest.baseline.arm.task.metric or "score"
+            else self.pair.baseline.arm.task.metric or "score"
         )
 
     @property
     def lower_is_better(self) -> bool:
-        task = self.contest.baseline.arm.task
+        task = self.pair.baseline.arm.task
         if not isinstance(task, ExternalTask):
             return False
         if task.direction:

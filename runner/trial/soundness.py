@@ -1,4 +1,4 @@
-"""What a contest's results show to be wrong with the trial itself."""
+"""What a pair's results show to be wrong with the trial itself."""
 
 import itertools
 from collections import defaultdict
@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from runner.analysis.errors import InputError
+from runner.config.plan import about
 from runner.config.schema import Arm, ExternalArm, ExternalTask, LoopArm
 from runner.record.results import Result
-from runner.trial.contests import idle_rewrite
+from runner.swapping.firing import never_fired
 from runner.trial.scores import Scores
 
 _ABOVE_CHANCE = 0.05
@@ -22,12 +23,12 @@ class ContaminatedError(InputError):
 
 def refuse_unsound(scores: Scores) -> None:
     """Raise where a verdict on the user's own code would look confident and mean nothing."""
-    pair = scores.contest.pair
-    if not isinstance(pair.variant, ExternalArm):
+    planned = scores.pair.planned
+    if not isinstance(planned.variant, ExternalArm):
         return
-    for arm, results in ((pair.baseline, scores.baseline), (pair.variant, scores.variant)):
-        if results and (reason := idle_rewrite(arm, results[0])):
-            raise InputError(reason)
+    for arm, results in ((planned.baseline, scores.baseline), (planned.variant, scores.variant)):
+        if results and (reason := never_fired(results[0].fired, results[0].warnings)):
+            raise InputError(about(arm, reason))
         if len(results) >= OPENING_SEEDS and _ignores_the_seed(results):
             raise InputError(
                 f"The {arm.task.name} fixes its own seed: seeds {results[0].seed} and "
@@ -45,18 +46,18 @@ def refuse_unsound(scores: Scores) -> None:
     if (
         same
         and len(scores.variant) >= OPENING_SEEDS
-        and _same_rewrites(pair.baseline, pair.variant)
+        and planned.baseline.variant.rewrites == planned.variant.variant.rewrites
     ):
         raise InputError(
-            f"variant={pair.variant.variant.name} changes nothing: it ran the same ops as "
-            f"{pair.baseline.variant.name} and got the same scores, so it would be reported as "
-            f"harmless. Check that the script acts on its args ({pair.variant.variant.args})."
+            f"variant={planned.variant.variant.name} changes nothing: it ran the same ops as "
+            f"{planned.baseline.variant.name} and got the same scores, so it would be reported as "
+            f"harmless. Check that the script acts on its args ({planned.variant.variant.args})."
         )
 
 
-def caveats(scores: Scores) -> Iterator[str]:
+def warnings_for(scores: Scores) -> Iterator[str]:
     """Warnings to stand beside the verdict."""
-    baseline, variant = scores.contest.pair.baseline, scores.contest.pair.variant
+    baseline, variant = scores.pair.planned.baseline, scores.pair.planned.variant
     for result in scores.baseline + scores.variant:
         yield from result.warnings
         for path in result.reads.rewritten[:1] if result.reads else ():
@@ -65,16 +66,16 @@ def caveats(scores: Scores) -> Iterator[str]:
                 "the next."
             )
     meant_to_differ = isinstance(baseline, LoopArm) and _start(baseline) != _start(variant)
-    pairs = list(zip(scores.baseline, scores.variant, strict=True))
-    unpaired = sum(old.initial_weights != new.initial_weights for old, new in pairs)
-    if unpaired and not meant_to_differ and not scores.contest.pair.inference:
+    seeds = list(zip(scores.baseline, scores.variant, strict=True))
+    unpaired = sum(old.initial_weights != new.initial_weights for old, new in seeds)
+    if unpaired and not meant_to_differ and not scores.pair.planned.inference:
         yield (
-            f"Pairing failed: on {unpaired} of {len(pairs)} seeds the arms began from different "
+            f"Pairing failed: on {unpaired} of {len(seeds)} seeds the arms began from different "
             "weights. Look for unseeded randomness, or a checkpoint that one run leaves for the "
             "next."
         )
     chance, finite = (
-        scores.contest.checked.chance,
+        scores.pair.checked.chance,
         [r.score for r in scores.baseline if r.score is not None],
     )
     if chance and finite and sum(finite) / len(finite) < chance + _ABOVE_CHANCE * (1 - chance):
@@ -85,7 +86,7 @@ def caveats(scores: Scores) -> Iterator[str]:
     starts = {result.initial_weights for result in scores.baseline}
     if starts == {None}:
         yield "No torch module was called, so seeding and pairing could not be checked."
-    elif len(starts) == 1 < len(pairs):
+    elif len(starts) == 1 < len(seeds):
         yield "Every seed began from the same weights, so the verdict is about those alone."
     if scores.baseline and all(_trained(r) is False for r in scores.baseline):
         yield "No run changed its model's weights, so the verdict is about inference alone."
@@ -103,13 +104,13 @@ def caveats(scores: Scores) -> Iterator[str]:
 
 
 def _contamination(scores: Scores) -> str | None:
-    pairs = list(zip(scores.baseline, scores.variant, strict=True))
-    if pairs and all(_trained(old) != _trained(new) and _unpaired(old, new) for old, new in pairs):
+    seeds = list(zip(scores.baseline, scores.variant, strict=True))
+    if seeds and all(_trained(old) != _trained(new) and _unpaired(old, new) for old, new in seeds):
         return (
             "One arm trained, and the other began from other weights and did not: from its "
             "checkpoint?"
         )
-    if len(pairs) >= OPENING_SEEDS and all(_unpaired(*pair) and _resumed(*pair) for pair in pairs):
+    if len(seeds) >= OPENING_SEEDS and all(_unpaired(*both) and _resumed(*both) for both in seeds):
         return "The arms begin from different weights, and read files that runs write."
     clashes = defaultdict(set)
     results = sorted(scores.baseline + scores.variant, key=lambda result: result.started)
@@ -118,7 +119,7 @@ def _contamination(scores: Scores) -> str | None:
             for path in set(one.reads.reloaded) & set(other.reads.reloaded):
                 clashes[path].add(other.seed)
     # Once may be a data set's first download.
-    shared = [path for path, seeds in clashes.items() if len(seeds) > 1]
+    shared = [path for path, clashed in clashes.items() if len(clashed) > 1]
     return f"Runs at the same time each wrote and read back {shared[0]}." if shared else None
 
 
@@ -152,10 +153,6 @@ def _same_run(one: Result, other: Result) -> bool:
         other.observed.ops,
         other.observed.final_weights,
     )
-
-
-def _same_rewrites(one: Arm, other: Arm) -> bool:
-    return one.variant.rewrites == other.variant.rewrites
 
 
 def _start(arm: Arm) -> object:

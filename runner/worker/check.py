@@ -13,19 +13,19 @@ from runner.training.batches import Batches
 from runner.training.checkpoints import read_weights
 from runner.training.loop import Learner, cross_entropy
 from runner.training.stack import train_stack
-from runner.worker.bench import Bench
 from runner.worker.orders import Checked
+from runner.worker.warm import WarmWorker
 
 _CONTEXT_BYTES = 700e6  # what CUDA itself takes in each process
 _MOST_WORKERS_A_GPU = 4
 
 
-def identify(arm: Arm, bench: Bench) -> Checked:
+def check_arm(arm: Arm, worker: WarmWorker) -> Checked:
     if isinstance(arm.task, ScriptTask) and not os.path.isfile(arm.task.path):
         raise InputError(f"task.path={arm.task.path} is not a file. Give the script's path.")
-    on_gpu = bench.device(arm).type == "cuda"
+    on_gpu = worker.device(arm).type == "cuda"
     # What a script needs of a GPU's memory is unknown, so each gets one to itself.
-    return Checked(bench.identify(arm, afresh=True), gpu_workers=_gpus(arm) if on_gpu else None)
+    return Checked(worker.identify(arm, afresh=True), gpu_workers=_gpus(arm) if on_gpu else None)
 
 
 def probe(arm: LoopArm, batches: Batches, checked: Checked) -> Checked:

@@ -10,61 +10,64 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
+from runner.analysis.errors import listed
 from runner.config.schema import ExternalArm, LoopArm
 from runner.external import client
 from runner.record.results import Outcome, Result, Status
 from runner.worker import check, runs
-from runner.worker.bench import Bench
-from runner.worker.failures import describe
-from runner.worker.job import Context
-from runner.worker.orders import Answer, Check, Inspection, Order, Subject, Training
+from runner.worker.warm import WarmWorker
+from runner.worker.failures import as_failure
+from runner.worker.context import Context
+from runner.worker.orders import Answer, Check, Inspection, Order, KeyedArm, Training
 
-_benches: dict[str, Bench] = {}
+_workers: dict[str, WarmWorker] = {}
 
 
 def execute(order: Order, context: Context, dump: TextIO) -> Iterator[Answer]:
     """`dump` receives the traceback if the order outlasts its time limit, which ends the worker."""
-    if context.attempt not in _benches:
-        _benches.clear()
-        _benches[context.attempt] = Bench(context)
-    bench = _benches[context.attempt]
-    bench.context = context
+    if context.attempt not in _workers:
+        _workers.clear()
+        _workers[context.attempt] = WarmWorker(context)
+    worker = _workers[context.attempt]
+    worker.context = context
     if isinstance(order, Training):
-        yield from _results(order, bench, dump)
+        yield from _results(order, worker, dump)
         return
     try:
         yield (
-            _check(order, bench, dump) if isinstance(order, Check) else _inspect(order, bench, dump)
+            _check(order, worker, dump)
+            if isinstance(order, Check)
+            else _inspect(order, worker, dump)
         )
     except (Exception, SystemExit) as error:
-        yield describe(error)
+        yield as_failure(error)
 
 
-def _check(order: Check, bench: Bench, dump: TextIO) -> Answer:
-    arm, checked = order.arm, check.identify(order.arm, bench)
+def _check(order: Check, worker: WarmWorker, dump: TextIO) -> Answer:
+    arm, checked = order.arm, check.check_arm(order.arm, worker)
     if not order.probe or not isinstance(arm, LoopArm):
         return checked
-    batches = bench.batches(arm)
-    with _time_limit(arm.timeout, bench, dump):
-        return bench.call(arm, lambda: check.probe(arm, batches, checked))[0]
+    batches = worker.batches(arm)
+    with _time_limit(arm.timeout, worker, dump):
+        return worker.call(arm, lambda: check.probe(arm, batches, checked))[0]
 
 
-def _inspect(order: Inspection, bench: Bench, dump: TextIO) -> Answer:
+def _inspect(order: Inspection, worker: WarmWorker, dump: TextIO) -> Answer:
     from runner.inspection.arms import inspect_arms
 
-    with _time_limit(order.variant.timeout + client.GRACE_SECONDS, bench, dump):
-        return inspect_arms(order, bench)
+    with _time_limit(order.variant.timeout + client.GRACE_SECONDS, worker, dump):
+        return inspect_arms(order, worker)
 
 
-def _results(order: Training, bench: Bench, dump: TextIO) -> Iterator[Result]:
-    context, waiting = bench.context, {(s.key, seed): s for s, seed in order.runs}
+def _results(order: Training, worker: WarmWorker, dump: TextIO) -> Iterator[Result]:
+    context, waiting = worker.context, {(s.key, seed): s for s, seed in order.runs}
     started = time.time()
 
-    def result(subject: Subject, seed: int, outcome: Outcome) -> Result:
-        del waiting[subject.key, seed]
+    def result(keyed: KeyedArm, seed: int, outcome: Outcome) -> Result:
+        del waiting[keyed.key, seed]
         return Result(
             **dict(outcome),
-            identity=subject.identity,
+            identity=keyed.identity,
             seed=seed,
             stack=list(order.stack),
             trial=context.trial,
@@ -74,45 +77,45 @@ def _results(order: Training, bench: Bench, dump: TextIO) -> Iterator[Result]:
         )
 
     try:
-        crash = _outdated(order.subject, bench)
+        crash = _outdated(order.keyed, worker)
         if not crash:
-            for subject, seed, outcome in _outcomes(order, bench, dump):
-                if crash := _outdated(subject, bench):
+            for keyed, seed, outcome in _outcomes(order, worker, dump):
+                if crash := _outdated(keyed, worker):
                     break
-                yield result(subject, seed, outcome)
+                yield result(keyed, seed, outcome)
     except (Exception, SystemExit) as error:
-        crash = runs.crashed(describe(error))
-    for (_, seed), subject in list(waiting.items()):
+        crash = runs.crashed(as_failure(error))
+    for (_, seed), keyed in list(waiting.items()):
         assert crash is not None
-        yield result(subject, seed, crash)
+        yield result(keyed, seed, crash)
 
 
 def _outcomes(
-    order: Training, bench: Bench, dump: TextIO
-) -> Iterator[tuple[Subject, int, Outcome]]:
-    arm, [seed, *_] = order.subject.arm, order.seeds
+    order: Training, worker: WarmWorker, dump: TextIO
+) -> Iterator[tuple[KeyedArm, int, Outcome]]:
+    arm, [seed, *_] = order.keyed.arm, order.seeds
     if isinstance(arm, ExternalArm):
-        outcome = client.run(order.subject, seed, bench.server, bench.device(arm), bench.context)
-        yield order.subject, seed, outcome
+        outcome = client.run(order.keyed, seed, worker.server, worker.device(arm), worker.context)
+        yield order.keyed, seed, outcome
         return
-    bench.batches(arm)
+    worker.batches(arm)
     importlib.import_module("torch._dynamo")  # the first optimizer would, on the run's time
-    with _time_limit(arm.timeout * (len(order.stack) or 1), bench, dump):
-        yield from runs.outcomes(order, bench)
+    with _time_limit(arm.timeout * (len(order.stack) or 1), worker, dump):
+        yield from runs.outcomes(order, worker)
 
 
-def _outdated(subject: Subject, bench: Bench) -> Outcome | None:
+def _outdated(keyed: KeyedArm, worker: WarmWorker) -> Outcome | None:
     """A result must never be stored under a key that no longer describes it."""
-    changes = bench.identify(subject.arm).changes_since(subject.identity.without_source())
+    changes = worker.identify(keyed.arm).changes_since(keyed.identity.without_source())
     if not changes:
         return None
-    error = f"Changed since the trial began: {', '.join(changes[:5])}."
+    error = f"Changed since the trial began: {listed(changes, 6)}."
     return Outcome(status=Status.CRASHED, error=error, outdated=True)
 
 
 @contextmanager
-def _time_limit(seconds: float, bench: Bench, dump: TextIO) -> Iterator[None]:
-    if os.getpid() != bench.context.driver:  # the basic launcher has no worker to sacrifice
+def _time_limit(seconds: float, worker: WarmWorker, dump: TextIO) -> Iterator[None]:
+    if os.getpid() != worker.context.driver:  # the basic launcher has no worker to sacrifice
         faulthandler.dump_traceback_later(seconds, exit=True, file=dump)
     try:
         yield

@@ -11,7 +11,7 @@ from runner.worker.orders import Failure
 _MAX_CHARACTERS = 6000
 
 
-def describe(error: BaseException) -> Failure:
+def as_failure(error: BaseException) -> Failure:
     if isinstance(error, InputError):
         return Failure(redact(str(error)), refused=True)
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate" in str(error):

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from runner.config.schema import Arm, LoopArm
-from runner.external.inputs import inputs_digest
-from runner.record.files import digest
-from runner.record.reads import fingerprint
+from runner.external.inputs import inputs_fingerprint
+from runner.record.files import fingerprint
+from runner.record.reads import quick_fingerprint
 from runner.record.results import Identity
 from runner.training.device import device_kind
 from runner.worker import code
@@ -38,15 +38,15 @@ def identify(arm: Arm, device: torch.device, data: dict[str, str]) -> Identity:
         **_code(arm),
     }
     if hidden := [settings[key] for key in sorted(arm.masked) if key in settings]:
-        environment["settings from the environment"] = digest(hidden)
+        environment["settings from the environment"] = fingerprint(hidden)
     if isinstance(arm, LoopArm) and arm.users_model:
         for key, text in settings.items():
             if key.startswith("model.") and os.path.isfile(text):  # it may be read by native code
-                environment[f"the file of {key}"] = inputs_digest(text)
+                environment[f"the file of {key}"] = inputs_fingerprint(text)
     if arm.task.inputs:
-        environment["the files of task.inputs"] = inputs_digest(arm.task.inputs)
+        environment["the files of task.inputs"] = inputs_fingerprint(arm.task.inputs)
     if isinstance(arm, LoopArm) and arm.weights:
-        environment["the weights file"] = str(fingerprint(arm.weights))
+        environment["the weights file"] = str(quick_fingerprint(arm.weights))
     return Identity(
         task=arm.task.name,
         variant=arm.variant.name,
@@ -60,7 +60,9 @@ def _code(arm: Arm) -> dict[str, str]:
     now = code.on_disk()
     return {
         # A process that loaded other code than the disk holds must match no stored result.
-        f"runner/{name}": content if content == code.LOADED.get(name) else digest(os.urandom(8))
+        f"runner/{name}": content
+        if content == code.LOADED.get(name)
+        else fingerprint(os.urandom(8))
         for name, content in now.items()
         if not name.startswith(unused)
     }

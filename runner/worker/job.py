@@ -15,41 +15,12 @@ from omegaconf import DictConfig
 
 from runner.record import secrets
 from runner.record.files import StorageError, storing
-from runner.record.reads import variable
 from runner.record.results import Result, Results, Status
+from runner.worker.context import Context
 from runner.worker.orders import Answer, Order
 
 HEARTBEAT_SECONDS = 1.0
 CRASHES_TO_GIVE_UP = 2
-
-
-@dataclass(frozen=True)
-class Context:
-    """What all of one command's jobs share."""
-
-    results: Path
-    scratch: Path
-    cwd: Path
-    home: Path
-    attempt: str
-    driver: int
-    variables: dict[str, str | None]
-    """Fingerprints of the driver's environment. A worker's own is changed by its launcher."""
-    hidden: frozenset[str]
-    trial: str = ""
-
-    @classmethod
-    def here(cls, results: Path, attempt: str) -> "Context":
-        return cls(
-            results=results,
-            scratch=results / "scratch" / attempt,
-            cwd=Path.cwd(),
-            home=Path.home(),
-            attempt=attempt,
-            driver=os.getpid(),
-            variables={name: variable(name) for name in os.environ},
-            hidden=frozenset(secrets.hidden),
-        )
 
 
 @dataclass(frozen=True)

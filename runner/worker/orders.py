@@ -13,7 +13,7 @@ WEIGHTS = "weights.pt"
 
 
 @dataclass(frozen=True)
-class Subject:
+class KeyedArm:
     """An arm, and the identity under which its results are stored."""
 
     arm: Arm
@@ -23,24 +23,27 @@ class Subject:
     def key(self) -> str:
         return self.identity.key
 
+    def __str__(self) -> str:
+        return f"{self.identity.variant} on {self.identity.task}"
+
 
 @dataclass(frozen=True)
 class Training:
     """Train an arm on one seed, or on one stack of them."""
 
-    subject: Subject
+    keyed: KeyedArm
     seeds: tuple[int, ...]
     """Those whose results are wanted."""
     stack: tuple[int, ...] = ()
-    evaluated: tuple[Subject, ...] = ()
+    evaluated: tuple[KeyedArm, ...] = ()
     """With `apply=inference`, the arms that are then scored on the trained weights."""
     source: str | None = None
     """A stored result whose weights stand in for the training."""
 
     @property
-    def runs(self) -> list[tuple[Subject, int]]:
-        subjects = self.evaluated if self.source else (self.subject, *self.evaluated)
-        return [(subject, seed) for seed in self.seeds for subject in subjects]
+    def runs(self) -> list[tuple[KeyedArm, int]]:
+        keyed_arms = self.evaluated if self.source else (self.keyed, *self.evaluated)
+        return [(keyed, seed) for seed in self.seeds for keyed in keyed_arms]
 
 
 @dataclass(frozen=True)

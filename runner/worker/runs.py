@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from runner.config.schema import LoopArm
-from runner.record.files import digest, write_whole
+from runner.record.files import fingerprint, write_whole
 from runner.record.results import Outcome, Results, Status, result_id
 from runner.training.checkpoints import read_weights
 from runner.training.loop import Learner, train
 from runner.training.scoring import Predictions, predict, score
 from runner.training.stack import train_stack
-from runner.worker.bench import Bench
-from runner.worker.failures import describe
-from runner.worker.orders import WEIGHTS, Failure, Subject, Training
+from runner.worker.failures import as_failure
+from runner.worker.orders import WEIGHTS, Failure, KeyedArm, Training
+from runner.worker.warm import WarmWorker
 
 
 @dataclass(frozen=True)
@@ -31,34 +31,34 @@ def crashed(failure: Failure) -> Outcome:
     return Outcome(status=Status.CRASHED, error=failure.message, refused=failure.refused)
 
 
-def outcomes(order: Training, bench: Bench) -> Iterator[tuple[Subject, int, Outcome]]:
-    subject, context = order.subject, bench.context
-    arm = subject.arm
+def outcomes(order: Training, worker: WarmWorker) -> Iterator[tuple[KeyedArm, int, Outcome]]:
+    keyed, context = order.keyed, worker.context
+    arm = keyed.arm
     assert isinstance(arm, LoopArm)
     attachments = Results(context.results).attachments
     stored = attachments(order.source) / WEIGHTS if order.source else None
     if weights := arm.weights or stored:
-        trained = {order.seeds[0]: _evaluate(arm, order.seeds[0], read_weights(weights), bench)}
+        trained = {order.seeds[0]: _evaluate(arm, order.seeds[0], read_weights(weights), worker)}
     else:
-        trained = _train(arm, order, bench)
+        trained = _train(arm, order, worker)
     for seed, baseline in trained.items():
-        source = order.source or result_id(subject.key, seed, context.trial, context.attempt)
+        source = order.source or result_id(keyed.key, seed, context.trial, context.attempt)
         if not order.source:
             keep = arm.apply == "inference" and not arm.weights
             saved = _save(baseline.weights, attachments(source) / WEIGHTS) if keep else None
-            yield subject, seed, baseline.outcome.model_copy(update={"saved_weights": saved})
+            yield keyed, seed, baseline.outcome.model_copy(update={"saved_weights": saved})
         for other in order.evaluated:
             assert isinstance(other.arm, LoopArm)
             try:
-                scored = _evaluate(other.arm, seed, baseline.weights, bench)
+                scored = _evaluate(other.arm, seed, baseline.weights, worker)
                 outcome = _beside(scored, baseline)
             except Exception as error:
-                outcome = crashed(describe(error))
+                outcome = crashed(as_failure(error))
             yield other, seed, outcome.model_copy(update={"source": source})
 
 
-def _train(arm: LoopArm, order: Training, bench: Bench) -> dict[int, _Scored]:
-    batches = bench.batches(arm)
+def _train(arm: LoopArm, order: Training, worker: WarmWorker) -> dict[int, _Scored]:
+    batches = worker.batches(arm)
 
     def run() -> dict[int, tuple[Outcome, Predictions, Learner]]:
         learners = [Learner(arm, batches, seed) for seed in order.stack or order.seeds]
@@ -73,22 +73,24 @@ def _train(arm: LoopArm, order: Training, bench: Bench) -> dict[int, _Scored]:
             for seed, (learner, curve) in scored.items()
         }
 
-    answers, reads = bench.call(arm, run)
+    answers, reads = worker.call(arm, run)
     return {
         seed: _Scored(outcome.model_copy(update={"reads": reads}), seen, learner.model.state_dict())
         for seed, (outcome, seen, learner) in answers.items()
     }
 
 
-def _evaluate(arm: LoopArm, seed: int, weights: Mapping[str, Tensor], bench: Bench) -> _Scored:
-    batches = bench.batches(arm)
+def _evaluate(
+    arm: LoopArm, seed: int, weights: Mapping[str, Tensor], worker: WarmWorker
+) -> _Scored:
+    batches = worker.batches(arm)
 
     def run() -> tuple[Outcome, Predictions]:
         learner = Learner(arm, batches, seed, weights)
         predictions = predict(learner)
         return score(learner, predictions), predictions
 
-    (outcome, predictions), reads = bench.call(arm, run)
+    (outcome, predictions), reads = worker.call(arm, run)
     return _Scored(outcome.model_copy(update={"reads": reads}), predictions, dict(weights))
 
 
@@ -101,4 +103,4 @@ def _save(weights: dict[str, Tensor], path: Path) -> str:
     buffer = io.BytesIO()
     torch.save(weights, buffer)
     write_whole(path, buffer.getvalue())
-    return digest(buffer.getvalue())
+    return fingerprint(buffer.getvalue())

@@ -1,26 +1,26 @@
 """Recording the local files, variables and packages that a user's code reads."""
 
 import functools
-import importlib
 import os
 import sys
 import sysconfig
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import FrameType, ModuleType
-from typing import Any, ClassVar, TypeVar
+from typing import Any
 
 import torch
 
-from runner.record.reads import Reads, fingerprint, installed_packages
+from runner.record.packages import Package, installed_packages
+from runner.record.reads import Reads, quick_fingerprint
 from runner.worker.code import PACKAGE
 
-T = TypeVar("T")
 MAX_FILES = 2000
+_LOADED_NS = time.time_ns()
 _SYSTEM = ("/proc", "/sys", "/dev", "/etc", "/usr/share", "/usr/lib")
 _NOT_THE_USERS = {"site-packages", "dist-packages", "__pycache__", ".git"}
 _WRITES = os.O_WRONLY | os.O_TRUNC | os.O_EXCL | os.O_APPEND
@@ -54,17 +54,17 @@ class Watch:
 
     def reads(self, variables: Mapping[str, str | None]) -> Reads:
         """`variables` has the fingerprints of the environment."""
-        files, installed = dict(self._files), _installed()
+        files = dict(self._files)
         for module in local_modules().values():  # such as a compiled extension
             if (path := vars(module).get("__file__")) and os.path.isabs(path) and path not in files:
-                files[path] = fingerprint(path)
+                files[path] = quick_fingerprint(path)
         written = (path for path in self._written & files.keys() if not path.endswith(".py"))
-        changed = [path for path in written if files[path] != fingerprint(path)]
+        changed = [path for path in written if files[path] != quick_fingerprint(path)]
         rewritten = [path for path in changed if files.pop(path) is not None]
         return Reads(
             files={self._name(path): content for path, content in sorted(files.items())},
             variables={name: variables.get(name) for name in sorted(self._variables)},
-            packages=dict(sorted(installed[name] for name in installed.keys() & sys.modules)),
+            packages=loaded_packages(),
             reloaded=sorted(map(self._name, self._reloaded))[:MAX_FILES],
             rewritten=sorted(map(self._name, rewritten)),
             complete=self._complete and not rewritten,
@@ -100,7 +100,7 @@ class Watch:
             if fresh or len(self._files) >= MAX_FILES:
                 self._complete = False
                 return
-        self._files[path] = fingerprint(path)
+        self._files[path] = quick_fingerprint(path)
 
     def asked(self, name: str, frame: FrameType | None) -> None:
         while frame and frame.f_globals.get("__name__") in ("os", "collections.abc", "posixpath"):
@@ -119,6 +119,12 @@ def is_local(path: str) -> bool:
     return not foreign and _NOT_THE_USERS.isdisjoint(path.split(os.sep))
 
 
+def loaded_packages() -> dict[str, str]:
+    """The fingerprint of each installed package that this process has imported."""
+    packages = (package for module, package in _installed().items() if module in sys.modules)
+    return dict(sorted((package.name, _as_loaded(package)) for package in packages))
+
+
 def local_modules() -> dict[str, ModuleType]:
     found = {}
     for name, module in list(sys.modules.items()):
@@ -131,62 +137,6 @@ def local_modules() -> dict[str, ModuleType]:
     return found
 
 
-class Reloader:
-    """Gives each run in a warm worker the user's modules afresh.
-
-    Then a run records only the files that it used, as it found them, and no state kept in a module
-    passes from one seed to the next.
-    """
-
-    _imported: ClassVar[set[str]] = set()
-    """By any run in this process; the launcher's own modules stay."""
-
-    def __init__(self) -> None:
-        self._shelf: dict[str, ModuleType] = {}
-        self._everything = Watch([])
-        self._reloads = True
-
-    def call(self, run: Callable[[], T], skip: Sequence[Path]) -> tuple[T, Watch]:
-        if self._reloads:
-            self._forget()
-        watch, before = Watch(skip), local_modules().keys()
-        try:
-            with watch.watching():
-                answer = run()
-        except Exception as error:
-            if not (self._reloads and _raised_importing(error, self._shelf)):
-                raise
-            # Some modules register an op or a name, and can be imported only once.
-            self._reloads = False
-            sys.modules.update(self._shelf)
-            return self.call(run, skip)
-        finally:
-            self._imported.update(local_modules().keys() - before)
-        if self._reloads:
-            self._shelf |= {n: sys.modules[n] for n in self._imported & sys.modules.keys()}
-        else:
-            watch.include(self._everything)
-        self._everything.include(watch)
-        return answer, watch
-
-    def _forget(self) -> None:
-        for name in self._imported:
-            sys.modules.pop(name, None)
-        self._imported.clear()
-        importlib.invalidate_caches()
-
-
-def _raised_importing(error: BaseException | None, modules: Collection[str]) -> bool:
-    while error:
-        trace = error.__traceback__
-        while trace:
-            frame, trace = trace.tb_frame, trace.tb_next
-            if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") in modules:
-                return True
-        error = error.__context__
-    return False
-
-
 @functools.cache
 def _foreign(cwd: str) -> tuple[str, ...]:
     ours = [PACKAGE, PACKAGE.parent / "hydra_plugins", *(p.resolve() for p in PACKAGE.iterdir())]
@@ -196,6 +146,11 @@ def _foreign(cwd: str) -> tuple[str, ...]:
 
 
 _installed = functools.cache(installed_packages)
+
+
+@functools.cache
+def _as_loaded(package: Package) -> str:
+    return package.fingerprint(_LOADED_NS)
 
 
 @functools.cache

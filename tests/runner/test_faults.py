@@ -82,6 +82,13 @@ def test_a_worker_that_raises_dies_or_hangs(project, action, settings, words):
     resumes(project)
 
 
+def test_a_run_whose_worker_is_killed_once_is_trained_again_and_named(project):
+    sabotage(project, "os.remove('armed'); os.kill(os.getpid(), 9)")
+    project.spawn(*MINE)
+    assert project.comparison()["seeds"] == 6 and project.finished_runs() == NAMES
+    assert any("killed" in w and "mine seed 3" in w for w in project.comparison()["warnings"])
+
+
 def test_an_arm_whose_first_runs_all_crash_stops_at_once(project):
     sabotage(project, "1 / 0", range(200))
     project.spawn(*MINE, "seed=range(200)", status=3)
@@ -116,7 +123,7 @@ def test_workers_end_with_a_killed_driver(project):
     process = held(project)
     process.kill()
     finish(process, -9)
-    wait_until(lambda: not project.processes(), 10)
+    wait_until(lambda: not project.processes() and not os.listdir(".seedtrial/scratch"), 10)
     resumes(project)
 
 
@@ -251,6 +258,21 @@ def test_a_server_that_goes_away_gets_its_runs_from_the_next_command(project, mo
     with server(project, port):
         assert project.spawn("ui").out.startswith(f"http://127.0.0.1:{port}/#/experiments/1/runs/")
     assert project.finished_runs() == NAMES and "RUNNING" not in str(project.logged())
+
+
+def test_a_trial_that_is_refused_late_is_not_left_running(project):
+    project.write("conf/variant/mine.yaml", "args: --other")
+    project.write(
+        "train.py",
+        """
+        import json, random, sys
+        print(json.dumps({"acc" if sys.argv[1] < "2" else "f1": random.random() + len(sys.argv)}))
+        """,
+    )
+    script = ("task=script", "task.path=train.py", "task.args={seed}")
+    project.spawn(*MINE[:3], "seed=range(3)", *script, status=2).refused("different scores")
+    assert ("refused: mine on script", "FAILED") in project.logged()
+    assert "RUNNING" not in str(project.logged())
 
 
 def test_secrets_reach_no_file_and_no_message(project, monkeypatch):

@@ -8,10 +8,10 @@ from runner.training.device import configure
 from runner.training.loop import Learner, train
 from runner.training.stack import train_stack
 from runner.worker import check
-from runner.worker.bench import Bench
-from runner.worker.job import Context
-from runner.worker.orders import Subject, Training
+from runner.worker.context import Context
+from runner.worker.orders import KeyedArm, Training
 from runner.worker.runs import outcomes
+from runner.worker.warm import WarmWorker
 from tests.arms import EVERY_CASE, batches, pair, run
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -62,8 +62,8 @@ def test_the_full_size_trains(folder, task, device):
         .pairs[0]
         .variant
     )
-    bench = Bench(Context.here(folder.folder / ".seedtrial", "test"))
-    checked = check.probe(arm, bench.batches(arm), check.identify(arm, bench))
-    [(_, _, outcome)] = outcomes(Training(Subject(arm, checked.identity), (0,)), bench)
-    assert bench.batches(arm).dataset.test.inputs.shape[-1] == 256
+    worker = WarmWorker(Context.here(folder.folder / ".seedtrial", "test"))
+    checked = check.probe(arm, worker.batches(arm), check.check_arm(arm, worker))
+    [(_, _, outcome)] = outcomes(Training(KeyedArm(arm, checked.identity), (0,)), worker)
+    assert worker.batches(arm).dataset.test.inputs.shape[-1] == 256
     assert 0 <= outcome.score <= 1 and (checked.gpu_workers is None) == (device == "cpu")

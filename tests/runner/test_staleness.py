@@ -1,5 +1,7 @@
 """Each kind of input is edited in turn, and no result from before may stand."""
 
+import base64
+import hashlib
 import os
 import shutil
 import subprocess
@@ -8,10 +10,11 @@ import sys
 import pytest
 import torch
 
-from runner.worker import identity
+from runner.worker import code, identity
 from runner.worker.watch import is_local
 from tests.project import QUICK, ROOT
 from tests.runner.test_data import GREY, fill, save
+from tests.test_imports import imports
 
 V = ("variant=chained_interp", "seed=0")
 FOLDER = ("data=folder", "data.root=data", "train.steps=2", "train.crop=16")
@@ -133,6 +136,46 @@ def test_our_own_code(project):
     project.edit("runner/models/rewrites/resize.py", "rows < 4", "rows < 3")
     said = subprocess.run(command, check=True, capture_output=True, text=True).stderr
     assert "runner/models/rewrites/resize.py changed" in said and project.counts() == (1, 1)
+
+
+def test_all_of_our_code_that_training_imports_is_in_the_key():
+    harmless = ("analysis/errors", "analysis/numerics/difference", "config/plan", "record/")
+    used = {
+        name.removeprefix("runner.").replace(".", "/")
+        for folder in ("data", "external", "swapping", "training", "worker")
+        for name in imports(f"runner/{folder}")
+        if name.startswith("runner.") and not name.startswith("runner.inspection")
+    }
+    files = {f"{name}.py" for name in used if (ROOT / "runner" / f"{name}.py").exists()}
+    assert "analysis/numerics/state.py" in files
+    assert {name for name in files if not name.startswith(harmless)} <= code.on_disk().keys()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("midway", [False, True])
+def test_an_installed_package_that_is_edited_in_place(project, monkeypatch, midway):
+    source = "def act(x):\n    return x * 1\n"
+    hashed = base64.urlsafe_b64encode(hashlib.sha256(source.encode()).digest()).decode()
+    own_model(project)
+    os.remove("ops.py")
+    module = project.write("site-packages/ops.py", source)
+    project.write("site-packages/ops-1.dist-info/RECORD", f"ops.py,sha256={hashed[:-1]},29\n")
+    monkeypatch.setenv("PYTHONPATH", str(module.parent), prepend=os.pathsep)
+    command = (*MINE, "seed=0", *QUICK, "out=out", "workers=1")
+    if midway:  # the worker holds the old code, and the disk the new
+        edit = f"import ops; os.system('echo >> {module}')"
+        project.edit("net.py", "    width =", f"    {edit}\n    width =")
+        assert "Changed while the trial ran: ops" in project.spawn(*command, status=3).err
+        assert project.comparison()["seeds"] == 0
+        return
+    project.spawn(*command)
+    before = project.scores()
+    module.touch()
+    project.spawn(*command)
+    assert project.counts() == (0, 2)
+    module.write_text(source.replace("* 1", "* 99"))
+    assert "ops changed" in project.spawn(*command).err
+    assert project.scores() != before
 
 
 @pytest.mark.slow

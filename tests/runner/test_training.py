@@ -12,7 +12,7 @@ from runner.data.dataset import VOID
 from runner.training import metrics
 from runner.training.loop import Learner, cross_entropy, train
 from runner.training.stack import train_stack
-from runner.worker.failures import describe
+from runner.worker.failures import as_failure
 from tests.arms import EVERY_CASE, batches, pair, run
 
 CONTROLS = ("reseed", "ulp_noise")
@@ -164,4 +164,4 @@ def test_the_device_check_can_fail():
 def test_running_out_of_memory_gives_advice():
     with pytest.raises(RuntimeError) as raised:
         torch.empty(1 << 50)
-    assert describe(raised.value).message.startswith("Out of memory. Lower workers")
+    assert as_failure(raised.value).message.startswith("Out of memory. Lower workers")

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from runner import compare
-from runner.analysis.statistics.compare import Design, judge
+from runner.analysis.statistics.compare import judge
 from runner.analysis.statistics.comparison import Labels
+from runner.analysis.statistics.design import Design
 
 
 def close_arms(n):

@@ -1,4 +1,4 @@
-"""What a warm worker keeps between runs: its device, its data and its helpers."""
+"""What a worker keeps between runs: its device, its data and its helpers."""
 
 import functools
 import itertools
@@ -14,20 +14,20 @@ from filelock import FileLock, Timeout
 from runner.config.schema import Arm, LoopArm
 from runner.data import cache
 from runner.external.client import Server
-from runner.record.files import digest
+from runner.record.files import fingerprint
 from runner.record.reads import Reads
 from runner.record.results import Identity
 from runner.training.batches import Batches
 from runner.training.device import choose_device, configure, keep_freed_memory
+from runner.worker.context import Context
 from runner.worker.identity import identify
-from runner.worker.job import Context
-from runner.worker.watch import Reloader
+from runner.worker.reloading import Reloader
 
 T = TypeVar("T")
 _DATA_SETS_KEPT = 2
 
 
-class Bench:
+class WarmWorker:
     def __init__(self, context: Context) -> None:
         self.context = context
         self.server = Server()
@@ -52,10 +52,12 @@ class Bench:
 
     def batches(self, arm: LoopArm) -> Batches:
         device, found = self.device(arm), self._fingerprint(arm)
-        key = digest([arm.task.name, arm.data.model_dump(), arm.train.crop, found, str(device)])
+        key = fingerprint(
+            [arm.task.name, arm.data.model_dump(), arm.train.crop, found, str(device)]
+        )
         if key not in self._batches:
-            for old in list(self._batches)[: 1 - _DATA_SETS_KEPT or None]:
-                del self._batches[old]
+            if len(self._batches) == _DATA_SETS_KEPT:
+                del self._batches[next(iter(self._batches))]
             dataset = cache.prepare(arm, found, self.context.results / "data")
             self._batches[key] = Batches(dataset, device)
         return self._batches[key]
@@ -69,9 +71,9 @@ class Bench:
         return answer, watch.reads(self.context.variables)
 
     def _fingerprint(self, arm: LoopArm, *, afresh: bool = False) -> dict[str, str]:
-        key = digest([arm.task.name, arm.data.model_dump()])
+        key = fingerprint([arm.task.name, arm.data.model_dump()])
         if afresh or key not in self._data:
-            self._data[key] = cache.fingerprint(arm)
+            self._data[key] = cache.data_fingerprint(arm)
         return self._data[key]
 
     @functools.cached_property
