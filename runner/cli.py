@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import signal
 import sys
 import traceback
 from collections.abc import Sequence
@@ -48,6 +49,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except InputError as error:
@@ -62,6 +64,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Exception:  # Python's own status, 1, would read as a verdict
         say(traceback.format_exc())
         return Exit.FAILED
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _dispatch(arguments: list[str]) -> int:

@@ -53,7 +53,7 @@ def _specific(case: Case) -> str | None:
 
 def _plain(case: Case) -> str:
     name = case.apart[0]
-    return f"The {name} differs {_size(case, name)}, in no pattern that was looked for."
+    return f"The {name} differs {_size(case, name)}, with no pattern found in it."
 
 
 def _size(case: Case, name: str) -> str:

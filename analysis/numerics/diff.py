@@ -163,6 +163,7 @@ def _apart_once_warm(ordinary: Sequence[Case]) -> Case | None:
 
 
 def _edge(search: Search, found: Parting) -> Difference:
+    found = search.smallest(found)
     trigger, mode = search.trigger(found), found.case.call.mode
     where = f"at {found.probe.name}" + f" in {dtype_name(found.case.dtype)}" * (
         found.wrong is not None

@@ -77,6 +77,13 @@ class Place:
     rewrite: str
     kind: Kind
     cause: str
+    probed: bool = True
+    """If not, it was compared on its real inputs alone, where no edge need show."""
+
+    @property
+    def shown_kind(self) -> str:
+        sure = self.probed or self.kind in (Kind.EDGE, Kind.DIFFERENT)
+        return self.kind.value if sure else f"{self.kind} on this batch"
 
 
 @dataclass(frozen=True)
@@ -130,13 +137,15 @@ class Difference:
         if not (trigger := self.trigger):
             return []
         sides = f"reference {trigger.reference}, candidate {trigger.candidate}"
+        if trigger.quantity.startswith("gradient"):
+            sides += " (for a random gradient of the output)"
         return [
             "For example:",
             *(f"  {line}" for line in (*trigger.inputs, f"{trigger.quantity}: {sides}")),
         ]
 
     def _places(self) -> list[str]:
-        rows = [(place.name, place.kind.value, place.rewrite) for place in self.places]
+        rows = [(place.name, place.shown_kind, place.rewrite) for place in self.places]
         return _table([("Fired in", "class", "rewrite"), *rows]) if rows else []
 
     def _errors(self) -> list[str]:

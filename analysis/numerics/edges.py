@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -108,18 +109,21 @@ class Search:
                     return found
         return None
 
-    def trigger(self, found: Parting) -> Trigger:
-        """The smallest version of the input that still shows it."""
+    def smallest(self, found: Parting) -> Parting:
+        """The same, on the smallest part of the input that still shows it."""
         probe, shrunk = found.probe, True
         while shrunk:
             shrunk = False
-            for call in _halves(found.case.call):
+            for call in chain(_halves(found.case.call), _halves(found.case.call, last=True)):
                 case = Case(self._pair, call)
                 smaller = self.parting(probe, case) if case.native.ran else None
-                if smaller and smaller.quantity == found.quantity:
+                if smaller and (smaller.quantity, smaller.wrong) == (found.quantity, found.wrong):
                     found, shrunk = smaller, True
                     break
-        call, given = found.case.call, self._given
+        return found
+
+    def trigger(self, found: Parting) -> Trigger:
+        probe, call, given = found.probe, found.case.call, self._given
         shown = [f"{call.names[n]} = {_show(x)}" for n, x in enumerate(call.inputs) if call.data[n]]
         old, new = (
             (f"{value:.6g}" for value in found.values) if found.quantity else ("runs", "fails")
@@ -185,14 +189,14 @@ def _first(flags: Tensor, gap: Tensor) -> int:
     return int(torch.where(flags, gap, -1).argmax())
 
 
-def _halves(call: Call) -> Iterator[Call]:
+def _halves(call: Call, *, last: bool = False) -> Iterator[Call]:
     """The call with one size halved: in every input that has it there, or wherever it occurs."""
     data = {n: x for n, x in enumerate(call.inputs) if call.data[n]}
     axes = dict.fromkeys(
         (a, size) for x in data.values() for a, size in enumerate(x.shape) if size > 1
     )
     for axis, size in axes:
-        part = slice((size + 1) // 2)
+        part = slice(size // 2, None) if last else slice((size + 1) // 2)
         yield call.with_inputs(
             {
                 n: x[(slice(None),) * axis + (part,)].clone()

@@ -164,7 +164,7 @@ def _describe(table: Table, roles: _Roles) -> str:
         layout = f"a column for each arm ({names(roles.scored)})"
         used = (roles.seed, *roles.scored, *roles.by)
         if unused := names(n for n, name in enumerate(table.header) if name and n not in used):
-            layout += f", and not for {unused}"
+            layout += f", passing over {unused}"
     else:
         layout = f"arms from {names([roles.arm])} and scores from {names(roles.scored)}"
     return f"Read {table.source}: {layout}{f', kept apart by {names(roles.by)}' * bool(roles.by)}."

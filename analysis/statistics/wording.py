@@ -58,7 +58,9 @@ def _finding(c: Comparison) -> str:
         )
     if c.gap is None:
         return "there are no finite scores to compare"
-    if c.paired and c.gap == 0 and (c.interval == (0, 0) or c.seeds == 1):
+    if c.paired and c.gap == 0 and c.seeds == 1:
+        return f"the scores were identical on the one {unit}"
+    if c.paired and c.gap == 0 and c.interval == (0, 0):
         return f"the scores were identical on all {c.seeds} {unit}s"
     if c.interval is None or "few_seeds" in c.guards:
         return (
@@ -117,4 +119,4 @@ def notes(c: Comparison) -> Iterator[str]:
     elif c.test_items:
         yield f"Each score comes from {c.test_items} test items."
     if c.margin_is_default and c.margin is not None:
-        yield "The spread says nothing of what matters to you: set margin to the gap that does."
+        yield "The margin is the seed-to-seed spread. Set margin to the gap that matters to you."

@@ -57,7 +57,17 @@ def _variants(folder: Path) -> Iterator[dict[str, Any]]:
 
 
 def _trial(record: TrialRecord) -> dict[str, Any]:
-    fields = ("task", "baseline", "variant", "verdict", "gap", "interval", "seeds", "sentence")
+    fields = (
+        "task",
+        "baseline",
+        "variant",
+        "verdict",
+        "gap",
+        "interval",
+        "seeds",
+        "unit",
+        "sentence",
+    )
     comparisons = record.verdict["comparisons"] if record.verdict else []
     return {
         "id": record.id,
@@ -84,4 +94,5 @@ def _lines(listing: dict[str, list[dict[str, Any]]]) -> Iterator[str]:
         yield f"  {trial['id']}  {trial['state']}: {trial['title']}  {trial['out']}"
         for c in trial["comparisons"]:
             gap = "" if c["gap"] is None else f"gap {c['gap']:+.2g}, "
-            yield f"    {c['variant']} on {c['task']}: {c['verdict']} ({gap}{c['seeds']} seeds)"
+            count = f"{c['seeds']} {c['unit']}s"
+            yield f"    {c['variant']} on {c['task']}: {c['verdict']} ({gap}{count})"

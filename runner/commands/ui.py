@@ -76,7 +76,7 @@ def _serve(port: int, link: str) -> Exit:
         while server.poll() is None and not interrupts.requested:
             if not shown and (shown := _answers(port)):
                 answer(link)
-                say("Press Ctrl-C to stop the dashboard.")
+                say("The report is under Artifacts. Press Ctrl-C to stop the dashboard.")
             time.sleep(0.2)
         if interrupts.requested:
             return Exit.INTERRUPTED

@@ -41,6 +41,8 @@ def for_hydra(arguments: Sequence[str]) -> list[str]:
     overrides += [f"+launcher={name}" for name in _PRESETS if f"hydra/launcher={name}" in overrides]
     if not any(flag.split("=")[0] in ("--cfg", "-c", "--info") for flag in flags):
         flags.append("--multirun")  # without it, a fault in the config is blamed on the sweep
+    else:  # Hydra shows the config of one job, and the seeds are ours to sweep
+        overrides = [f"seed={literal(o[5:])}" if o.startswith("seed=") else o for o in overrides]
     return _for_users_model(overrides) + flags
 
 

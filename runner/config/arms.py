@@ -20,7 +20,7 @@ _LOOP_DEFAULTS = {"apply": "training", "weights": None, "stack": 1}
 _KEYS = (*_FOR_ANY_TASK, *LOOP_SECTIONS, *_LOOP_DEFAULTS)
 _SET_BY_VARIANTS = ("task", "data", "model", "train")
 _IN_A_VARIANT = ("description", "rewrites", "args")
-_FROM_ENVIRONMENT = re.compile(r"(?<!\\)\$\{oc\.env:\s*(\w+)(?:[^{}]|\{[^{}]*\})*\}")
+_FROM_ENVIRONMENT = re.compile(r"(?<!\\)\$\{\s*oc\.env\s*:[\s'\"\\]*(\w*)(?:[^{}]|\{[^{}]*\})*\}")
 
 
 def compose(sweep: Sweep, overrides: Sequence[str], variant: str) -> DictConfig:
@@ -86,7 +86,9 @@ def _checked(tree: dict[str, Any], name: str, *, external: bool) -> Arm:
     used = str([tree.get(key) for key in keys])
     secrets.hide(os.environ.get(variable, "") for variable in _FROM_ENVIRONMENT.findall(used))
     values = _resolve(tree, keys)
-    shown = dict(flatten(_resolve(_mask(tree), keys)))
+    shown = {
+        key: secrets.without_passwords(text) for key, text in flatten(_resolve(_mask(tree), keys))
+    }
     masked = {
         key: shown.get(key, "<env>") for key, text in flatten(values) if shown.get(key) != text
     }

@@ -18,6 +18,8 @@ from runner.config.arms import LOOP_SECTIONS, build_arm, compose, own_task
 from runner.config.schema import Arm, ExternalArm, LoopArm, Settings, parse
 from runner.config.seeds import read_seeds, sweep_values
 from runner.config.sweep import BUILT_IN, config_errors
+from runner.record.files import file_fingerprint
+from runner.record.secrets import without_passwords
 
 MAX_PAIRS = 500
 MAX_RUNS = 200_000
@@ -66,7 +68,13 @@ class Plan:
     pairs: tuple[Pair, ...]
     seeds: tuple[int, ...]
     settings: Settings
-    skips: tuple[Skip, ...] = ()
+    skips: tuple[Skip, ...]
+    config_files: dict[Path, str | None]
+    """The fingerprints of the user's own."""
+
+    @property
+    def arms(self) -> list[Arm]:
+        return [arm for pair in self.pairs for arm in (pair.baseline, pair.variant)]
 
 
 def about(arm: Arm, reason: str) -> str:
@@ -87,6 +95,7 @@ def refuse_skips(skips: Sequence[Skip], pairs: Sequence[Pair]) -> None:
 def make_plan(sweep: Sweep, *, baseline_alone: bool = False) -> Plan:
     """With `baseline_alone`, naming no variant pairs the baseline with itself."""
     _refuse_name_clashes(sweep)
+    config_files = _config_files(sweep)
     config = sweep.config
     parser = OverridesParser.create(sweep.context.config_loader)
     given = {
@@ -120,7 +129,7 @@ def make_plan(sweep: Sweep, *, baseline_alone: bool = False) -> Plan:
     for choice in itertools.product(*axes.values()):
         overrides = [text for text, _ in choice]
         swept = {
-            key: value
+            key: _shown(value)
             for key, (_, value) in zip(axes, choice, strict=True)
             if given[key].is_sweep_override() and key != "task"
         }
@@ -148,7 +157,18 @@ def make_plan(sweep: Sweep, *, baseline_alone: bool = False) -> Plan:
     _refuse_unused(given, pairs)
     if any(pair.checkpoint for pair in pairs):
         seeds = seeds[:1]
-    return Plan(tuple(pairs), seeds, settings, tuple(skips))
+    return Plan(tuple(pairs), seeds, settings, tuple(skips), config_files)
+
+
+def edited_arms(plan: Plan, sweep: Sweep) -> list[Arm]:
+    """Those that the config files describe no longer."""
+    if _config_files(sweep) == plan.config_files:
+        return []
+    try:
+        now = make_plan(sweep).arms
+    except InputError:
+        now = []
+    return [arm for arm in plan.arms if arm not in now]
 
 
 def _refuse_unused(given: dict[str, Override], pairs: list[Pair]) -> None:
@@ -163,17 +183,30 @@ def _refuse_unused(given: dict[str, Override], pairs: list[Pair]) -> None:
         raise InputError("weights= holds for a whole trial; it cannot be swept with null.")
 
 
+def _config_folders(sweep: Sweep) -> list[Path]:
+    sources = sweep.config.hydra.runtime.config_sources
+    folders = (Path(source.path) for source in sources if source.schema == "file")
+    return [folder for folder in folders if folder.resolve() != BUILT_IN.resolve()]
+
+
+def _config_files(sweep: Sweep) -> dict[Path, str | None]:
+    return {
+        path: file_fingerprint(path)
+        for folder in _config_folders(sweep)
+        for depth in range(3)
+        for path in folder.glob("*/" * depth + "*.yaml")
+    }
+
+
 def _refuse_name_clashes(sweep: Sweep) -> None:
     """Hydra would silently take the built-in file and ignore the user's."""
-    for source in sweep.config.hydra.runtime.config_sources:
-        folder = Path(source.path)
-        if source.schema == "file" and folder.resolve() != BUILT_IN.resolve():
-            for path in folder.glob("*/*.yaml"):
-                if (BUILT_IN / path.relative_to(folder)).exists():
-                    raise InputError(
-                        f"{path} has the name of the built-in {path.parent.name} {path.stem}, "
-                        "which would be used in its place. Rename the file."
-                    )
+    for folder in _config_folders(sweep):
+        for path in folder.glob("*/*.yaml"):
+            if (BUILT_IN / path.relative_to(folder)).exists():
+                raise InputError(
+                    f"{path} has the name of the built-in {path.parent.name} {path.stem}, "
+                    "which would be used in its place. Rename the file."
+                )
 
 
 def _choices(override: Override) -> list[tuple[str, Any]]:
@@ -188,6 +221,11 @@ def _choices(override: Override) -> list[tuple[str, Any]]:
     if len(set(texts)) < len(texts):
         raise InputError(f"{override.input_line} names a value twice; give each once.")
     return list(zip(texts, values, strict=True))
+
+
+def _shown(value: Any) -> Any:
+    text = without_passwords(str(value))
+    return value if text == str(value) else text
 
 
 def _variants(override: Override | None, default: str, settings: Settings) -> list[str]:

@@ -123,7 +123,7 @@ class BaseArm(Section):
     threads: Annotated[Count, Field(le=1024)]
     timeout: Annotated[Positive, Field(le=1e8)]
     masked: dict[str, str] = Field(default_factory=dict)
-    """What to show for each key whose value came from the environment, and may be a secret."""
+    """What to show for each key whose value may be a secret: from the environment, or a URI."""
 
     def flat(self) -> dict[str, str]:
         """Every setting by its dotted key."""

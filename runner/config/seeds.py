@@ -1,5 +1,6 @@
 """Reading and checking the planned seeds."""
 
+import math
 from collections import Counter
 from itertools import islice
 from typing import Any
@@ -31,12 +32,12 @@ def sweep_values(override: Override, limit: int) -> list[Any]:
     sweep = override.value()
     if not override.is_discrete_sweep():
         raise InputError(f"{override.input_line} has no list of values; use a,b,c or range(n).")
-    if isinstance(sweep, RangeSweep) and not sweep.step:
-        raise InputError(f"{override.input_line} has a step of 0.")
-    vast = (
-        isinstance(sweep, RangeSweep)
-        and ((sweep.stop or 0) - (sweep.start or 0)) / sweep.step > limit
-    )
+    vast = False
+    if isinstance(sweep, RangeSweep):
+        span, step = (sweep.stop or 0) - (sweep.start or 0), sweep.step
+        if not (step and abs(span) < math.inf and abs(step) < math.inf):
+            raise InputError(f"{override.input_line} needs finite ends, and a step other than 0.")
+        vast = (span if step > 0 else -span) > limit * abs(step)
     values = [] if vast else list(islice(override.sweep_iterator(), limit + 1))
     if vast or len(values) > limit:
         raise InputError(f"{override.input_line} has too many values; the limit is {limit:,}.")

@@ -68,6 +68,8 @@ def config_errors() -> Iterator[None]:
         ) from None
     except UnicodeDecodeError:
         raise InputError("A config file is not UTF-8 text. Save it as UTF-8.") from None
+    except RecursionError:
+        raise InputError("A config file includes itself, by defaults: or an anchor.") from None
     except (HydraException, OmegaConfBaseException, ValueError, OSError) as error:
         raise InputError(_explain(error)) from None
 
@@ -79,6 +81,8 @@ def _explain(error: Exception) -> str:
         group, name = option.groups()
         own = " Your own files go under --config-dir." if group == "variant" else ""
         return f"{group}={name} is not known. {suggest(name, error.options)}{own}"
+    if "requires --multirun" in message or "Ambiguous value" in message:
+        return "--cfg shows the settings of one arm. Give one value for each key but seed."
     if key := re.search(r"Could not override '([^']+)'", message):
         if key[1] in (known := _known_keys()):
             return f"{key[1]} does not apply to the chosen task or data. Set task= or data= too."

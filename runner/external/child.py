@@ -17,7 +17,7 @@ from runner.analysis.numerics.state import seed_everything
 from runner.config.schema import ScriptTask
 from runner.external.hooks import Hooks
 from runner.external.inputs import input_files
-from runner.external.messages import OUTPUT, REPLY, RUN_DIR, Reply, Request
+from runner.external.messages import REPLY, RUN_DIR, Reply, Request
 from runner.swapping.names import resolve
 from runner.training.device import configure
 from runner.worker.code import PACKAGE
@@ -29,16 +29,18 @@ SHOW_TRACEBACK = signal.SIGUSR2
 def main(request: Request) -> int:
     """Returns the process's exit status."""
     folder, task = Path(request.folder), request.arm.task
-    _detach(folder / OUTPUT)
+    _detach(Path(request.output))
     configure(threads=request.arm.threads)
     script = task.path if isinstance(task, ScriptTask) else None
-    home = os.path.dirname(os.path.realpath(script)) if script else os.getcwd()
-    sys.path[:1] = dict.fromkeys([home, os.getcwd()])
 
     reply, hooks, pid, status = Reply(), None, os.getpid(), 0
-    watch = Watch([Path(request.results)], set(input_files(task.inputs or ())))
+    watch = Watch(
+        [Path(request.results)], set(input_files(task.inputs or (), Path(request.results)))
+    )
     try:
         with watch.watching():
+            home = os.path.dirname(os.path.realpath(script)) if script else os.getcwd()
+            sys.path[:1] = dict.fromkeys([home, os.getcwd()])
             hooks = (
                 _Inspector(request, script)
                 if request.inquiry

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,10 +14,10 @@ import torch
 
 from runner.analysis.errors import InputError, NotApplicableError
 from runner.config.schema import ExternalArm, ScriptTask
-from runner.external.messages import OUTPUT, REPLY, Reply, Request
+from runner.external.messages import REPLY, Reply, Request
 from runner.external.score import printed_score, returned_score
 from runner.record.files import storing, write_whole
-from runner.record.results import Outcome, Results, Status, result_id
+from runner.record.results import OUTPUT, Outcome, Results, Status, result_id
 from runner.record.secrets import redact
 from runner.worker.code import PACKAGE
 from runner.worker.context import Context
@@ -36,7 +37,7 @@ class Ended:
 
     @property
     def tail(self) -> str:
-        return self.output[-_TAIL_CHARACTERS:].rstrip()
+        return redact(self.output)[-_TAIL_CHARACTERS:].rstrip()
 
 
 class Server:
@@ -47,9 +48,10 @@ class Server:
         self._settings: dict[str, str] = {}
 
     def run(self, request: Request, device: torch.device) -> Ended:
-        folder = Path(request.folder)
+        folder, printed = Path(request.folder), Path(request.output)
         with storing(folder):
             folder.mkdir(parents=True, exist_ok=True)
+            printed.touch(0o600)
         process = self._started(_environment(request.arm, device))
         assert process.stdin and process.stdout
         print(request.model_dump_json(by_alias=True), file=process.stdin, flush=True)
@@ -59,10 +61,8 @@ class Server:
             (folder / REPLY).unlink()
         except (OSError, ValueError):
             reply = None
-        printed = (folder / OUTPUT).read_bytes() if (folder / OUTPUT).exists() else b""
-        output = printed.decode(errors="replace")
-        if redact(output) != output:
-            write_whole(folder / OUTPUT, redact(output).encode())
+        output = printed.read_bytes().decode(errors="replace")
+        printed.unlink()
         problem = _problem(status, request.arm.timeout)
         if reply is None and problem is None:
             problem = "left through os._exit, before its rewrites could be counted"
@@ -91,11 +91,11 @@ def run(
     arm = keyed.arm
     assert isinstance(arm, ExternalArm)
     name = result_id(keyed.key, seed, context.trial, context.attempt)
-    ended = server.run(
-        request(arm, seed, Results(context.results).attachments(name), context), device
-    )
+    folder = Results(context.results).attachments(name)
+    ended = server.run(request(arm, seed, folder, context.scratch, context), device)
+    write_whole(folder / OUTPUT, redact(ended.output).encode())
     reply, task = ended.reply, arm.task
-    observed = reply.observed.model_copy(update={"output": redact(ended.tail)})
+    observed = reply.observed.model_copy(update={"output": ended.tail})
     crash = Outcome(status=Status.CRASHED, observed=observed)
     try:
         raise_if_failed(ended, arm)
@@ -113,7 +113,7 @@ def run(
         refused = isinstance(error, InputError)
         return crash.model_copy(update={"error": redact(str(error)), "refused": refused})
     value = score.metrics[score.metric]
-    line, label = (text and redact(text[-500:]) for text in (score.line, score.label))
+    line, label = (text and redact(text)[-500:] for text in (score.line, score.label))
     return Outcome(
         status=Status.FINISHED if math.isfinite(value) else Status.DIVERGED,
         metric=score.metric,
@@ -129,11 +129,12 @@ def run(
     )
 
 
-def request(arm: ExternalArm, seed: int, folder: Path, context: Context) -> Request:
+def request(arm: ExternalArm, seed: int, folder: Path, scratch: Path, context: Context) -> Request:
     return Request(
         arm=arm,
         seed=seed,
         folder=str(folder),
+        output=str(scratch / f"{uuid.uuid4().hex}.txt"),
         results=str(context.results),
         variables=context.variables,
     )

@@ -11,7 +11,7 @@ from runner.record.files import file_fingerprint, fingerprint
 from runner.record.outputs import is_output
 
 
-def input_files(patterns: str | Sequence[str]) -> list[str]:
+def input_files(patterns: str | Sequence[str], results: Path) -> list[str]:
     """Absolute paths. A pattern that matches a folder stands for all that is in it."""
     found: set[str] = set()
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
@@ -20,7 +20,7 @@ def input_files(patterns: str | Sequence[str]) -> list[str]:
         for folder in filter(os.path.isdir, matches):
             below = glob.glob(os.path.join(glob.escape(folder), "**"), recursive=True)
             files += filter(os.path.isfile, below)
-        files = [path for path in files if path == pattern or not _is_ours(Path(path))]
+        files = [path for path in files if path == pattern or not _is_ours(Path(path), results)]
         if not files:
             raise InputError(
                 f"task.inputs={pattern} matches no file. Give globs for the data that the runs "
@@ -30,19 +30,20 @@ def input_files(patterns: str | Sequence[str]) -> list[str]:
     return sorted(found)
 
 
-def _is_ours(path: Path) -> bool:
+def _is_ours(path: Path, results: Path) -> bool:
     """What a trial itself writes would otherwise change the key of the next."""
     top = os.path.relpath(path).split(os.sep)[0]
     return (
         top.startswith("mlflow.db")
         or top in ("mlruns", "mlartifacts", "outputs")
         or is_output(path)
+        or Path(os.path.abspath(path)).is_relative_to(os.path.abspath(results))
     )
 
 
-def inputs_fingerprint(patterns: str | Sequence[str]) -> str:
+def inputs_fingerprint(patterns: str | Sequence[str], results: Path) -> str:
     contents = []
-    for path in input_files(patterns):
+    for path in input_files(patterns, results):
         status = os.stat(path)
         stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
         contents.append((os.path.relpath(path), _content(path, stamp)))

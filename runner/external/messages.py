@@ -14,7 +14,9 @@ class Request(BaseModel):
     arm: ExternalArm
     seed: int
     folder: str
-    """Receives the output and the reply, and holds the run's own folder."""
+    """Receives the reply, and holds the run's own folder."""
+    output: str
+    """Receives all that is printed, secrets included, and so must not outlive the command."""
     results: str
     variables: dict[str, str | None]
     inquiry: Inquiry | None = None
@@ -36,4 +38,4 @@ class Reply(BaseModel):
     inspection: dict[str, Any] | None = None
 
 
-OUTPUT, REPLY, RUN_DIR = "output.txt", "reply.json", "run"
+REPLY, RUN_DIR = "reply.json", "run"

@@ -13,7 +13,7 @@ import torch._dynamo  # noqa: F401 (every optimizer imports it, which takes seco
 
 from runner.external import child
 from runner.external.messages import Request
-from runner.worker.watch import loaded_packages
+from runner.worker.origins import loaded_packages
 
 
 def serve() -> None:

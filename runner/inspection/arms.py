@@ -59,7 +59,7 @@ def _at_first_forward(order: Inspection, arm: ExternalArm, worker: WarmWorker) -
             "rewrites, or as a pair file."
         )
     with tempfile.TemporaryDirectory() as folder:
-        request = client.request(arm, order.seed, Path(folder), worker.context)
+        request = client.request(arm, order.seed, Path(folder), Path(folder), worker.context)
         ended = worker.server.run(
             request.model_copy(update={"inquiry": order.inquiry}), worker.device(arm)
         )

@@ -34,7 +34,8 @@ def variant_diff(inquiry: Inquiry, models: tuple[nn.Module, nn.Module], batch: B
     if models[0] is not models[1]:
         calls = [replace(Call.of(*batch), mode=mode) for mode in inquiry.modes]
         whole = classify(Pair(*models), calls, probing=False)
-        found += [(ROOT, "its settings", whole)] * (whole.kind is not Kind.IDENTICAL)
+        if whole.kind is not Kind.IDENTICAL:
+            found.append((Place(ROOT, "its settings", whole.kind, whole.cause, False), whole))
     if not found:
         raise InputError(
             "The variant leaves the model's forward as it is, so only a trial can judge it."
@@ -44,7 +45,7 @@ def variant_diff(inquiry: Inquiry, models: tuple[nn.Module, nn.Module], batch: B
     return replace(worst, layers=next(filter(None, layers), ()), notes=(*worst.notes, *new.missed))
 
 
-def _at_each_place(old: Visit, new: Visit) -> Iterator[tuple[str, str, Difference]]:
+def _at_each_place(old: Visit, new: Visit) -> Iterator[tuple[Place, Difference]]:
     probed: Counter[Rewrite] = Counter()
     for key, site in (old.sites | new.sites).items():
         before, after = old.sites.get(key), new.sites.get(key)
@@ -52,25 +53,24 @@ def _at_each_place(old: Visit, new: Visit) -> Iterator[tuple[str, str, Differenc
             continue
         pair = Pair(*(arm.replacement if arm else site.original for arm in (before, after)))
         probed[site.rewrite] += 1
-        found = classify(
-            pair, list(site.calls.values()), probing=probed[site.rewrite] <= _PLACES_PROBED
-        )
-        yield site.place, str(site.rewrite), found
+        probing = probed[site.rewrite] <= _PLACES_PROBED
+        found = classify(pair, list(site.calls.values()), probing=probing)
+        yield Place(site.place, str(site.rewrite), found.kind, found.cause, probing), found
 
 
-def _combined(found: Sequence[tuple[str, str, Difference]]) -> Difference:
-    place, _, worst = max(found, key=lambda item: item[2].kind.rank)
+def _combined(found: Sequence[tuple[Place, Difference]]) -> Difference:
+    worst_place, worst = max(found, key=lambda item: item[1].kind.rank)
     hazards = {
-        rewrite: [f"at {name}, {h}" for h in d.hazards]
-        for name, rewrite, d in reversed(found)
+        place.rewrite: [f"at {place.name}, {h}" for h in d.hazards]
+        for place, d in reversed(found)
         if d.hazards
     }
     notes = list(worst.notes)
-    for name, _, edge in found:
+    for place, edge in found:
         if edge.trigger:
             near = "come near" if edge.trigger.reached else "stay clear of"
             notes.append(
-                f"At {name}, the real activations of this batch {near} {edge.trigger.probe}."
+                f"At {place.name}, the real activations of this batch {near} {edge.trigger.probe}."
             )
     if len(found) > _PLACES_PROBED:
         notes.append(
@@ -78,9 +78,9 @@ def _combined(found: Sequence[tuple[str, str, Difference]]) -> Difference:
         )
     return replace(
         worst,
-        cause=f"At {place}, {worst.cause[0].lower()}{worst.cause[1:]}",
-        measurements=tuple(replace(m, place=name) for name, _, d in found for m in d.measurements),
+        cause=f"At {worst_place.name}, {worst.cause[0].lower()}{worst.cause[1:]}",
+        measurements=tuple(replace(m, place=p.name) for p, d in found for m in d.measurements),
         hazards=tuple(hazard for texts in hazards.values() for hazard in texts),
         notes=tuple(notes),
-        places=tuple(Place(name, rewrite, d.kind, d.cause) for name, rewrite, d in found),
+        places=tuple(place for place, _ in found),
     )

@@ -20,7 +20,10 @@ def check(folder: Path, spare: Path | None = None) -> None:
         raise InputError(f"The output folder {folder} cannot be made: {existing} is a file.")
     if not os.access(existing, os.W_OK):
         raise StorageError(f"Cannot write {folder}: {existing} is read-only. Choose another out.")
-    taken = [path for path in _files(folder, spare) if path.exists()]
+    try:
+        taken = [path for path in _files(folder, spare) if path.exists()]
+    except OSError as error:
+        raise InputError(f"The output folder {folder} cannot be used: {error.strerror}.") from None
     if taken and not _is_ours(folder / _VERDICT):
         raise InputError(
             f"{taken[0]} would be replaced, and is not ours. Choose another out folder."

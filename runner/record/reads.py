@@ -14,6 +14,8 @@ _HASHED_BYTES = 64 << 20
 class Reads(Stored):
     files: dict[str, str | None] = Field(default_factory=dict)
     """By path from the current folder. None is a file that it looked for and did not find."""
+    paths: dict[str, str] = Field(default_factory=dict)
+    """What stood at each path that it only asked about, or followed as a link."""
     variables: dict[str, str | None] = Field(default_factory=dict)
     packages: dict[str, str] = Field(default_factory=dict)
     reloaded: list[str] = Field(default_factory=list)
@@ -29,6 +31,7 @@ class Witness:
 
     def __init__(self) -> None:
         self._fingerprint = functools.cache(quick_fingerprint)
+        self._kind = functools.cache(path_kind)
         self._package = functools.cache(self._package_fingerprint)
         self._installed = functools.cache(
             lambda: {p.name: p for p in installed_packages().values()}
@@ -39,6 +42,7 @@ class Witness:
             return []
         return [
             *(path for path, was in reads.files.items() if self._fingerprint(path) != was),
+            *(path for path, was in reads.paths.items() if self._kind(path) != was),
             *(f"${name}" for name, was in reads.variables.items() if variable(name) != was),
             *(name for name, was in reads.packages.items() if self._package(name) != was),
         ]
@@ -57,6 +61,12 @@ def quick_fingerprint(path: str) -> str | None:
     if status.st_size > _HASHED_BYTES:
         return fingerprint([status.st_size, status.st_mtime_ns, status.st_ctime_ns])
     return file_fingerprint(path) if os.path.isfile(path) else None
+
+
+def path_kind(path: str) -> str:
+    """A folder counts as no file: runs make their own, and what is in one is read by name."""
+    kind = "a file" if os.path.isfile(path) else "no file"
+    return f"{kind} at {os.readlink(path)}" if os.path.islink(path) else kind
 
 
 def variable(name: str) -> str | None:

@@ -14,6 +14,8 @@ from runner.record import files
 from runner.record.files import Stored
 from runner.record.reads import Reads
 
+OUTPUT, WEIGHTS = "output.txt", "weights.pt"
+"""A run's attachments: what a script printed, and the weights kept for `apply=inference`."""
 _FINGERPRINT = re.compile(r"[0-9a-f]{24}")
 _SOURCE = "the baseline's training"
 

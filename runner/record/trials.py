@@ -79,6 +79,10 @@ class Trials:
         records = (self.load(path.parent.name) for path in self._folder.glob("*/trial.json"))
         return sorted(filter(None, records), key=lambda record: record.started)
 
+    def damaged(self) -> list[str]:
+        names = (path.parent.name for path in self._folder.glob("*/trial.json"))
+        return [name for name in names if not self.load(name)]
+
     @contextmanager
     def claim(self, trial: str) -> Iterator[bool]:
         """Hold a trial against other commands. Gives False if one of them holds it."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from runner.analysis.report.tables import as_csv
 from runner.console import say
 from runner.record.files import StorageError, fingerprint
-from runner.record.results import Result, Results, trial_of
+from runner.record.results import OUTPUT, Result, Results, trial_of
 from runner.record.secrets import redact
 from runner.record.trials import State, TrialRecord, Trials
 from runner.tracking import store
@@ -77,14 +77,19 @@ class Delivery:
     def catch_up(self, needed: Collection[str] = ()) -> None:
         """Deliver the trials that belong here or are `needed`, unless a command holds one."""
         for seen in self._trials.all():
-            shown = seen.state is not State.REFUSED or seen.id in self._parents
-            ours = seen.store == self.place and shown
-            if (ours or seen.id in needed) and self._delivered.get(seen.id) != _version(seen):
+            ours = seen.store == self.place and seen.state is not State.REFUSED
+            wanted = ours or seen.id in needed or seen.id in self._parents
+            if wanted and self._delivered.get(seen.id) != _version(seen):
                 with self._trials.claim(seen.id) as mine:
                     if mine and (record := self._trials.load(seen.id)):
                         self._find_trials(f"tags.`{TRIAL}` = '{record.id}'")
                         if self._delivered.get(record.id) != _version(record):
                             self._deliver(record)
+        for trial in self._trials.damaged():
+            if trial in self._parents.keys() - self._deleted and not self._delivered.get(trial):
+                with self._trials.claim(trial) as mine:
+                    if mine:
+                        self._close_damaged(trial)
 
     def link(self, server: str) -> str:
         """The latest trial's page, or the experiment's if it has none."""
@@ -111,6 +116,11 @@ class Delivery:
         if number > 1:
             say(f"The MLflow experiment {self._name} was deleted, so runs go to {name}.")
         assert experiment is not None
+        if store.sqlite_file() and (home := _gone(experiment.artifact_location)):
+            say(
+                f"MLflow keeps this experiment's reports under {home}, which is gone. If the "
+                "project has moved, delete the store: the result files rebuild it."
+            )
         self.experiment: str = experiment.experiment_id
         self._parents: dict[str, str] = {}
         self._delivered: dict[str, str | None] = {}
@@ -173,6 +183,12 @@ class Delivery:
         self._client.set_tag(parent, DELIVERED, _version(record))
         self._delivered[record.id] = _version(record)
 
+    def _close_damaged(self, trial: str) -> None:
+        say(f"The file of the unfinished trial {trial} is damaged, so it cannot be gone on with.")
+        self._client.update_run(self._parents[trial], "KILLED", f"damaged: {trial}")
+        self._client.set_tag(self._parents[trial], DELIVERED, "damaged")
+        self._delivered[trial] = "damaged"
+
     def _deliver_runs(self, record: TrialRecord) -> None:
         names = [name for key in record.keys for name in self._results.ids(key, having=record.id)]
         orphaned = {
@@ -196,7 +212,7 @@ class Delivery:
             known[result.id] = run.info.run_id, False
         run_id, whole = known[result.id]
         if not whole:
-            output = self._results.attachments(result.id) / "output.txt"
+            output = self._results.attachments(result.id) / OUTPUT
             if output.exists() and output.stat().st_size <= _MAX_OUTPUT_BYTES:
                 self._client.log_artifact(run_id, str(output))
             elif result.observed:
@@ -225,6 +241,13 @@ class Delivery:
             if not self._lost:
                 say(f"MLflow cannot be written to: {store.brief(error)} The trial goes on.")
             self._lost = True
+
+
+def _gone(artifacts: str) -> Path | None:
+    """The folder that held mlruns/ID, if it does not exist. MLflow's paths are absolute."""
+    path = Path(artifacts)
+    home = path.parent.parent
+    return home if path.is_absolute() and not home.exists() else None
 
 
 def _version(record: TrialRecord) -> str:

@@ -7,13 +7,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import runner
-from runner.record.files import FORMAT
+from runner.record.files import FORMAT, fingerprint
+from runner.record.reads import Reads
 from runner.record.results import Result, Status
 from runner.record.secrets import redact
 from runner.record.trials import State, TrialRecord
 
 KIND, TRIAL, RESULT = "seedtrial.kind", "seedtrial.trial", "seedtrial.result"
 KEY, METRIC, DELIVERED = "seedtrial.key", "seedtrial.metric", "seedtrial.delivered"
+READS, STATE = "seedtrial.reads", "seedtrial.state"
 DESCRIPTION = "mlflow.note.content"
 _FIGURES = ("gap", "pvalue", "margin", "seeds")
 _MAX_TEXT = 5000
@@ -47,6 +49,8 @@ def run_entry(result: Result) -> Entry:
         "seedtrial": runner.__version__,
         **identity.versions,
     }
+    if result.reads:
+        tags[READS] = _reads_tag(result.reads)
     if result.error:
         tags[DESCRIPTION] = "\n".join(f"    {line}" for line in result.error.splitlines())[-4500:]
     params = {"task": identity.task, "variant": identity.variant, "seed": str(result.seed)}
@@ -76,7 +80,7 @@ def trial_entry(record: TrialRecord, summary: str) -> Entry:
         figures = _figures(comparison).items()
         metrics |= {prefix * (len(comparisons) > 1) + name: value for name, value in figures}
     tags = {
-        "seedtrial.state": record.state.value,
+        STATE: record.state.value,
         "seedtrial.format": str(FORMAT),
         "verdict": label,
     }
@@ -92,6 +96,19 @@ def trial_entry(record: TrialRecord, summary: str) -> Entry:
         params={"planned_seeds": str(len(record.seeds))},
         metrics=[(name, _or_nan(value), 0) for name, value in metrics.items()],
     )
+
+
+def _reads_tag(reads: Reads) -> str:
+    """A line for each. A tag is cut short, so code comes before data."""
+    code = {path: was for path, was in reads.files.items() if path.endswith(".py")}
+    variables = {f"${name}": was for name, was in reads.variables.items()}
+    everything = code | variables | reads.packages | reads.paths | reads.files
+    return "".join(f"{fingerprint(was)[:8]} {name}\n" for name, was in everything.items())
+
+
+def reads_in(tags: Mapping[str, str]) -> dict[str, str]:
+    """The fingerprint of each thing that a run read, by its name."""
+    return {line[9:]: line[:8] for line in tags.get(READS, "").split("\n")[:-1]}
 
 
 def _figures(comparison: Mapping[str, Any]) -> dict[str, float | None]:

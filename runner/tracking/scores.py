@@ -8,17 +8,19 @@ from typing import TYPE_CHECKING
 from runner.analysis.errors import InputError, listed, suggest
 from runner.analysis.scores.table import Row, Table
 from runner.tracking import store
-from runner.tracking.entries import KEY, KIND, METRIC
+from runner.tracking.entries import KEY, KIND, METRIC, STATE, TRIAL, reads_in
 
 if TYPE_CHECKING:
     from mlflow.entities import Run
+
+_ADVICE = "Pass --by or --filter, or compare one trial's scores.csv."
 
 
 def experiment_table(
     name: str, *, metric: str, arm: str, seed: str | None, by: Sequence[str], query: str
 ) -> Table:
     """Its columns are arm, seed (where runs have one), status, the metric, and those of `by`."""
-    everything = [run for run in _runs(name, query) if run.data.tags.get(KIND) != "trial"]
+    everything = _runs(name, query)
     params = {key for run in everything for key in run.data.params}
     for flag, key in (
         ("--arm-column", arm),
@@ -38,6 +40,7 @@ def experiment_table(
     seed = seed or ("seed" if "seed" in params else None)
     by = list(dict.fromkeys([*by, *["task"] * ("task" in params and arm != "task")]))
     _refuse_mixed_recipes(runs, [arm, *by])
+    lacking, runs = len(everything) - len(runs), _each_once(runs)
 
     # Our own runs log their score under its real name too, which tells its direction.
     real = {run.data.tags.get(METRIC, metric) for run in runs if metric in run.data.metrics}
@@ -56,8 +59,8 @@ def experiment_table(
         for run in sorted(runs, key=lambda run: (run.info.start_time, run.info.run_id))
     ]
     notes = [f"{len(runs)} runs were read, with the arm from the param {arm}."]
-    if len(runs) < len(everything):
-        notes.append(f"{len(everything) - len(runs)} runs have no such param, and are left out.")
+    if lacking:
+        notes.append(f"{lacking} runs have no such param, and are left out.")
     if varying := _varying(runs, by) - {arm, seed}:
         notes.append(
             f"These params also differ between the runs: {listed(sorted(varying), 8)}. If one "
@@ -68,6 +71,7 @@ def experiment_table(
 
 
 def _runs(name: str, query: str) -> list["Run"]:
+    """Not a trial's own entry, nor the runs of one that turned out to be unsound."""
     if (path := store.sqlite_file()) and not path.exists():
         raise InputError(f"There is no MLflow store at {path}. Set MLFLOW_TRACKING_URI.")
     client = store.connect()
@@ -86,21 +90,45 @@ def _runs(name: str, query: str) -> list["Run"]:
             if error.error_code != "INVALID_PARAMETER_VALUE":
                 raise
             raise InputError(f"--filter {query}: {store.brief(error)}") from None
+        refused = store.search(client, experiment.experiment_id, f"tags.`{STATE}` = 'refused'")
+        unsound = {trial.data.tags[TRIAL] for trial in refused}
+    runs = [
+        run
+        for run in runs
+        if run.data.tags.get(KIND) != "trial" and run.data.tags.get(TRIAL) not in unsound
+    ]
     if not runs:
         raise InputError(f"--experiment {name} has no runs{' that match --filter' * bool(query)}.")
     return runs
 
 
 def _refuse_mixed_recipes(runs: Sequence["Run"], params: Sequence[str]) -> None:
-    keys = defaultdict(set)
+    versions = defaultdict(set)
     for run in runs:
-        keys[tuple(run.data.params.get(name) for name in params)].add(run.data.tags.get(KEY))
-    for (arm, *_), found in keys.items():
+        group = tuple(run.data.params.get(name) for name in params)
+        versions[group, "settings or versions"].add(run.data.tags.get(KEY))
+        for name, version in reads_in(run.data.tags).items():
+            versions[group, f"versions of {name}"].add(version)
+    for ((arm, *_), what), found in versions.items():
         if len(found) > 1:
+            own = [run for run in runs if run.data.params[params[0]] == arm]
+            varying = listed(sorted(_varying(own, params) - {"seed"}), 8)
             raise InputError(
-                f"{arm} was trained under {len(found)} different settings or versions, which are "
-                "never pooled. Pass --by or --filter, or compare one trial's scores.csv."
+                f"{arm} was trained under {len(found)} different {what}, which are never pooled. "
+                f"{varying and f'Its runs differ in {varying}. '}{_ADVICE}"
             )
+
+
+def _each_once(runs: Sequence["Run"]) -> list["Run"]:
+    """One of our runs may have been trained twice, as by fresh=true."""
+    seen: dict[object, Run] = {}
+    for run in runs:
+        tags, params = run.data.tags, run.data.params
+        ours = KEY in tags and run.info.status == "FINISHED"
+        first = seen.setdefault((tags[KEY], params["seed"]) if ours else run.info.run_id, run)
+        if repr(first.data.metrics.get("score")) != repr(run.data.metrics.get("score")):
+            raise InputError(f"{run.info.run_name} was trained twice, with two scores. {_ADVICE}")
+    return list(seen.values())
 
 
 def _varying(runs: Sequence["Run"], by: Sequence[str]) -> set[str]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from hydra_plugins.seedtrial_sweeper import Sweep
 from runner.analysis.errors import InputError, listed
-from runner.config.plan import Plan
+from runner.config.plan import Plan, edited_arms
 from runner.config.schema import ExternalArm, ScriptTask, Settings
 from runner.console import answer, say
 from runner.exits import Exit
@@ -38,14 +38,14 @@ def run_trial(plan: Plan, sweep: Sweep, command: str) -> Exit:
         outputs.clear(Path(settings.out))
     trials, results = Trials(folder), Results(folder, on_damage=say)
     keep_private()  # the user's script may use MLflow too
-    devices = {arm.device for pair in plan.pairs for arm in (pair.baseline, pair.variant)}
+    devices = {arm.device for arm in plan.arms}
     with Interrupts() as interrupts, ExitStack() as claim:
         with open_pool(sweep, folder, devices, interrupts) as pool:
             if pool.launcher.local:  # guess now, or joblib would start its workers twice
                 pool.workers = _workers(plan, (), pool)
             else:
                 say("Checking the arms on the launcher's first job.")
-            checking = pool.launch(checks(plan.pairs), workers=1)
+            checking = pool.launch(checks(plan), workers=1)
             # The slow imports are made while the worker imports torch.
             delivery = Delivery(settings.experiment, trials, results)
             from runner.trial.schedule import Schedule
@@ -62,7 +62,9 @@ def run_trial(plan: Plan, sweep: Sweep, command: str) -> Exit:
                 say(reason)
             schedule = Schedule(ledger, settings)
             try:
-                diffs, stopped = _train(pool, ledger, schedule, lambda: delivery.begin(record))
+                diffs, stopped = _train(
+                    plan, sweep, pool, ledger, schedule, lambda: delivery.begin(record)
+                )
             except InputError as error:
                 _refuse(error, ledger, record, trials, delivery)
                 raise
@@ -93,7 +95,12 @@ def _workers(plan: Plan, pairs: Sequence[KeyedPair], pool: Pool) -> int:
 
 
 def _train(
-    pool: Pool, ledger: Ledger, schedule: "Schedule", opened: Callable[[], Callable[[Result], None]]
+    plan: Plan,
+    sweep: Sweep,
+    pool: Pool,
+    ledger: Ledger,
+    schedule: "Schedule",
+    opened: Callable[[], Callable[[Result], None]],
 ) -> tuple[Diffs, bool]:
     """Returns the diffs for the report, and whether training was cut short."""
     from runner.trial.diffs import diffs
@@ -109,6 +116,10 @@ def _train(
         if str(reason):
             say(str(reason))
         waves.gather()
+    edited = edited_arms(plan, sweep)
+    for key, keyed in ledger.keyed_arms.items():
+        if keyed.arm in edited:
+            outdated[key] = [f"the config of {keyed}"]
     ledger.drop_stale(outdated)
     if ledger.changed:
         changes = listed(sorted(ledger.changed), 6)
@@ -168,7 +179,8 @@ def _publish(
     }
     record = record.model_copy(update=ending)
     trials.save(record)
-    say(f"Trained {findings.trained} runs and reused {findings.reused}.")
+    verb = "Scored" if all(pair.planned.inference for pair in ledger.pairs) else "Trained"
+    say(f"{verb} {findings.trained} runs and reused {findings.reused}.")
     say(f"Report: {Path(record.out, 'report.html')}")
     delivery.end(record)
     return findings.meets(settings.require)

@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import joblib
 import psutil
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn
+from joblib.externals.loky.backend import resource_tracker as loky_resource_tracker
 from omegaconf import DictConfig, open_dict, read_write
 
 from hydra_plugins.seedtrial_sweeper import Sweep
@@ -58,6 +60,9 @@ class Joblib(Launcher):
     def __init__(self, sweep: Sweep, scratch: Path, devices: set[str]) -> None:
         super().__init__(sweep, scratch, devices)
         self._asked: int = sweep.config.hydra.launcher.n_jobs
+        # Starting one unblocks Ctrl-C in its thread, which must not be the one that starts workers.
+        resource_tracker.ensure_running()
+        loky_resource_tracker.ensure_running()
 
     def capacity(self, threads: int, gpu_workers: int | None) -> int:
         if self._asked > 0:

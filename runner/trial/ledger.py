@@ -7,10 +7,10 @@ from runner.analysis.errors import listed
 from runner.config.schema import ExternalArm, LoopArm
 from runner.record.files import file_fingerprint
 from runner.record.reads import Witness
-from runner.record.results import Result, Results, Status
+from runner.record.results import WEIGHTS, Result, Results, Status
 from runner.trial.pairs import KeyedPair
 from runner.worker.job import Tally
-from runner.worker.orders import WEIGHTS, KeyedArm
+from runner.worker.orders import KeyedArm
 
 Run = tuple[str, int]
 """An arm's key, and a seed."""
@@ -57,7 +57,8 @@ class Ledger:
             ):
                 reasons[_changed(keyed.identity.changes_since(old))] = 1
             for reason, _ in reasons.most_common(1):
-                yield f"{keyed} trains again: {reason}."
+                scored = key in sources or self.pairs[0].planned.checkpoint
+                yield f"{keyed} {'is scored' if scored else 'trains'} again: {reason}."
 
     def get(self, keyed: KeyedArm, seed: int) -> Result | None:
         return self.results.get((keyed.key, seed))

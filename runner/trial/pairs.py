@@ -31,16 +31,16 @@ class KeyedPair:
         return self.baseline.key, self.variant.key
 
 
-def checks(pairs: Sequence[Pair]) -> list[Check]:
-    arms = {_name(arm): arm for pair in pairs for arm in (pair.baseline, pair.variant)}
+def checks(plan: Plan) -> list[Check]:
+    arms = {_name(arm): arm for arm in plan.arms}
     return [Check(arm) for arm in arms.values()]
 
 
 def with_keys(plan: Plan, answers: Sequence[Answer]) -> list[KeyedPair]:
-    """`answers` are to `checks(plan.pairs)`. Refuses an arm that fails or never fires."""
+    """`answers` are to `checks(plan)`. Refuses an arm that fails or never fires."""
     checked = {
         _name(order.arm): _passed(order.arm, answer)
-        for order, answer in zip(checks(plan.pairs), answers, strict=True)
+        for order, answer in zip(checks(plan), answers, strict=True)
     }
     pairs, skips = [], list(plan.skips)
     for planned in plan.pairs:

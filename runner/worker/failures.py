@@ -20,7 +20,7 @@ def as_failure(error: BaseException) -> Failure:
             "size=small; finished runs are kept.",
             refused=False,
         )
-    text = "".join(traceback.format_exception(error))[-_MAX_CHARACTERS:].rstrip()
+    text = redact("".join(traceback.format_exception(error)))[-_MAX_CHARACTERS:].rstrip()
     if "view size is not compatible" in text:
         text += "\nIf view() fails on a channels-last tensor, set train.channels_last=false."
-    return Failure(redact(text), refused=False)
+    return Failure(text, refused=False)

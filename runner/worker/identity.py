@@ -2,6 +2,7 @@
 
 import os
 import platform
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -25,7 +26,7 @@ _CHANGE_KERNELS = (
 )  # fmt: skip
 
 
-def identify(arm: Arm, device: torch.device, data: dict[str, str]) -> Identity:
+def identify(arm: Arm, device: torch.device, data: dict[str, str], results: Path) -> Identity:
     """`data` is the fingerprint of the built-in loop's data."""
     settings = {key: text for key, text in arm.flat().items() if key not in _NOT_IN_THE_KEY}
     environment = {
@@ -38,13 +39,13 @@ def identify(arm: Arm, device: torch.device, data: dict[str, str]) -> Identity:
         **_code(arm),
     }
     if hidden := [settings[key] for key in sorted(arm.masked) if key in settings]:
-        environment["settings from the environment"] = fingerprint(hidden)
+        environment["hidden settings"] = fingerprint(hidden)
     if isinstance(arm, LoopArm) and arm.users_model:
         for key, text in settings.items():
             if key.startswith("model.") and os.path.isfile(text):  # it may be read by native code
-                environment[f"the file of {key}"] = inputs_fingerprint(text)
+                environment[f"the file of {key}"] = inputs_fingerprint(text, results)
     if arm.task.inputs:
-        environment["the files of task.inputs"] = inputs_fingerprint(arm.task.inputs)
+        environment["the files of task.inputs"] = inputs_fingerprint(arm.task.inputs, results)
     if isinstance(arm, LoopArm) and arm.weights:
         environment["the weights file"] = str(quick_fingerprint(arm.weights))
     return Identity(

@@ -8,9 +8,6 @@ from runner.config.schema import Arm
 from runner.inspection.inquiry import Inquiry
 from runner.record.results import Identity
 
-WEIGHTS = "weights.pt"
-"""The attachment in which a run keeps its weights for `apply=inference`."""
-
 
 @dataclass(frozen=True)
 class KeyedArm:

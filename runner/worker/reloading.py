@@ -7,7 +7,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import ClassVar, TypeVar
 
-from runner.worker.watch import Watch, local_modules
+from runner.worker.origins import local_modules
+from runner.worker.watch import Watch
 
 T = TypeVar("T")
 

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from runner.config.schema import LoopArm
 from runner.record.files import fingerprint, write_whole
-from runner.record.results import Outcome, Results, Status, result_id
+from runner.record.results import WEIGHTS, Outcome, Results, Status, result_id
 from runner.training.checkpoints import read_weights
 from runner.training.loop import Learner, train
 from runner.training.scoring import Predictions, predict, score
 from runner.training.stack import train_stack
 from runner.worker.failures import as_failure
-from runner.worker.orders import WEIGHTS, Failure, KeyedArm, Training
+from runner.worker.orders import Failure, KeyedArm, Training
 from runner.worker.warm import WarmWorker
 
 

@@ -48,7 +48,7 @@ class WarmWorker:
     def identify(self, arm: Arm, *, afresh: bool = False) -> Identity:
         """Data files are read once, unless `afresh`: from then on runs use the decoded copy."""
         data = self._fingerprint(arm, afresh=afresh) if isinstance(arm, LoopArm) else {}
-        return identify(arm, self.device(arm), data)
+        return identify(arm, self.device(arm), data, self.context.results)
 
     def batches(self, arm: LoopArm) -> Batches:
         device, found = self.device(arm), self._fingerprint(arm)

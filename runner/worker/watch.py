@@ -1,28 +1,26 @@
 """Recording the local files, variables and packages that a user's code reads."""
 
 import functools
+import genericpath
 import os
+import re
 import sys
-import sysconfig
 import threading
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import FrameType, ModuleType
+from types import FrameType
 from typing import Any
 
 import torch
 
-from runner.record.packages import Package, installed_packages
-from runner.record.reads import Reads, quick_fingerprint
-from runner.worker.code import PACKAGE
+from runner.record.reads import Reads, path_kind, quick_fingerprint
+from runner.worker.origins import is_local, is_users, loaded_packages, local_modules
 
 MAX_FILES = 2000
-_LOADED_NS = time.time_ns()
-_SYSTEM = ("/proc", "/sys", "/dev", "/etc", "/usr/share", "/usr/lib")
-_NOT_THE_USERS = {"site-packages", "dist-packages", "__pycache__", ".git"}
+_VARIABLE = re.compile(r"\b[A-Z][A-Z0-9_]+\b")
 _WRITES = os.O_WRONLY | os.O_TRUNC | os.O_EXCL | os.O_APPEND
 
 
@@ -39,7 +37,10 @@ class Watch:
         self._files: dict[str, str | None] = {}
         self._written: set[str] = set()
         self._reloaded: set[str] = set()
+        self._paths: dict[str, str] = {}
+        self._sources: set[str] = set()
         self._variables = {"PYTHONPATH"}
+        self._libraries_variables: set[str] = set()
         self._complete = True
         self._inside = threading.local()
 
@@ -61,35 +62,80 @@ class Watch:
         written = (path for path in self._written & files.keys() if not path.endswith(".py"))
         changed = [path for path in written if files[path] != quick_fingerprint(path)]
         rewritten = [path for path in changed if files.pop(path) is not None]
+        paths = {path: was for path, was in self._paths.items() if path not in self._written}
+        settled = {path: was for path, was in paths.items() if path_kind(path) == was}
         return Reads(
             files={self._name(path): content for path, content in sorted(files.items())},
-            variables={name: variables.get(name) for name in sorted(self._variables)},
+            paths={self._name(path): kind for path, kind in sorted(settled.items())},
+            variables={name: variables.get(name) for name in sorted(self._users_variables())},
             packages=loaded_packages(),
             reloaded=sorted(map(self._name, self._reloaded))[:MAX_FILES],
             rewritten=sorted(map(self._name, rewritten)),
-            complete=self._complete and not rewritten,
+            complete=self._complete and not rewritten and settled == paths,
         )
 
     def include(self, other: "Watch") -> None:
         self._files |= other._files
+        self._paths |= other._paths
+        self._sources |= other._sources
         self._variables |= other._variables
+        self._libraries_variables |= other._libraries_variables
 
     def opened(self, file: Any, *, writing: bool) -> None:
-        if not isinstance(file, str | bytes | os.PathLike) or getattr(self._inside, "now", False):
+        if (path := self._local(file)) is None:
             return
-        path = os.path.abspath(os.fsdecode(file))
-        if not is_local(path) or path.startswith(self._skip) or path in self._covered:
+        if path.endswith(".py"):
+            self._sources.add(path)
+        if path in self._covered:
             return
         if writing:
             self._written.add(path)
         elif path in self._written:
             self._reloaded.add(path)
         elif path not in self._files and not os.path.isdir(path):
-            self._inside.now = True
-            try:
+            with self._unwatched():
                 self._read(path)
-            finally:
-                self._inside.now = False
+
+    def looked_at(self, file: Any) -> None:
+        path = self._local(file)
+        if path is None or path in self._paths or path in self._covered:
+            return
+        if len(self._paths) >= MAX_FILES:
+            self._complete = False
+            return
+        with self._unwatched():
+            self._paths[path] = path_kind(path)
+
+    def asked(self, name: str, frame: FrameType | None) -> None:
+        while frame and frame.f_globals.get("__name__") in ("os", "collections.abc", "posixpath"):
+            frame = frame.f_back
+        for_a_config = frame and str(frame.f_globals.get("__name__")).startswith("omegaconf.")
+        (self._variables if for_a_config or is_users(frame) else self._libraries_variables).add(
+            name
+        )
+
+    def _users_variables(self) -> set[str]:
+        """Libraries read many that differ with each login; only those named in the code count."""
+        named: set[str] = set()
+        for path in self._sources:
+            with suppress(OSError):
+                named.update(_VARIABLE.findall(Path(path).read_text(errors="replace")))
+        return self._variables | (self._libraries_variables & named)
+
+    def _local(self, file: Any) -> str | None:
+        if not isinstance(file, str | bytes | os.PathLike) or getattr(self._inside, "now", False):
+            return None
+        path = os.path.abspath(os.fsdecode(file))
+        with self._unwatched():
+            return path if is_local(path) and not path.startswith(self._skip) else None
+
+    @contextmanager
+    def _unwatched(self) -> Iterator[None]:
+        self._inside.now = True
+        try:
+            yield
+        finally:
+            self._inside.now = False
 
     def _read(self, path: str) -> None:
         if not path.endswith(".py"):
@@ -102,55 +148,8 @@ class Watch:
                 return
         self._files[path] = quick_fingerprint(path)
 
-    def asked(self, name: str, frame: FrameType | None) -> None:
-        while frame and frame.f_globals.get("__name__") in ("os", "collections.abc", "posixpath"):
-            frame = frame.f_back
-        file = frame.f_code.co_filename if frame else "<"
-        for_a_config = frame and str(frame.f_globals.get("__name__")).startswith("omegaconf.")
-        if for_a_config or (not file.startswith("<") and is_local(os.path.abspath(file))):
-            self._variables.add(name)
-
     def _name(self, path: str) -> str:
         return os.path.relpath(path, self._cwd)
-
-
-def is_local(path: str) -> bool:
-    foreign = path.startswith(_foreign(os.getcwd())) and not path.startswith("/dev/shm/")
-    return not foreign and _NOT_THE_USERS.isdisjoint(path.split(os.sep))
-
-
-def loaded_packages() -> dict[str, str]:
-    """The fingerprint of each installed package that this process has imported."""
-    packages = (package for module, package in _installed().items() if module in sys.modules)
-    return dict(sorted((package.name, _as_loaded(package)) for package in packages))
-
-
-def local_modules() -> dict[str, ModuleType]:
-    found = {}
-    for name, module in list(sys.modules.items()):
-        if isinstance(module, ModuleType) and (spec := module.__dict__.get("__spec__")):
-            places = [spec.origin] if spec.has_location else spec.submodule_search_locations or []
-            if name.partition(".")[0] not in ("__main__", "hydra_plugins"):
-                with suppress(KeyError):  # a namespace package whose parent is gone
-                    if any(is_local(os.path.join(os.path.abspath(p), "")) for p in places):
-                        found[name] = module
-    return found
-
-
-@functools.cache
-def _foreign(cwd: str) -> tuple[str, ...]:
-    ours = [PACKAGE, PACKAGE.parent / "hydra_plugins", *(p.resolve() for p in PACKAGE.iterdir())]
-    python = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
-    system = [folder for folder in _SYSTEM if not Path(cwd).is_relative_to(folder)]
-    return tuple(os.path.join(str(folder), "") for folder in (*system, *python, *ours))
-
-
-_installed = functools.cache(installed_packages)
-
-
-@functools.cache
-def _as_loaded(package: Package) -> str:
-    return package.fingerprint(_LOADED_NS)
 
 
 @functools.cache
@@ -180,6 +179,16 @@ def _install() -> None:
             Watch.current.opened(f, writing=True)
         native_save(obj, f, *args, **kwargs)
 
+    def looking(look: Callable[..., Any], *, by_anyone: bool = False) -> Callable[..., Any]:
+        @functools.wraps(look)
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            answer = look(*args, **kwargs)
+            if Watch.current and args and (by_anyone or is_users(sys._getframe(1))):
+                Watch.current.looked_at(args[0])
+            return answer
+
+        return watched
+
     cached_code, variable = SourceFileLoader.get_code, type(os.environ).__getitem__
     native_save = torch.save
     sys.addaudithook(audit)
@@ -187,5 +196,11 @@ def _install() -> None:
         (SourceFileLoader, "get_code", get_code),
         (type(os.environ), "__getitem__", get_variable),
         (torch, "save", save),
+        (os, "readlink", looking(os.readlink, by_anyone=True)),
+        (Path, "exists", looking(Path.exists)),
+        (Path, "is_file", looking(Path.is_file)),
     ):
         setattr(owner, name, patch)
+    for name in ("exists", "isfile"):
+        setattr(genericpath, name, looking(getattr(os.path, name)))  # where pickle looks for it
+        setattr(os.path, name, getattr(genericpath, name))

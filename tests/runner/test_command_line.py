@@ -29,6 +29,10 @@ V = "variant=chained_interp"
         ([V, "seed=range(0)"], "0 seeds"),
         ([V, "seed=range(1000000000)"], "10,000"),
         ([V, "train.lr=range(1,100000000)"], "too many"),
+        ([V, "seed=range(0,nan)"], "finite ends"),
+        ([V, "seed=range(0,5,0)"], "other than 0"),
+        ([V, "out=" + "a" * 300], "too long"),
+        (["variant=reseed,ulp_noise", "--cfg", "job"], "one value for each key"),
         ([V, "margin=0"], "margin=0"),
         ([V, "margin=nan"], "margin=nan"),
         ([V, "margin=0.1,0.2"], "cannot be swept"),
@@ -53,6 +57,8 @@ def test_bad_settings(folder, settings, words):
     ("name", "content", "words"),
     [
         ("mine", "rewrites: [", "not valid YAML"),
+        ("mine", "defaults: [mine]", "includes itself"),
+        ("mine", "rewrites: &a [*a]", "includes itself"),
         ("mine", "rewrite: []", "Did you mean rewrites"),
         ("mine", "description: nothing", "changes nothing"),
         ("mine", "rewrites: [{function: torch.relu}]", "with is not set"),
@@ -91,6 +97,10 @@ def test_arguments_and_patterns_are_literal(text):
         [V, "task=script", "task.path=a.py", f"task.args={text}", f"task.pattern={text}"]
     ).pairs
     assert pair.variant.task.args == pair.variant.task.pattern == text
+
+
+def test_the_main_command_can_show_its_settings(folder):
+    assert "seed: range(50)" in folder.spawn(V, "seed=range(50)", "--cfg", "job").out
 
 
 def test_list(folder):

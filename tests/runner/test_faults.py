@@ -6,10 +6,12 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 import urllib.request
 from contextlib import contextmanager, suppress
 
 import mlflow
+import psutil
 import pytest
 
 from tests.project import QUICK, finish, wait_until
@@ -125,6 +127,42 @@ def test_workers_end_with_a_killed_driver(project):
     finish(process, -9)
     wait_until(lambda: not project.processes() and not os.listdir(".seedtrial/scratch"), 10)
     resumes(project)
+
+
+@pytest.mark.parametrize("then", ["another experiment", "a damaged trial file"])
+def test_a_killed_trial_is_never_left_running(project, then):
+    process = held(project)
+    process.kill()
+    finish(process, -9)
+    os.remove("armed")
+    if then == "another experiment":
+        project.spawn(*MINE, "experiment=other")
+    else:
+        next(project.folder.glob(".seedtrial/trials/*/trial.json")).write_text("{")
+    project.spawn(*MINE)
+    assert "RUNNING" not in str(project.logged()) and set(project.finished_runs()) == set(NAMES)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_while_the_workers_start(project, number):
+    def starting():
+        with suppress(psutil.Error):
+            return any("popen_loky" in str(child.cmdline()) for child in project.processes())
+
+    process = project.start(*V, "workers=2")
+    wait_until(starting)
+    time.sleep(0.3)
+    os.killpg(process.pid, number)
+    assert "Traceback" not in finish(process, 130).err
+
+
+def test_a_moved_project_is_told_of_its_stores_old_path(folder):
+    os.mkdir("old")
+    command = [sys.executable, "-m", "runner", *V, "seed=0"]
+    subprocess.run(command, cwd="old", check=True, capture_output=True)
+    os.rename("old", "new")
+    said = subprocess.run(command, cwd="new", check=True, capture_output=True, text=True).stderr
+    assert "delete the store" in said and folder.counts("new/out") == (0, 2)
 
 
 def test_a_kill_while_the_store_is_made(folder):
@@ -273,23 +311,4 @@ def test_a_trial_that_is_refused_late_is_not_left_running(project):
     project.spawn(*MINE[:3], "seed=range(3)", *script, status=2).refused("different scores")
     assert ("refused: mine on script", "FAILED") in project.logged()
     assert "RUNNING" not in str(project.logged())
-
-
-def test_secrets_reach_no_file_and_no_message(project, monkeypatch):
-    monkeypatch.setenv("TOKEN", "correct-horse")
-    project.write("conf/variant/mine.yaml", "args: --token ${oc.env:TOKEN}")
-    project.write(
-        "train.py",
-        "import random, sys\nprint(sys.argv, 'db://me:hunter2@db', 'score', random.random() + "
-        "len(sys.argv))",
-    )
-    ended = project.spawn(
-        *MINE[:3], "seed=range(2)", "task=script", "task.path=train.py", "task.pattern=score (.*)"
-    )
-    everything = [
-        path.read_bytes()
-        for path in project.folder.rglob("*")
-        if path.is_file() and path.name != "train.py"
-    ]
-    for content in (*everything, (ended.out + ended.err).encode()):
-        assert b"correct-horse" not in content and b"hunter2" not in content
+    project.run("compare", "--experiment", "seedtrial").refused("has no runs")

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from runner.worker import code, identity
-from runner.worker.watch import is_local
+from runner.worker.origins import is_local
 from tests.project import QUICK, ROOT
 from tests.runner.test_data import GREY, fill, save
 from tests.test_imports import imports
@@ -200,3 +200,86 @@ def test_a_trial_that_fails_early_leaves_no_old_verdict(project, monkeypatch):
     assert "***" not in str(project.trial(*V, *QUICK)) + str(project.verdict())
     project.trial(*V, *QUICK, "task=video", status=2)
     assert not (project.folder / "out/verdict.json").exists()
+
+
+def test_a_file_that_the_model_only_asks_about(project):
+    own_model(project)
+    project.edit("net.py", "    first,", "    width += os.path.exists('wide')\n    first,")
+    for change in (lambda: None, lambda: project.write("wide", "")):
+        change()
+        project.trial(*MINE, "seed=0", *QUICK)
+        assert project.counts() == (2, 0)
+
+
+@pytest.mark.slow
+def test_a_link_and_a_variable_that_a_library_reads(project, monkeypatch):
+    for version in (1, 2):
+        project.write(f"v{version}/helper.py", f"SIZE = {version}")
+        project.write(
+            f"v{version}/train.py",
+            """
+            import click, helper, json, pathlib, sys
+
+            @click.command()
+            @click.argument("extra", default=0)
+            @click.option("--scale", default=1, envvar="SCALE")
+            def main(extra, scale):
+                if not pathlib.Path("done").exists():
+                    pathlib.Path("done").write_text("")
+                print(json.dumps({"acc": helper.SIZE * scale + extra}))
+
+            main()
+            """,
+        )
+    project.write("conf/variant/mine.yaml", "args: '5'")
+    project.write("data.txt", "")
+    settings = (*MINE[:3], "task=script", "task.path=now/train.py", "task.inputs=data.txt")
+
+    def score():
+        project.trial(*settings, "seed=0")
+        return project.scores()["script", "baseline", 0], project.counts()[0]
+
+    os.symlink("v1", "now")
+    assert score() == ("1.0", 2)
+    monkeypatch.setenv("COLUMNS", "77")
+    assert score() == ("1.0", 0)
+    monkeypatch.setenv("SCALE", "10")
+    assert score() == ("10.0", 2)
+    os.remove("now")
+    os.symlink("v2", "now")
+    assert score() == ("20.0", 2)
+
+
+@pytest.mark.slow
+def test_compare_never_pools_runs_from_before_and_after_an_edit(project):
+    own_model(project)
+    project.trial(*MINE, "seed=0,1", *QUICK)
+    project.trial(*MINE, "seed=0,1", *QUICK, "fresh=true")
+    [found] = project.run("compare", "--experiment", "seedtrial", "--json").json()["comparisons"]
+    assert (found["seeds"], found["gap"]) == (2, project.comparison()["gap"])
+    project.edit("ops.py", "x * 1", "x * 9")
+    project.trial(*MINE, "seed=2,3", *QUICK)
+    project.run("compare", "--experiment", "seedtrial").refused("versions of ops.py")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("edited", "status"), [("mine", 3), ("other", 0)])
+def test_a_variant_file_that_is_edited_while_the_trial_runs(project, monkeypatch, edited, status):
+    from runner.worker import runs
+
+    def edit_then_train(learner, train=runs.train):
+        project.write(f"conf/variant/{edited}.yaml", "train: {lr: 0.5}")
+        return train(learner)
+
+    own_model(project)
+    monkeypatch.setattr(runs, "train", edit_then_train)
+    said = project.trial(*MINE, "seed=0", *QUICK, status=status).err
+    assert ("the config of mine" in said) == project.verdict()["partial"] == bool(status)
+
+
+@pytest.mark.slow
+def test_the_results_folder_is_no_input(project):
+    own_model(project)
+    for counts in ((2, 0), (0, 2)):
+        project.trial(*MINE, "seed=0", *QUICK, "task.inputs=.", "results=kept")
+        assert project.counts() == counts

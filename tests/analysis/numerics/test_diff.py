@@ -159,3 +159,11 @@ class ForgetsTheMean(nn.BatchNorm1d):
 def test_a_fault_that_fresh_running_statistics_hide():
     found = runner.diff(nn.BatchNorm1d(32), ForgetsTheMean(32), ROWS)
     assert found.kind == "different" and "after a training call" in found.cause
+
+
+def test_an_edges_example_is_small_and_is_what_the_cause_quotes():
+    found = runner.diff(F.softplus, lambda x: (1 + x.exp()).log(), ROWS)
+    assert found.trigger.inputs[0].endswith("(1, 1)")
+    assert (
+        f"{found.trigger.reference} in the reference and {found.trigger.candidate}" in found.cause
+    )
