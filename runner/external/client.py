@@ -142,9 +142,8 @@ def request(arm: ExternalArm, seed: int, folder: Path, scratch: Path, context: C
 
 def raise_if_failed(ended: Ended, arm: ExternalArm) -> None:
     if ended.reply.refusal:
-        raise (NotApplicableError if ended.reply.not_applicable else InputError)(
-            ended.reply.refusal
-        )
+        error = NotApplicableError if ended.reply.not_applicable else InputError
+        raise error(ended.reply.refusal)
     if ended.problem:
         if isinstance(arm.task, ScriptTask):
             name, advice = arm.task.path, " Check task.args, and that it runs by itself."

@@ -113,9 +113,10 @@ def _refuse_mixed_recipes(runs: Sequence["Run"], params: Sequence[str]) -> None:
         if len(found) > 1:
             own = [run for run in runs if run.data.params[params[0]] == arm]
             varying = listed(sorted(_varying(own, params) - {"seed"}), 8)
+            differ = f"Its runs differ in {varying}. " if varying else ""
             raise InputError(
                 f"{arm} was trained under {len(found)} different {what}, which are never pooled. "
-                f"{varying and f'Its runs differ in {varying}. '}{_ADVICE}"
+                f"{differ}{_ADVICE}"
             )
 
 

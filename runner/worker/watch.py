@@ -110,9 +110,10 @@ class Watch:
         while frame and frame.f_globals.get("__name__") in ("os", "collections.abc", "posixpath"):
             frame = frame.f_back
         for_a_config = frame and str(frame.f_globals.get("__name__")).startswith("omegaconf.")
-        (self._variables if for_a_config or is_users(frame) else self._libraries_variables).add(
-            name
-        )
+        if for_a_config or is_users(frame):
+            self._variables.add(name)
+        else:
+            self._libraries_variables.add(name)
 
     def _users_variables(self) -> set[str]:
         """Libraries read many that differ with each login; only those named in the code count."""
