@@ -10,7 +10,8 @@ from contextlib import closing
 
 import pytest
 
-from runner.record.results import Results
+from runner.record.files import load
+from runner.record.results import Result, Results
 from runner.record.trials import Trials
 from runner.tracking.delivery import Delivery
 from tests.project import ROOT
@@ -39,6 +40,14 @@ def test_result_and_trial_files(project, stored):
     assert project.run("list", "--json").json()["trials"][0]["comparisons"][0]["gap"] == gap()
     Delivery("seedtrial", Trials(stored), Results(stored)).catch_up([record.id])
     assert len(project.finished_runs()) == 4
+
+
+def test_a_scripts_result_with_what_it_read():
+    path = SAMPLE / "script_result.json"
+    content, opened = json.loads(path.read_text())["content"], load(path, Result).model_dump()
+    reads = content.pop("reads")
+    assert reads["files"] and reads.items() <= opened["reads"].items()
+    assert content.items() <= opened.items()
 
 
 def test_scores_csv(folder):

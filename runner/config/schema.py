@@ -239,6 +239,8 @@ def parse(
     if isinstance(problem["input"], Mapping):
         raise InputError(f"{key}: {reason}." if key else f"{reason}.")
     value = (masked or {}).get(key, problem["input"])
+    if problem["type"] in ("float_type", "int_type") and isinstance(problem["input"], str):
+        reason = "it is text. Give a number, without quotes"
     reason = _ADVICE.get(key, reason.replace("Input should", "it should"))
     raise InputError(f"{key}={value} will not work: {reason}.")
 

@@ -59,6 +59,7 @@ def test_bad_settings(folder, settings, words):
         ("mine", "rewrites: [", "not valid YAML"),
         ("mine", "defaults: [mine]", "includes itself"),
         ("mine", "rewrites: &a [*a]", "includes itself"),
+        ("mine", "train: {lr: '0.1'}", "without quotes"),
         ("mine", "rewrite: []", "Did you mean rewrites"),
         ("mine", "description: nothing", "changes nothing"),
         ("mine", "rewrites: [{function: torch.relu}]", "with is not set"),
