@@ -95,7 +95,7 @@ def refuse_skips(skips: Sequence[Skip], pairs: Sequence[Pair]) -> None:
 def make_plan(sweep: Sweep, *, baseline_alone: bool = False) -> Plan:
     """With `baseline_alone`, naming no variant pairs the baseline with itself."""
     _refuse_name_clashes(sweep)
-    config_files = _config_files(sweep)
+    config_files = read_config_files(sweep)
     config = sweep.config
     parser = OverridesParser.create(sweep.context.config_loader)
     given = {
@@ -160,17 +160,6 @@ def make_plan(sweep: Sweep, *, baseline_alone: bool = False) -> Plan:
     return Plan(tuple(pairs), seeds, settings, tuple(skips), config_files)
 
 
-def edited_arms(plan: Plan, sweep: Sweep) -> list[Arm]:
-    """Those that the config files describe no longer."""
-    if _config_files(sweep) == plan.config_files:
-        return []
-    try:
-        now = make_plan(sweep).arms
-    except InputError:
-        now = []
-    return [arm for arm in plan.arms if arm not in now]
-
-
 def _refuse_unused(given: dict[str, Override], pairs: list[Pair]) -> None:
     if pairs and all(isinstance(pair.variant, ExternalArm) for pair in pairs):
         for key in given:
@@ -189,7 +178,7 @@ def _config_folders(sweep: Sweep) -> list[Path]:
     return [folder for folder in folders if folder.resolve() != BUILT_IN.resolve()]
 
 
-def _config_files(sweep: Sweep) -> dict[Path, str | None]:
+def read_config_files(sweep: Sweep) -> dict[Path, str | None]:
     return {
         path: file_fingerprint(path)
         for folder in _config_folders(sweep)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from hydra_plugins.seedtrial_sweeper import Sweep
 from runner.analysis.errors import InputError, listed
-from runner.config.plan import Plan, edited_arms
+from runner.config.plan import Plan
 from runner.config.schema import ExternalArm, ScriptTask, Settings
 from runner.console import answer, say
 from runner.exits import Exit
@@ -17,12 +17,12 @@ from runner.record.results import Result, Results
 from runner.record.trials import State, TrialRecord, Trials
 from runner.tracking.delivery import Delivery
 from runner.tracking.store import keep_private
+from runner.trial.edits import edited_config, edited_inputs
 from runner.trial.interrupts import Interrupts
 from runner.trial.ledger import Ledger
 from runner.trial.pairs import KeyedPair, checks, with_keys
 from runner.trial.pool import Pool, open_pool
 from runner.trial.resume import begin
-from runner.worker.orders import Check, Failure
 
 if TYPE_CHECKING:
     from runner.trial.schedule import Schedule
@@ -110,33 +110,17 @@ def _train(
     try:
         waves.train(opened)
         found = diffs(ledger, pool)
-        outdated = _outdated(ledger, pool) if ledger.arrived else {}
+        outdated = edited_inputs(ledger, pool) if ledger.arrived else {}
     except (StoppedError, KeyboardInterrupt) as reason:
         stopped = True
         if str(reason):
             say(str(reason))
         waves.gather()
-    edited = edited_arms(plan, sweep)
-    for key, keyed in ledger.keyed_arms.items():
-        if keyed.arm in edited:
-            outdated[key] = [f"the config of {keyed}"]
-    ledger.drop_stale(outdated)
+    ledger.drop_stale(outdated | edited_config(ledger, plan, sweep))
     if ledger.changed:
         changes = listed(sorted(ledger.changed), 6)
         say(f"Changed while the trial ran: {changes}. Runs from before that are left out.")
     return found, stopped
-
-
-def _outdated(ledger: Ledger, pool: Pool) -> dict[str, list[str]]:
-    """What has changed about each arm since the trial began, such as its data files."""
-    keyed_arms = list(ledger.keyed_arms.values())
-    answers = pool.wait(pool.launch([Check(s.arm, probe=False) for s in keyed_arms], workers=1))
-    return {
-        keyed.key: [now.message]
-        if isinstance(now, Failure)
-        else now.identity.changes_since(keyed.identity.without_source())
-        for keyed, now in zip(keyed_arms, answers, strict=True)
-    }
 
 
 def _refuse(
