@@ -1,5 +1,6 @@
 """Asking the server for one run of the user's code, and making an outcome of it."""
 
+import functools
 import json
 import math
 import os
@@ -35,9 +36,13 @@ class Ended:
     problem: str | None
     """How the process failed, if it did."""
 
+    @functools.cached_property
+    def redacted(self) -> str:
+        return redact(self.output)
+
     @property
     def tail(self) -> str:
-        return redact(self.output)[-_TAIL_CHARACTERS:].rstrip()
+        return self.redacted[-_TAIL_CHARACTERS:].rstrip()
 
 
 class Server:
@@ -93,7 +98,7 @@ def run(
     name = result_id(keyed.key, seed, context.trial, context.attempt)
     folder = Results(context.results).attachments(name)
     ended = server.run(request(arm, seed, folder, context.scratch, context), device)
-    write_whole(folder / OUTPUT, redact(ended.output).encode())
+    write_whole(folder / OUTPUT, ended.redacted.encode())
     reply, task = ended.reply, arm.task
     observed = reply.observed.model_copy(update={"output": ended.tail})
     crash = Outcome(status=Status.CRASHED, observed=observed)

@@ -79,9 +79,8 @@ class Trials:
         records = (self.load(path.parent.name) for path in self._folder.glob("*/trial.json"))
         return sorted(filter(None, records), key=lambda record: record.started)
 
-    def damaged(self) -> list[str]:
-        names = (path.parent.name for path in self._folder.glob("*/trial.json"))
-        return [name for name in names if not self.load(name)]
+    def is_damaged(self, trial: str) -> bool:
+        return (self._folder / trial / "trial.json").exists() and not self.load(trial)
 
     @contextmanager
     def claim(self, trial: str) -> Iterator[bool]:

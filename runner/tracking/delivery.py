@@ -85,8 +85,8 @@ class Delivery:
                         self._find_trials(f"tags.`{TRIAL}` = '{record.id}'")
                         if self._delivered.get(record.id) != _version(record):
                             self._deliver(record)
-        for trial in self._trials.damaged():
-            if trial in self._parents.keys() - self._deleted and not self._delivered.get(trial):
+        for trial in self._parents.keys() - self._deleted:
+            if not self._delivered.get(trial) and self._trials.is_damaged(trial):
                 with self._trials.claim(trial) as mine:
                     if mine:
                         self._close_damaged(trial)

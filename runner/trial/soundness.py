@@ -67,7 +67,7 @@ def warnings_for(scores: Scores) -> Iterator[str]:
             )
     meant_to_differ = isinstance(baseline, LoopArm) and _start(baseline) != _start(variant)
     seeds = list(zip(scores.baseline, scores.variant, strict=True))
-    unpaired = sum(old.initial_weights != new.initial_weights for old, new in seeds)
+    unpaired = sum(_unpaired(old, new) for old, new in seeds)
     if unpaired and not meant_to_differ and not scores.pair.planned.inference:
         yield (
             f"Pairing failed: on {unpaired} of {len(seeds)} seeds the arms began from different "
