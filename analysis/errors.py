@@ -14,13 +14,14 @@ class NotApplicableError(InputError):
 
 def listed(names: Sequence[str], most: int) -> str:
     """The first few names, and how many more there are."""
-    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or else lists them."""
     choices = sorted(known)
     longer = [choice for choice in choices if len(name) > 2 and choice.startswith(name)]
-    if nearest := longer[:1] * (len(longer) == 1) or difflib.get_close_matches(name, choices, n=1):
+    if nearest := longer if len(longer) == 1 else difflib.get_close_matches(name, choices, n=1):
         return f"Did you mean {nearest[0]}?"
     return f"Choose from: {', '.join(choices[:30])}."

@@ -10,9 +10,9 @@ from runner.config.schema import LoopArm
 
 
 def work(arms: list[LoopArm], seeds: range) -> None:
-    from runner.training.device import configure
-    from runner.training.loop import Learner, train
-    from runner.training.scoring import predict, score
+    from runner.tasks.builtin.training.device import configure
+    from runner.tasks.builtin.training.loop import Learner, train
+    from runner.tasks.builtin.training.scoring import predict, score
     from runner.worker.context import Context
     from runner.worker.warm import WarmWorker
 

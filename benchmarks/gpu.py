@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from runner.analysis.errors import InputError
-from runner.commands.inspecting import plan_for
+from runner.cli.inspecting import plan_for
 from runner.worker.context import Context
 from runner.worker.orders import KeyedArm, Training
 from runner.worker.runs import outcomes

@@ -16,7 +16,7 @@ from hydra.core.config_store import ConfigStore
 from torch import Tensor, nn
 
 from runner.models.unet import UNet
-from runner.training.metrics import segmentation
+from runner.tasks.builtin.training.metrics import segmentation
 
 
 @dataclass

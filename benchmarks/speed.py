@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 from measure import Cost, measure
 
-from runner.commands.inspecting import plan_for
+from runner.cli.inspecting import plan_for
 from runner.config.schema import LoopArm, SyntheticData
-from runner.data.synthetic import shapes
+from runner.tasks.builtin.data.synthetic import shapes
 
 HERE = Path(__file__).absolute().parent
 PRODUCT = [sys.executable, "-m", "runner", "variant=chained_interp", "device=cpu"]

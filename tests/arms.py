@@ -4,13 +4,13 @@ import functools
 
 import torch
 
-from runner.commands.inspecting import plan_for
+from runner.cli.inspecting import plan_for
 from runner.config.sweep import BUILT_IN
-from runner.data import synthetic
-from runner.training.batches import Batches
-from runner.training.device import configure
-from runner.training.loop import Learner, train
-from runner.training.scoring import predict, score
+from runner.tasks.builtin.data import synthetic
+from runner.tasks.builtin.training.batches import Batches
+from runner.tasks.builtin.training.device import configure
+from runner.tasks.builtin.training.loop import Learner, train
+from runner.tasks.builtin.training.scoring import predict, score
 
 VARIANTS = sorted({path.stem for path in BUILT_IN.glob("variant/*.yaml")} - {"baseline"})
 ONLY_ON = dict.fromkeys(("chained_interp", "compiler_port", "matmul_interp"), "unet")

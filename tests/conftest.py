@@ -5,7 +5,7 @@ import sys
 import pytest
 from hypothesis import settings
 
-from runner.record import secrets
+from runner import secrets
 from runner.tracking import store
 from tests.project import SHARED, Project
 

@@ -10,10 +10,10 @@ from contextlib import closing
 
 import pytest
 
-from runner.record.files import load
-from runner.record.results import Result, Results
-from runner.record.trials import Trials
-from runner.tracking.delivery import Delivery
+from runner.store.files import load
+from runner.store.results import Result, Results
+from runner.store.trials import Trials
+from runner.store.tracking.logger import Delivery
 from tests.project import ROOT
 
 SAMPLE = ROOT / "tests/format1"

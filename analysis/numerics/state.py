@@ -1,6 +1,7 @@
 """Running other people's code without leaving a trace."""
 
 import copy
+import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.parameter import is_lazy
 
 T = TypeVar("T")
 
@@ -52,6 +54,14 @@ def buffers_kept() -> Iterator[None]:
             for name, (buffer, value) in buffers.items():
                 buffer.data = value
                 module._buffers[name] = buffer
+
+
+def weights_fingerprint(model: nn.Module) -> str:
+    """A fingerprint of the parameters' values, whatever their names, order and memory layout."""
+    weights = (p for p in model.parameters() if not is_lazy(p) and not p.is_meta)
+    tensors = (p.detach().cpu().contiguous().flatten().view(torch.uint8) for p in weights)
+    parts = sorted(hashlib.sha256(tensor.numpy().data).digest() for tensor in tensors)
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:24]
 
 
 def copy_module(module: T) -> T:

@@ -4,26 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
+from ..numerics.difference import Difference
 from ..statistics.comparison import Comparison, Requirement
 from ..statistics.design import Design
 from ..statistics.rule import Floats
+from .example import Example
 
 FORMAT = 1
 Curve = Sequence[tuple[int, float]]
-
-
-@dataclass(frozen=True)
-class Example:
-    """A held-out image (C, H, W), with its true and predicted classes (H, W) for one seed."""
-
-    seed: int
-    image: NDArray[np.uint8]
-    truth: NDArray[np.uint8]
-    baseline: NDArray[np.uint8]
-    variant: NDArray[np.uint8]
 
 
 @dataclass(frozen=True)
@@ -39,7 +27,8 @@ class Evidence:
     curves: tuple[Sequence[Curve], Sequence[Curve]] = ((), ())
     examples: Sequence[Example] = ()
     fired: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
-    diff: Mapping[str, Any] | None = None
+    diff: Difference | None = None
+    why_no_diff: str | None = None
 
 
 @dataclass(frozen=True)
@@ -78,6 +67,8 @@ class Findings:
     environment: Mapping[str, str] = field(default_factory=dict)
     reading: Sequence[str] = ()
     """How the user's own table was understood."""
+    troubled: bool = False
+    """A run crashed, an input was edited or the trial was cut short, even if no gap shows it."""
 
     @property
     def comparisons(self) -> list[Comparison]:
@@ -99,7 +90,8 @@ class Findings:
             "partial": self.partial,
             "runs": {"trained": self.trained, "reused": self.reused},
             "comparisons": [
-                evidence.comparison.to_dict() | {"fired": evidence.fired, "diff": _brief(evidence)}
+                evidence.comparison.to_dict()
+                | {"fired": evidence.fired, "diff": _brief(evidence.diff)}
                 for evidence in self.evidence
             ],
             "failures": [vars(failure) for failure in self.failures],
@@ -108,6 +100,5 @@ class Findings:
         }
 
 
-def _brief(evidence: Evidence) -> dict[str, Any] | None:
-    diff = evidence.diff or {}
-    return {name: diff[name] for name in ("class", "cause")} if "class" in diff else None
+def _brief(diff: Difference | None) -> dict[str, str] | None:
+    return {"class": diff.kind.value, "cause": diff.cause} if diff else None

@@ -1,7 +1,7 @@
 """The report's plots. Users' names stay in the page around them, where any script can be shown."""
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from ..numerics.difference import Difference
 from ..statistics import rule
 from ..statistics.comparison import Comparison
 from ..statistics.stopping import looks
-from .findings import Curve, Evidence, Example
+from .example import Example
+from .findings import Curve, Evidence
 
 COLOURS = {
     "worse": "#b3261e",
@@ -52,7 +54,7 @@ def interval(c: Comparison) -> bytes | None:
     axes.set_xlabel(
         f"\u2190 variant {left}        gap: variant minus baseline        variant {right} \u2192"
     )
-    axes.set_title("The gap and its interval" + ", with the margin shaded" * bool(c.margin))
+    axes.set_title("The gap and its interval" + (", with the margin shaded" if c.margin else ""))
     return _png(figure)
 
 
@@ -96,7 +98,9 @@ def evidence(found: Evidence) -> bytes | None:
     if not (finite[0].any() and finite[1].any()):
         return None
     paired = found.comparison.paired and (finite[0] & finite[1]).sum() > 1
-    panels = [_scores, *[_gaps, _accrual] * bool(paired), *[_curves] * any(found.curves[0])]
+    panels = [_scores, _gaps, _accrual] if paired else [_scores]
+    if any(found.curves[0]):
+        panels.append(_curves)
     rows = -(-len(panels) // 2)
     figure = Figure((_WIDTH_INCHES, 3.0 * rows))
     grid = figure.add_gridspec(
@@ -225,9 +229,9 @@ def examples(rows: Sequence[Example]) -> bytes:
 
 
 @rc_context(_STYLE)
-def error(diff: Mapping[str, Any]) -> bytes | None:
+def error(diff: Difference) -> bytes | None:
     """A slice of the difference where it begins, and how it grows from layer to layer."""
-    picture, layers = diff.get("picture"), diff.get("layers") or []
+    picture, layers = diff.picture, diff.layers
     if not picture:
         return None
     figure = Figure((_WIDTH_INCHES, 3.0))
@@ -241,7 +245,7 @@ def error(diff: Mapping[str, Any]) -> bytes | None:
     axes.set_title(f"Variant minus baseline: {picture['of']}")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(5, integer=True))
-    if len(errors := [layer["relative"] or np.nan for layer in layers]) > 2:
+    if len(errors := [layer.relative or np.nan for layer in layers]) > 2:
         axes = figure.add_axes((0.58, 0.17, 0.4, 0.71))
         axes.plot(range(1, len(errors) + 1), np.log10(errors), "o-", ms=3, color=_VARIANT)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))

@@ -14,6 +14,7 @@ from .design import Design
 from .rule import Decision, Estimate, Floats
 from .stopping import anytime_multiplier
 from .support import supporting_figures
+from .unit import Unit
 from .warnings import warnings_for
 
 _GUARDS = (
@@ -67,7 +68,9 @@ def judge(baseline: Floats, variant: Floats, design: Design, labels: Labels) -> 
         design.sign * variant[None],
         level=design.level,
         # The spread over test items is no yardstick: it is nearly 0.5 for any accuracy.
-        margin=math.nan if design.margin is None and labels.unit != "seed" else design.margin,
+        margin=math.nan
+        if design.margin is None and design.unit is not Unit.SEED
+        else design.margin,
         paired=design.paired,
         step=design.step,
         precision=design.precision,
@@ -85,7 +88,7 @@ def judge(baseline: Floats, variant: Floats, design: Design, labels: Labels) -> 
     step_unknown = decision.coarse[0] and not design.test_items
     method = "paired t interval" if design.paired else "Welch's t interval"
     comparison = Comparison(
-        labels=labels,
+        labels=replace(labels, unit=design.unit.value),
         verdict=verdict,
         beyond_noise=bool(decision.beyond_noise[0]),
         not_worse=bool(decision.not_worse[0]),

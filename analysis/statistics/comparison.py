@@ -35,7 +35,7 @@ class Labels:
     swept: tuple[str, ...] = ()
     """The settings that differ between the trial's comparisons."""
     unit: str = "seed"
-    """What each pair of scores belongs to."""
+    """The word for the design's unit. Like all of these it is only shown, and decides nothing."""
 
 
 @dataclass(frozen=True)

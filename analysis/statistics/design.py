@@ -6,6 +6,7 @@ from numbers import Real
 
 from ..errors import InputError
 from .stopping import Look
+from .unit import Unit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +17,7 @@ class Design:
     alpha: float = 0.05
     comparisons: int = 1
     """How many comparisons share `alpha`."""
+    unit: Unit = Unit.SEED
     paired: bool = True
     lower_is_better: bool = False
     look: Look | None = None

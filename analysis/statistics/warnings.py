@@ -6,14 +6,15 @@ from collections.abc import Iterator
 from . import rule, wording
 from .comparison import Comparison
 from .design import Design
+from .unit import Unit
 
 
 def warnings_for(c: Comparison, design: Design) -> Iterator[str]:
-    unit = c.labels.unit
+    unit, over_items = c.labels.unit, design.unit is Unit.TEST_ITEM
     if c.missing_runs:
         yield (
             f"Partial: {c.missing_runs} planned runs are missing, so it cannot be equivalent or "
-            "better, and passes no require."
+            "better, and it fails the require check."
         )
     if "few_seeds" in c.guards:
         yield f"Few {unit}s: a verdict needs {rule.MIN_SEEDS} or more with finite scores."
@@ -27,13 +28,15 @@ def warnings_for(c: Comparison, design: Design) -> Iterator[str]:
             f"Coarse scores: a third or more of the {'gaps' if c.paired else 'scores'} are equal, "
             f"so equivalent and not_worse need {rule.MIN_SEEDS_COARSE} {unit}s."
         )
-    if c.margin is None and unit != "seed":
+    if over_items:
+        yield "The interval is over test items, not seeds: it is about these weights alone."
+    if c.margin is None and over_items:
         yield f"Over {unit}s there is no default margin: set margin to the gap that matters."
     elif c.margin is None and c.seeds > 1:
         yield "The baseline's scores do not vary, so there is no default margin: set margin."
     if c.step and c.margin and c.step > c.margin:
         yield f"The score's step ({wording.number(c.step)}) is larger than the margin."
-    if "margin_below_precision" in c.guards and unit != "seed":
+    if "margin_below_precision" in c.guards and over_items:
         yield (
             f"{c.seeds} {unit}s can hide a loss of {design.precision:.2g}, which is more than the "
             "margin, so it cannot be equivalent or not_worse."

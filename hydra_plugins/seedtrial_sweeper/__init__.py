@@ -1,7 +1,7 @@
 """seedtrial's Hydra sweeper.
 
 Hydra finds a sweeper only under this package name, and every Hydra app in the environment imports
-it at start. So it only passes the sweep on, to the command that is running.
+it at start. So it only hands the sweep over, and seedtrial runs it once Hydra has returned.
 """
 
 from dataclasses import dataclass

@@ -8,7 +8,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from runner.analysis.errors import InputError, suggest
-from runner.config.schema import OUR_MODELS
+from runner.settings import OUR_MODELS
 
 _FLAGS_WITH_VALUE = (
     "--config-dir", "-cd", "--config-name", "-cn", "--cfg", "-c", "--package", "-p",

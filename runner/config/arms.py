@@ -9,17 +9,19 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from hydra_plugins.seedtrial_sweeper import Sweep
-from runner.analysis.errors import InputError, NotApplicableError, suggest
+from runner import secrets
+from runner.analysis.errors import InputError, suggest
+from runner.changes import CHANGES, Tree, Variant
 from runner.config.arguments import literal
-from runner.config.schema import Arm, ExternalArm, LoopArm, Settings, flatten, parse
-from runner.record import secrets
+from runner.config.settings import Settings
+from runner.modes import Mode, mode_for
+from runner.settings import SectionT, flatten, parse
+from runner.tasks.interface import Arm, Resources, Task
+from runner.tasks.registry import task_kinds
 
-_FOR_ANY_TASK = ("task", "device", "threads", "timeout")
-LOOP_SECTIONS = ("size", "data", "model", "train")
-_LOOP_DEFAULTS = {"apply": "training", "weights": None, "stack": 1}
-_KEYS = (*_FOR_ANY_TASK, *LOOP_SECTIONS, *_LOOP_DEFAULTS)
-_SET_BY_VARIANTS = ("task", "data", "model", "train")
-_IN_A_VARIANT = ("description", "rewrites", "args")
+_IN_A_VARIANT = ("description", *(key for change in CHANGES for key in change.keys))
+_ONLY_IN_A_VARIANT = ("description", *(key for change in CHANGES for key in change.model_fields))
+_USUAL = {"apply": "training", "weights": None, "stack": 1}
 _FROM_ENVIRONMENT = re.compile(r"(?<!\\)\$\{\s*oc\.env\s*:[\s'\"\\]*(\w*)(?:[^{}]|\{[^{}]*\})*\}")
 
 
@@ -38,51 +40,56 @@ def own_task(config: DictConfig) -> str | None:
     return task if isinstance(task, str) else None
 
 
+def task_sections() -> set[str]:
+    """The top-level keys that some kind of task reads."""
+    return {section for kind in task_kinds().values() for section in kind.sections}
+
+
 def build_arm(config: DictConfig, name: str) -> Arm:
-    """The arm for a composed config, with the keys that its variant sets applied."""
-    tree = cast(dict[str, Any], OmegaConf.to_container(config))
+    """The arm for a composed config, with its variant's changes applied."""
+    tree = cast(Tree, OmegaConf.to_container(config))
     del tree["hydra"]
     variant = tree.pop("variant", None) or {}
     if not isinstance(variant, dict):
         raise InputError(f"variant={name}: its file must hold keys such as rewrites, not a list.")
     # A variant file under "# @package _global_" leaves its keys at the top level.
-    variant |= {key: tree.pop(key) for key in _IN_A_VARIANT if key in tree}
-    for key in tree.keys() - {*_KEYS, *Settings.model_fields, "seed"}:
+    variant |= {key: tree.pop(key) for key in _ONLY_IN_A_VARIANT if key in tree}
+    known = (*Settings.model_fields, *Resources.model_fields, *Mode.model_fields, *task_sections())
+    for key in tree.keys() - {*known, "task", "seed"}:
         raise InputError(f"There is no setting {key}. {suggest(key, tree.keys() - {key})}")
-    for key in variant.keys() - {*_IN_A_VARIANT, *_SET_BY_VARIANTS}:
-        known = _IN_A_VARIANT + _SET_BY_VARIANTS
-        raise InputError(f"variant={name} has an unknown key, {key}. {suggest(str(key), known)}")
+    for key in variant.keys() - set(_IN_A_VARIANT):
+        raise InputError(
+            f"variant={name} has an unknown key, {key}. {suggest(str(key), _IN_A_VARIANT)}"
+        )
     if own_task(config):
         del variant["task"]
-    task = config.task.name
-    external = task in ("script", "function")
-    if variant.get("args") and task != "script":
-        raise NotApplicableError(f"variant={name} adds args, which only task=script takes.")
-    for key in _SET_BY_VARIANTS:
-        changes = variant.pop(key, {})
-        if not isinstance(changes, dict):
-            raise InputError(f"variant={name}: {key} must hold keys and values, not {changes!r}.")
-        if changes and external and key != "task":
-            raise NotApplicableError(f"variant={name} sets {key}, which task={task} does not use.")
-        if changes:
-            old = tree.get(key, {})
-            if changes.get("_target_", old.get("_target_")) != old.get("_target_"):
-                old = {}  # another network takes other arguments
-            tree[key] = OmegaConf.to_container(OmegaConf.merge(old, changes))
-    tree["variant"] = {key: v for key, v in variant.items() if v is not None} | {"name": name}
-    if tree["weights"] is not None:
-        tree["apply"] = "inference"
-    for key, default in _LOOP_DEFAULTS.items():
-        if external and tree[key] != default:
+    kind = _kind_of(tree)
+    for change in CHANGES:
+        try:
+            change.configure(variant, tree, kind.sections)
+        except InputError as error:
+            raise type(error)(f"variant={name} {error}") from None
+    tree["variant"] = {k: variant[k] for k in _ONLY_IN_A_VARIANT if variant.get(k) is not None}
+    for key, usual in _USUAL.items():
+        followed = kind.can_evaluate if key in Mode.model_fields else key in kind.sections
+        if tree[key] != usual and not followed:
             raise InputError(
-                f"{key}={tree[key]} cannot work with task={task}, which does its own training. Use "
-                "task=unet or task=video with model._target_, or try your evaluation script."
+                f"{key}={tree[key]} cannot work with task={tree['task']['name']}, which does its "
+                "own training. Use task=unet or task=video with model._target_, or try your "
+                "evaluation script."
             )
-    return _checked(tree, name, external=external)
+    return _typed(tree, name, _kind_of(tree))
 
 
-def _checked(tree: dict[str, Any], name: str, *, external: bool) -> Arm:
-    keys = (*(_FOR_ANY_TASK if external else _KEYS), "variant")
+def _kind_of(tree: Tree) -> type[Task]:
+    name, kinds = str(tree["task"].get("name")), task_kinds()
+    if name not in kinds:
+        raise InputError(f"task.name={name} is no kind of task. {suggest(name, kinds)}")
+    return kinds[name]
+
+
+def _typed(tree: Tree, name: str, kind: type[Task]) -> Arm:
+    keys = ("task", "variant", *Resources.model_fields, *Mode.model_fields, *kind.sections)
     used = str([tree.get(key) for key in keys])
     secrets.hide(os.environ.get(variable, "") for variable in _FROM_ENVIRONMENT.findall(used))
     values = _resolve(tree, keys)
@@ -92,13 +99,25 @@ def _checked(tree: dict[str, Any], name: str, *, external: bool) -> Arm:
     masked = {
         key: shown.get(key, "<env>") for key, text in flatten(values) if shown.get(key) != text
     }
+
+    def section(part: type[SectionT], given: Tree, prefix: str = "") -> SectionT:
+        own = {key: value for key, value in given.items() if key in part.model_fields}
+        return parse(part, own, masked, lambda key: prefix + key)
+
     try:
-        values["masked"] = masked
-        return parse(ExternalArm, values, masked) if external else parse(LoopArm, values, masked)
+        changes = tuple(section(change, values["variant"], "variant.") for change in CHANGES)
     except InputError as error:
-        if str(error).startswith(("variant.", "There is no setting variant.")):
-            raise InputError(f"variant={name}: {error}") from None
-        raise
+        raise InputError(f"variant={name}: {error}") from None
+    for key in values["task"].keys() & set(kind.sections):
+        raise InputError(f"There is no setting task.{key}. Did you mean {key}?")
+    settings = values["task"] | {key: values[key] for key in kind.sections if key in values}
+    return Arm(
+        task=parse(kind, settings, masked, kind.config_key),
+        variant=Variant(name, changes),
+        mode=mode_for(section(Mode, values)),
+        resources=section(Resources, values),
+        masked=masked,
+    )
 
 
 def _resolve(tree: Mapping[str, Any], keys: Sequence[str]) -> dict[str, Any]:

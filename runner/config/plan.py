@@ -2,8 +2,9 @@
 
 import itertools
 import math
+import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +14,17 @@ from omegaconf import ListConfig
 
 from hydra_plugins.seedtrial_sweeper import Sweep
 from runner.analysis.errors import InputError, NotApplicableError
+from runner.analysis.statistics.unit import Unit
+from runner.cache.fingerprints import file_fingerprint
 from runner.config.arguments import literal
-from runner.config.arms import LOOP_SECTIONS, build_arm, compose, own_task
-from runner.config.schema import Arm, ExternalArm, LoopArm, Settings, parse
+from runner.config.arms import build_arm, compose, own_task, task_sections
 from runner.config.seeds import read_seeds, sweep_values
-from runner.config.sweep import BUILT_IN, config_errors
-from runner.record.files import file_fingerprint
-from runner.record.secrets import without_passwords
+from runner.config.settings import Settings
+from runner.config.sweep import BUILT_IN, config_errors, read_sweep
+from runner.modes import Mode
+from runner.secrets import without_passwords
+from runner.settings import parse
+from runner.tasks.interface import Arm
 
 MAX_PAIRS = 500
 MAX_RUNS = 200_000
@@ -37,17 +42,12 @@ class Pair:
     """A glob found the variant, and it is written for another task."""
 
     @property
-    def inference(self) -> bool:
-        return isinstance(self.variant, LoopArm) and self.variant.apply == "inference"
-
-    @property
-    def checkpoint(self) -> bool:
-        """Whether given weights are scored, so that there are test items in place of seeds."""
-        return isinstance(self.variant, LoopArm) and self.variant.weights is not None
+    def mode(self) -> Mode:
+        return self.variant.mode
 
     def skip(self, reason: str) -> "Skip":
         arm = self.variant
-        return Skip(arm.variant.name, arm.task.name, about(arm, reason), self.optional)
+        return Skip(arm.variant.name, arm.task.name, arm.explain(reason), self.optional)
 
 
 @dataclass(frozen=True)
@@ -68,17 +68,17 @@ class Plan:
     pairs: tuple[Pair, ...]
     seeds: tuple[int, ...]
     settings: Settings
-    skips: tuple[Skip, ...]
-    config_files: dict[Path, str | None]
+    skips: tuple[Skip, ...] = ()
+    command: str = ""
+    """What reproduces it."""
+    sweep: Sweep | None = None
+    """The config that it came from, which names the launcher. Without one it runs here."""
+    config_files: dict[Path, str | None] = field(default_factory=dict)
     """The fingerprints of the user's own."""
 
     @property
     def arms(self) -> list[Arm]:
         return [arm for pair in self.pairs for arm in (pair.baseline, pair.variant)]
-
-
-def about(arm: Arm, reason: str) -> str:
-    return f"variant={arm.variant.name} on task={arm.task.name}: {reason}"
 
 
 def refuse_skips(skips: Sequence[Skip], pairs: Sequence[Pair]) -> None:
@@ -91,11 +91,16 @@ def refuse_skips(skips: Sequence[Skip], pairs: Sequence[Pair]) -> None:
             raise InputError(skip.reason)
 
 
-@config_errors()
-def make_plan(sweep: Sweep, *, baseline_alone: bool = False) -> Plan:
+def plan_for(arguments: Sequence[str], *, baseline_alone: bool = False) -> Plan:
     """With `baseline_alone`, naming no variant pairs the baseline with itself."""
+    command = shlex.join(["python", "-m", "runner", *arguments])
+    return _make_plan(read_sweep(arguments), command, baseline_alone=baseline_alone)
+
+
+@config_errors()
+def _make_plan(sweep: Sweep, command: str = "", *, baseline_alone: bool = False) -> Plan:
     _refuse_name_clashes(sweep)
-    config_files = read_config_files(sweep)
+    config_files = _read_config_files(sweep)
     config = sweep.config
     parser = OverridesParser.create(sweep.context.config_loader)
     given = {
@@ -155,20 +160,31 @@ def make_plan(sweep: Sweep, *, baseline_alone: bool = False) -> Plan:
                 skips.append(Skip(name, kind, str(error), globbed))
     refuse_skips(skips, pairs)
     _refuse_unused(given, pairs)
-    if any(pair.checkpoint for pair in pairs):
+    if any(pair.mode.unit is not Unit.SEED for pair in pairs):
         seeds = seeds[:1]
-    return Plan(tuple(pairs), seeds, settings, tuple(skips), config_files)
+    return Plan(tuple(pairs), seeds, settings, tuple(skips), command, sweep, config_files)
+
+
+def edited_arms(plan: Plan) -> list[Arm]:
+    """Those that the config files, as they are now, would no longer give."""
+    if plan.sweep is None or _read_config_files(plan.sweep) == plan.config_files:
+        return []
+    try:
+        now = _make_plan(plan.sweep).arms
+    except InputError:
+        now = []
+    return [arm for arm in plan.arms if arm not in now]
 
 
 def _refuse_unused(given: dict[str, Override], pairs: list[Pair]) -> None:
-    if pairs and all(isinstance(pair.variant, ExternalArm) for pair in pairs):
-        for key in given:
-            if key.split(".")[0] in LOOP_SECTIONS:
-                raise InputError(
-                    f"{given[key].input_line} would do nothing: task={pairs[0].variant.task.name} "
-                    "has its own model, data and recipe."
-                )
-    if len({pair.checkpoint for pair in pairs}) > 1:
+    unread = task_sections().difference(*(pair.variant.task.sections for pair in pairs))
+    for key in given if pairs else ():
+        if key.split(".")[0] in unread - {"stack"}:  # its usual value is accepted anywhere
+            raise InputError(
+                f"{given[key].input_line} would do nothing: task={pairs[0].variant.task.name} "
+                "has its own model, data and recipe."
+            )
+    if len({pair.mode.unit for pair in pairs}) > 1:
         raise InputError("weights= holds for a whole trial; it cannot be swept with null.")
 
 
@@ -178,7 +194,7 @@ def _config_folders(sweep: Sweep) -> list[Path]:
     return [folder for folder in folders if folder.resolve() != BUILT_IN.resolve()]
 
 
-def read_config_files(sweep: Sweep) -> dict[Path, str | None]:
+def _read_config_files(sweep: Sweep) -> dict[Path, str | None]:
     return {
         path: file_fingerprint(path)
         for folder in _config_folders(sweep)
@@ -226,21 +242,11 @@ def _variants(override: Override | None, default: str, settings: Settings) -> li
 
 
 def _refuse_no_change(pair: Pair) -> None:
-    old, new = pair.baseline.flat(), pair.variant.flat()
-    changed = {key for key in old | new if old.get(key) != new.get(key)}
-    if changed <= {"variant.name", "variant.description"}:
+    old, new, name = pair.baseline.settings(), pair.variant.settings(), pair.variant.variant.name
+    changed = {key for key in old | new if old.get(key) != new.get(key)} - {"variant.name"}
+    if not changed:
         raise InputError(
-            f"variant={pair.variant.variant.name} changes nothing: it has the same rewrites and "
-            f"settings as {pair.baseline.variant.name}, so it would be reported as harmless."
+            f"variant={name} changes nothing: it has the same rewrites and settings as "
+            f"{pair.baseline.variant.name}, so it would be reported as harmless."
         )
-    changed -= {"variant.name", "variant.description"}
-    if pair.inference and all(key.startswith(("train.", "data.")) for key in changed):
-        raise NotApplicableError(
-            f"variant={pair.variant.variant.name} changes only the training, which apply=inference "
-            "leaves to the baseline."
-        )
-    if pair.inference and any(key.startswith(("train.crop", "data.")) for key in changed):
-        raise InputError(
-            f"variant={pair.variant.variant.name} changes the data, but apply=inference scores "
-            "both arms on the same items."
-        )
+    pair.mode.check_variant(name, changed)

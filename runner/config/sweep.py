@@ -3,13 +3,14 @@
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import hydra
 import yaml
+from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf.errors import OmegaConfBaseException
 
@@ -17,43 +18,44 @@ import runner.conf
 from hydra_plugins.seedtrial_sweeper import Sweep
 from runner.analysis.errors import InputError, suggest
 from runner.config.arguments import for_hydra
-from runner.config.schema import flatten
+from runner.settings import flatten
+from runner.tasks.registry import task_kinds
 
-T = TypeVar("T")
 BUILT_IN = Path(runner.conf.__file__).parent
 
 
-def with_sweep(arguments: Sequence[str], command: Callable[[Sweep], T]) -> T:
-    """Let Hydra read `arguments`, and call `command` from its sweeper."""
-    answers: list[T] = []
+def read_sweep(arguments: Sequence[str]) -> Sweep:
+    """Let Hydra read `arguments`. Exits if they hold a flag such as --cfg, which Hydra answers."""
+    _register_tasks()
+    received: list[Any] = []
     argv, full_error = sys.argv, os.environ.get("HYDRA_FULL_ERROR")
 
     def receive(sweep: Any) -> None:
-        if full_error is None:
-            del os.environ["HYDRA_FULL_ERROR"]  # the user's own Hydra scripts would inherit it
-        if type(sweep).__name__ != Sweep.__name__:  # Hydra's plugin scan reloads the class
-            raise InputError("A trial needs its own sweeper: leave hydra.mode and hydra/sweeper.")
-        try:
-            answers.append(command(sweep))
-        except Exception as error:
-            raise _Escape(error) from None
+        received.append(sweep)
 
     sys.argv = ["seedtrial", *for_hydra(arguments)]
     os.environ["HYDRA_FULL_ERROR"] = "1"
     try:
         with config_errors():
             hydra.main(str(BUILT_IN), "config", version_base="1.3")(receive)()
-    except _Escape as escape:
-        raise escape.args[0] from None
     finally:
         sys.argv = argv
-    if not answers:  # a flag such as --cfg, which Hydra has answered
+        if full_error is None:
+            del os.environ["HYDRA_FULL_ERROR"]  # the user's own Hydra scripts would inherit it
+    if not received:
         raise SystemExit(0)
-    return answers[0]
+    if type(received[0]).__name__ != Sweep.__name__:  # Hydra's plugin scan reloads the class
+        raise InputError("A trial needs its own sweeper: leave hydra.mode and hydra/sweeper.")
+    return Sweep(**vars(received[0]))
 
 
-class _Escape(BaseException):
-    """Carries an error past Hydra, which would print it and exit with status 1."""
+def _register_tasks() -> None:
+    """A kind of task with no file in conf/task is offered with its fields' defaults."""
+    for name, kind in task_kinds().items():
+        if not (BUILT_IN / "task" / f"{name}.yaml").exists():
+            fields = kind.model_fields.items()
+            defaults = {key: None if f.is_required() else f.default for key, f in fields}
+            ConfigStore.instance().store(name, defaults | {"name": name}, group="task")
 
 
 @contextmanager

@@ -6,11 +6,8 @@ from typing import Any
 from torch import nn
 
 from runner.analysis.numerics.state import copy_module
-from runner.config.schema import Rewrite
-from runner.swapping.swaps import Swaps
-
-Batch = tuple[tuple[Any, ...], dict[str, Any]]
-"""The positional and keyword arguments of a forward pass."""
+from runner.rewriting.rewrite import Rewrite
+from runner.rewriting.swaps import Swaps
 
 
 class Rewritten(nn.Module):

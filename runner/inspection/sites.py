@@ -12,9 +12,10 @@ from runner.analysis.numerics.difference import ROOT
 from runner.analysis.numerics.layers import activations
 from runner.analysis.numerics.observe import BUFFER, Call, Side
 from runner.analysis.numerics.state import copy_module, seed_everything
-from runner.config.schema import Rewrite
-from runner.inspection.rewritten import Batch, Rewritten
-from runner.swapping.spellings import Function
+from runner.inspection.rewritten import Rewritten
+from runner.rewriting.rewrite import Rewrite
+from runner.rewriting.spellings import Function
+from runner.tasks.interface import Batch
 
 
 @dataclass
@@ -28,7 +29,7 @@ class Site:
 
 
 @dataclass
-class Visit:
+class ForwardPasses:
     """What one arm's forward passes showed."""
 
     sites: dict[tuple[str, ...], Site] = field(default_factory=dict)
@@ -38,11 +39,11 @@ class Visit:
     missed: list[str] = field(default_factory=list)
 
 
-def visit(
+def run_forward(
     model: nn.Module, rewrites: Sequence[Rewrite], batch: Batch, modes: Sequence[str]
-) -> Visit:
+) -> ForwardPasses:
     """Evaluation follows training, so that it uses the statistics that training kept."""
-    found, rewritten, mode = Visit(), Rewritten(model, rewrites), ""
+    found, rewritten, mode = ForwardPasses(), Rewritten(model, rewrites), ""
     state = {id(p): name.rpartition(".")[2] for name, p in rewritten.named_parameters()}
     state |= {id(b): BUFFER + name.rpartition(".")[2] for name, b in rewritten.named_buffers()}
 

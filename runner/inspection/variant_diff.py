@@ -4,48 +4,43 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from torch import nn
-
 from runner.analysis.errors import InputError, NotApplicableError
 from runner.analysis.numerics.diff import classify
 from runner.analysis.numerics.difference import ROOT, Difference, Kind, Place
 from runner.analysis.numerics.layers import growth
 from runner.analysis.numerics.observe import Call
 from runner.analysis.numerics.pair import Pair
-from runner.config.schema import Rewrite
-from runner.inspection.inquiry import Inquiry
-from runner.inspection.rewritten import Batch
-from runner.inspection.sites import Visit, visit
-from runner.swapping.firing import never_fired
+from runner.inspection.sites import ForwardPasses, run_forward
+from runner.rewriting.rewrite import Rewrite, never_fired
+from runner.tasks.interface import Sample
 
 _PLACES_PROBED = 3  # for each rewrite; the other places get their real inputs only
 
 
-def variant_diff(inquiry: Inquiry, models: tuple[nn.Module, nn.Module], batch: Batch) -> Difference:
-    """`models` are the two arms' before any rewrite; one object, unless their settings differ."""
-    old, new = (
-        visit(model, rewrites, batch, inquiry.modes)
-        for model, rewrites in zip(models, (inquiry.baseline, inquiry.variant), strict=True)
-    )
+def variant_diff(
+    sample: Sample, baseline: Sequence[Rewrite], variant: Sequence[Rewrite], modes: Sequence[str]
+) -> Difference:
+    old = run_forward(sample.baseline, baseline, sample.batch, modes)
+    new = run_forward(sample.variant, variant, sample.batch, modes)
     for seen in (old, new):
         if reason := never_fired(seen.fired, seen.missed):
             raise NotApplicableError(reason)
     found = list(_at_each_place(old, new))
-    if models[0] is not models[1]:
-        calls = [replace(Call.of(*batch), mode=mode) for mode in inquiry.modes]
-        whole = classify(Pair(*models), calls, probing=False)
+    if sample.baseline is not sample.variant:
+        calls = [replace(Call.of(*sample.batch), mode=mode) for mode in modes]
+        whole = classify(Pair(sample.baseline, sample.variant), calls, probing=False)
         if whole.kind is not Kind.IDENTICAL:
             found.append((Place(ROOT, "its settings", whole.kind, whole.cause, False), whole))
     if not found:
         raise InputError(
             "The variant leaves the model's forward as it is, so only a trial can judge it."
         )
-    layers = (growth(old.layers[mode], new.layers[mode]) for mode in inquiry.modes)
+    layers = (growth(old.layers[mode], new.layers[mode]) for mode in modes)
     worst = _combined(found)
     return replace(worst, layers=next(filter(None, layers), ()), notes=(*worst.notes, *new.missed))
 
 
-def _at_each_place(old: Visit, new: Visit) -> Iterator[tuple[Place, Difference]]:
+def _at_each_place(old: ForwardPasses, new: ForwardPasses) -> Iterator[tuple[Place, Difference]]:
     probed: Counter[Rewrite] = Counter()
     for key, site in (old.sites | new.sites).items():
         before, after = old.sites.get(key), new.sites.get(key)

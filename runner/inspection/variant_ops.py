@@ -1,8 +1,8 @@
 """`ops` for a variant: what each arm lowers to, and what a target cannot run."""
 
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 import torch
 from torch import nn
@@ -11,25 +11,28 @@ from runner.analysis.errors import InputError, NotApplicableError
 from runner.analysis.numerics.ops import Lowering, changes, lower
 from runner.analysis.numerics.state import copy_module
 from runner.analysis.numerics.target import Target
-from runner.config.schema import Rewrite
-from runner.inspection.inquiry import Inquiry
-from runner.inspection.rewritten import Batch, Rewritten
-from runner.swapping.firing import never_fired
+from runner.inspection.ops_report import Offender, OpsReport
+from runner.inspection.rewritten import Rewritten
+from runner.rewriting.rewrite import Rewrite, never_fired
+from runner.tasks.interface import Batch, Sample
 
 
 def variant_ops(
-    inquiry: Inquiry, models: tuple[nn.Module, nn.Module], batch: Batch
-) -> dict[str, Any]:
-    old = _lowered(models[0], inquiry.baseline, batch)
-    unchanged = models[0] is models[1] and inquiry.baseline == inquiry.variant
-    new = old if unchanged else _lowered(models[1], inquiry.variant, batch)
-    return {
-        "ops": {"baseline": old.core, "variant": new.core},
-        **changes(old.core, new.core),
-        "unsupported": _offenders(inquiry.target, new, inquiry, models[1], batch)
-        if inquiry.target
-        else None,
+    sample: Sample,
+    baseline: Sequence[Rewrite],
+    variant: Sequence[Rewrite],
+    target: Target | None,
+    remedies: Mapping[str, Sequence[Rewrite]],
+) -> OpsReport:
+    old = _lowered(sample.baseline, baseline, sample.batch)
+    unchanged = sample.baseline is sample.variant and baseline == variant
+    new = old if unchanged else _lowered(sample.variant, variant, sample.batch)
+    ops = {
+        arm: {op: dict(places) for op, places in lowering.core.items()}
+        for arm, lowering in (("baseline", old), ("variant", new))
     }
+    offenders = _offenders(target, new, sample, variant, remedies) if target else None
+    return OpsReport(ops, unsupported=offenders, **changes(old.core, new.core))
 
 
 def _lowered(model: nn.Module, rewrites: Sequence[Rewrite], batch: Batch) -> Lowering:
@@ -43,29 +46,31 @@ def _lowered(model: nn.Module, rewrites: Sequence[Rewrite], batch: Batch) -> Low
 
 
 def _offenders(
-    target: Target, lowering: Lowering, inquiry: Inquiry, model: nn.Module, batch: Batch
-) -> list[dict[str, Any]]:
-    """Each with the variants that, used with this one, remove it, and the offenders they bring."""
+    target: Target,
+    lowering: Lowering,
+    sample: Sample,
+    variant: Sequence[Rewrite],
+    remedies: Mapping[str, Sequence[Rewrite]],
+) -> list[Offender]:
+    """Each remedy is tried together with the variant's own rewrites."""
     offenders, left = target.offenders(lowering), {}
-    for name, rewrites in inquiry.remedies.items() if offenders else ():
-        others = [r for r in inquiry.variant if r.target not in {new.target for new in rewrites}]
-        try:
-            left[name] = target.offenders(_lowered(model, (*rewrites, *others), batch))
-        except InputError:
-            continue  # it does not apply to this model
+    for name, rewrites in remedies.items() if offenders else ():
+        both = [*rewrites, *(r for r in variant if r.target not in {n.target for n in rewrites})]
+        with suppress(InputError):  # it does not apply to this model
+            left[name] = target.offenders(_lowered(sample.variant, both, sample.batch))
     return [
-        {
-            "op": op,
-            "modules": places,
-            "at_the_price_of": {
+        Offender(
+            op,
+            dict(places),
+            at_the_price_of={
                 name: sorted(ops.keys() - offenders.keys())
                 for name, ops in left.items()
                 if op not in ops and ops.keys() - offenders.keys()
             },
-            "removed_by": [name for name, ops in left.items() if op not in ops],
-            "reduced_by": [
+            removed_by=[name for name, ops in left.items() if op not in ops],
+            reduced_by=[
                 n for n, ops in left.items() if 0 < ops.get(op, Counter()).total() < places.total()
             ],
-        }
+        )
         for op, places in offenders.items()
     ]

@@ -1,1 +1,1 @@
-"""The driver of a trial: it launches runs, follows them and concludes. Imports no torch."""
+"""A plan in, findings out: what runs next, and the conclusion. It knows no kind of task."""

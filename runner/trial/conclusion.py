@@ -1,157 +1,172 @@
 """From a trial's results to its findings."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 import runner
 from runner.analysis.errors import listed
-from runner.analysis.report.findings import Evidence, Example, FailedRun, Findings, ScoreRow
+from runner.analysis.report.findings import Evidence, FailedRun, Findings, ScoreRow
 from runner.analysis.statistics.compare import judge
+from runner.analysis.statistics.comparison import Labels
 from runner.analysis.statistics.design import Design
-from runner.config.schema import Settings
-from runner.record.examples import unpack
-from runner.record.results import Result, Status
-from runner.record.secrets import redact
-from runner.record.trials import TrialRecord
-from runner.trial.labels import labels_for
-from runner.trial.ledger import Ledger
-from runner.trial.pairs import KeyedPair
+from runner.analysis.statistics.unit import Unit
+from runner.config.settings import Settings
+from runner.secrets import redact
+from runner.store.results import Result, Status
+from runner.store.trials import TrialRecord
+from runner.tasks.interface import PairedRuns, Review
+from runner.trial.closing import StoredDiff
+from runner.trial.pairs import CheckedPair
+from runner.trial.review import review
+from runner.trial.runs import RunTable
 from runner.trial.schedule import Schedule
-from runner.trial.scores import Scores
-from runner.trial.soundness import warnings_for
 
 
 def conclude(
-    ledger: Ledger,
+    table: RunTable,
     schedule: Schedule,
     settings: Settings,
     record: TrialRecord,
     earlier: Sequence[TrialRecord],
-    diffs: Mapping[tuple[str, str], dict[str, Any]],
+    diffs: Mapping[tuple[str, str], StoredDiff],
 ) -> tuple[Findings, list[Result]]:
     """The findings, and the results that they rest on."""
     evidence, rows, used = [], {}, {}
-    for pair in ledger.pairs:
+    for pair in table.pairs:
         seeds = schedule.seeds(pair)
-        scores = Scores.of(pair, ledger, seeds)
+        runs, missing = table.paired(pair, seeds)
+        found = review(runs)
+        found = replace(found, warnings=[*found.warnings, *_retries(runs, table)])
         design = Design(
             margin=settings.margin,
             alpha=settings.alpha,
-            comparisons=len(ledger.pairs),
-            lower_is_better=scores.lower_is_better,
+            comparisons=len(table.pairs),
+            lower_is_better=found.lower_is_better,
             look=schedule.look(pair),
-            max_seeds=len(ledger.seeds) if schedule.look(pair) else None,
+            max_seeds=len(table.seeds) if schedule.look(pair) else None,
             stopped_early=schedule.stopped(pair),
-            extends_seeds=_seeds_seen_before(scores, ledger, earlier),
-            missing_runs=scores.missing_runs,
-            step=scores.step,
-            precision=scores.precision,
-            test_items=scores.baseline[0].test_items if scores.baseline else None,
+            extends_seeds=_seeds_seen_before(pair, runs, table, earlier),
+            missing_runs=missing,
+            step=found.step,
+            precision=found.precision,
+            test_items=found.test_items,
         )
-        warnings = [*warnings_for(scores), *_retries(scores, ledger)]
-        evidence.append(replace(_evidence(scores, design, warnings), diff=diffs.get(pair.keys)))
-        for keyed in pair.keyed_arms:
+        evidence.append(_evidence(pair, runs, found, design, diffs.get(pair.keys, StoredDiff())))
+        for checked in pair.arms:
             for seed in seeds:
-                result = ledger.get(keyed, seed) or ledger.crashes.get((keyed.key, seed))
+                result = table.get(checked, seed) or table.crashes.get((checked.key, seed))
                 if result and result.status is not Status.CRASHED:
                     used[result.id] = result
-                rows[keyed.key, seed, str(pair.planned.swept)] = ScoreRow(
-                    task=keyed.identity.task,
-                    variant=keyed.identity.variant,
+                rows[checked.key, seed, str(pair.planned.swept)] = ScoreRow(
+                    task=checked.identity.task,
+                    variant=checked.identity.variant,
                     seed=str(seed),
                     status=result.status.value if result else "missing",
                     score=result.score if result else None,
                     swept=pair.planned.swept,
-                    metric=scores.metric,
-                    lower_is_better=scores.lower_is_better,
+                    metric=found.metric,
+                    lower_is_better=found.lower_is_better,
                     max_seeds=design.max_seeds,
                     metrics=result.metrics if result else {},
                 )
-    trained = [r for r in ledger.arrived.values() if r.status is not Status.CRASHED]
     findings = Findings(
         evidence=evidence,
         rows=list(rows.values()),
         command=record.command,
         trial=record.id,
-        trained=len(trained),
-        reused=len(used.keys() - ledger.arrived.keys()),
-        failures=list(_failures([*ledger.crashes.values(), *used.values()])),
-        environment=_environment(ledger.pairs),
+        trained=sum(result.status is not Status.CRASHED for result in table.new.values()),
+        reused=len(used.keys() - table.new.keys()),
+        failures=list(_failures([*table.crashes.values(), *used.values()])),
+        environment=_environment(table),
     )
     return findings, list(used.values())
 
 
-def _evidence(scores: Scores, design: Design, warnings: list[str]) -> Evidence:
-    pair = scores.pair
-    labels = labels_for(pair, scores.metric)
-    baseline, variant = scores.arrays
-    names = [str(result.seed) for result in scores.baseline]
-    if pair.planned.checkpoint and scores.baseline:
-        old, new = scores.baseline[0].item_scores, scores.variant[0].item_scores
-        count = len(old or new or [0])
-        baseline, variant = (np.array(items or [math.nan] * count) for items in (old, new))
-        names, image = [str(item) for item in range(count)], labels.metric == "miou"
-        labels = replace(
-            labels, unit="test item", metric="mIoU of an image" if image else "accuracy"
-        )
+def _evidence(
+    pair: CheckedPair, runs: PairedRuns, found: Review, design: Design, diff: StoredDiff
+) -> Evidence:
+    mode, metric = pair.planned.mode, found.metric
+    scores = mode.scores(runs.baseline, runs.variant)
+    if mode.unit is Unit.TEST_ITEM:
         # Had no item changed, the interval would have no width, though this share could change.
-        hidden = 0 if image else 1 - design.level ** (1 / count)
-        design = replace(design, step=None, test_items=None, precision=hidden, extends_seeds=0)
-        warnings.append(
-            "The interval is over test items, not seeds: it is about these weights alone."
+        hidden = (
+            1 - design.level ** (1 / (len(scores.names) or 1))
+            if found.items_are_right_or_wrong
+            else 0
         )
-    comparison = judge(baseline, variant, design, labels)
-    changed = [r.metrics["predictions_changed"] for r in scores.variant if r.source and r.metrics]
+        design = replace(
+            design, unit=mode.unit, step=None, test_items=None, precision=hidden, extends_seeds=0
+        )
+        metric = found.item_metric or metric
+    comparison = judge(scores.baseline, scores.variant, design, _labels(pair, metric))
+    changed = [m for r in runs.variant if (m := r.metrics.get("predictions_changed")) is not None]
     return Evidence(
         comparison=replace(
             comparison,
-            warnings=(*comparison.warnings, *dict.fromkeys(map(redact, warnings))),
-            predictions_changed=float(np.mean(changed)) if changed else None,
+            warnings=(*comparison.warnings, *dict.fromkeys(map(redact, found.warnings))),
+            predictions_changed=float(np.mean(changed))
+            if changed and not mode.trains_variant
+            else None,
         ),
         design=design,
-        seeds=names,
-        baseline=baseline,
-        variant=variant,
-        curves=([r.curve for r in scores.baseline], [r.curve for r in scores.variant]),
-        examples=_examples(scores),
-        fired=scores.baseline[0].fired | scores.variant[0].fired if scores.baseline else {},
+        seeds=scores.names,
+        baseline=scores.baseline,
+        variant=scores.variant,
+        curves=([r.curve for r in runs.baseline], [r.curve for r in runs.variant]),
+        examples=found.examples,
+        fired=runs.baseline[0].fired | runs.variant[0].fired if runs.baseline else {},
+        diff=diff.difference,
+        why_no_diff=diff.why_not,
     )
 
 
-def _retries(scores: Scores, ledger: Ledger) -> Iterator[str]:
-    results = scores.baseline + scores.variant
-    if retried := [r for r in results if (r.identity.key, r.seed) in ledger.retried]:
+def _labels(pair: CheckedPair, metric: str) -> Labels:
+    arm, swept = pair.baseline.arm, pair.planned.swept
+    shown = {key: redact(text) for key, text in arm.shown().items()}
+    subject, settings = arm.task.describe(shown)
+    if arm.mode.weights:
+        subject += f", with the weights in {shown['weights']}"
+        settings["weights"] = shown["weights"]
+    elif not arm.mode.trains_variant:
+        subject += ", rewritten after training"
+    if swept:
+        subject += f" ({', '.join(f'{key}={value}' for key, value in swept.items())})"
+    return Labels(
+        baseline=arm.variant.name,
+        variant=pair.variant.identity.variant,
+        metric=metric,
+        task=pair.variant.identity.task,
+        subject=redact(subject),
+        settings=settings | swept,
+        swept=tuple(swept),
+    )
+
+
+def _retries(runs: PairedRuns, table: RunTable) -> Iterator[str]:
+    results = runs.baseline + runs.variant
+    if retried := [r for r in results if (r.identity.key, r.seed) in table.retried]:
         names = listed([f"{r.identity.variant} seed {r.seed}" for r in retried], 6)
-        yield f"A worker was killed, so these runs were trained again, and then ended: {names}."
+        yield f"These runs were killed or lost their job, and were started again: {names}."
 
 
-def _seeds_seen_before(scores: Scores, ledger: Ledger, earlier: Sequence[TrialRecord]) -> int:
+def _seeds_seen_before(
+    pair: CheckedPair, runs: PairedRuns, table: RunTable, earlier: Sequence[TrialRecord]
+) -> int:
     """How many of these seeds had given a verdict in a trial that planned fewer.
 
     They count though they were trained again since, as a script's are: the scores are the same.
     """
-    seeds, key = {result.seed for result in scores.variant}, scores.pair.variant.key
+    seeds = {result.seed for result in runs.variant}
     for trial in earlier:
-        if scores.pair.keys in trial.pairs:
-            old = filter(None, (ledger.stored.load(n) for n in trial.used if n.startswith(key)))
-            if seen := sum(result.seed in seeds and ledger.is_current(result) for result in old):
-                return 0 if set(ledger.seeds) <= set(trial.seeds) else seen
+        if pair.keys in trial.pairs:
+            old = filter(
+                None, (table.stored.load(n) for n in trial.used if n.startswith(pair.keys[1]))
+            )
+            if seen := sum(result.seed in seeds and table.is_current(result) for result in old):
+                return 0 if set(table.seeds) <= set(trial.seeds) else seen
     return 0
-
-
-def _examples(scores: Scores) -> list[Example]:
-    truth = scores.pair.checked.examples
-    for old, new in zip(scores.baseline, scores.variant, strict=True):
-        if truth and old.predictions and new.predictions:
-            arrays = unpack(truth)
-            columns = arrays[: len(arrays) // 2], arrays[len(arrays) // 2 :]
-            rows = zip(*columns, unpack(old.predictions), unpack(new.predictions), strict=False)
-            return [Example(old.seed, *row) for row in rows if row[1].shape == row[3].shape]
-    return []
 
 
 def _failures(results: Sequence[Result]) -> Iterator[FailedRun]:
@@ -164,9 +179,9 @@ def _failures(results: Sequence[Result]) -> Iterator[FailedRun]:
             )
 
 
-def _environment(pairs: Sequence[KeyedPair]) -> dict[str, str]:
+def _environment(table: RunTable) -> dict[str, str]:
     found: dict[str, dict[str, None]] = {"seedtrial": {runner.__version__: None}}
-    for identity in (keyed.identity for pair in pairs for keyed in pair.keyed_arms):
+    for identity in (checked.identity for checked in table.arms.values()):
         shown = identity.versions | identity.config
         for name in (*identity.versions, "threads", "stack", "train.tf32", "train.deterministic"):
             if name in shown:

@@ -1,29 +1,24 @@
-"""Giving a plan's pairs their keys, by checking each arm where it will run."""
+"""Giving a plan's pairs their cache keys, by checking each arm where it will run."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from runner.analysis.errors import InputError
-from runner.config.plan import Pair, Plan, about, refuse_skips
-from runner.config.schema import Arm
-from runner.console import say
-from runner.swapping.firing import never_fired
-from runner.worker.orders import Answer, Check, Checked, Failure, KeyedArm
+from runner.config.plan import Pair, Plan, refuse_skips
+from runner.execution.messages import Failure
+from runner.execution.requests import Check, CheckedArm
+from runner.rewriting.rewrite import never_fired
+from runner.tasks.interface import Arm
 
 
 @dataclass(frozen=True)
-class KeyedPair:
-    """A planned pair whose arms are known to run."""
-
+class CheckedPair:
     planned: Pair
-    baseline: KeyedArm
-    variant: KeyedArm
-    checked: Checked
-    """What checking the baseline found."""
-    gpu_workers: int | None
+    baseline: CheckedArm
+    variant: CheckedArm
 
     @property
-    def keyed_arms(self) -> tuple[KeyedArm, KeyedArm]:
+    def arms(self) -> tuple[CheckedArm, CheckedArm]:
         return self.baseline, self.variant
 
     @property
@@ -32,44 +27,38 @@ class KeyedPair:
 
 
 def checks(plan: Plan) -> list[Check]:
-    arms = {_name(arm): arm for arm in plan.arms}
-    return [Check(arm) for arm in arms.values()]
+    return [Check(arm) for arm in {repr(arm): arm for arm in plan.arms}.values()]
 
 
-def with_keys(plan: Plan, answers: Sequence[Answer]) -> list[KeyedPair]:
+def checked_pairs(
+    plan: Plan, answers: Sequence[CheckedArm | Failure], say: Callable[[str], None]
+) -> list[CheckedPair]:
     """`answers` are to `checks(plan)`. Refuses an arm that fails or never fires."""
     checked = {
-        _name(order.arm): _passed(order.arm, answer)
-        for order, answer in zip(checks(plan), answers, strict=True)
+        repr(check.arm): _passed(check.arm, answer)
+        for check, answer in zip(checks(plan), answers, strict=True)
     }
     pairs, skips = [], list(plan.skips)
     for planned in plan.pairs:
-        baseline, variant = checked[_name(planned.baseline)], checked[_name(planned.variant)]
-        if reason := never_fired(baseline.fired, baseline.warnings):
-            raise InputError(about(planned.baseline, reason))
-        if reason := never_fired(variant.fired, variant.warnings):
+        baseline, variant = checked[repr(planned.baseline)], checked[repr(planned.variant)]
+        if reason := never_fired(baseline.preview.fired, baseline.preview.missed):
+            raise InputError(planned.baseline.explain(reason))
+        if reason := never_fired(variant.preview.fired, variant.preview.missed):
             skips.append(planned.skip(reason))
             continue
-        identity = variant.identity
-        if planned.inference:
-            identity = identity.evaluating(baseline.identity)
-        arms = KeyedArm(planned.baseline, baseline.identity), KeyedArm(planned.variant, identity)
-        limit = min(filter(None, (baseline.gpu_workers, variant.gpu_workers)), default=None)
-        pairs.append(KeyedPair(planned, *arms, baseline, limit))
+        if not planned.mode.trains_variant:
+            variant = replace(variant, identity=variant.identity.evaluated_on(baseline.identity))
+        pairs.append(CheckedPair(planned, baseline, variant))
     refuse_skips(skips, [pair.planned for pair in pairs])
-    data = [f"Data: {pair.checked.data}" for pair in pairs if pair.checked.data]
-    for line in dict.fromkeys([*map(str, skips), *data]):
+    notes = [n for p in pairs for n in (p.baseline.preview.note, p.baseline.placement.note) if n]
+    for line in dict.fromkeys([*map(str, skips), *notes]):
         say(line)
     return pairs
 
 
-def _passed(arm: Arm, answer: Checked | Failure) -> Checked:
-    if isinstance(answer, Checked):
+def _passed(arm: Arm, answer: CheckedArm | Failure) -> CheckedArm:
+    if isinstance(answer, CheckedArm):
         return answer
     if not answer.refused:
-        raise ChildProcessError(about(arm, f"its first step failed.\n{answer.message}"))
-    raise InputError(about(arm, answer.message) if arm.variant.rewrites else answer.message)
-
-
-def _name(arm: Arm) -> str:
-    return arm.model_dump_json()
+        raise ChildProcessError(arm.explain(f"its first step failed.\n{answer.message}"))
+    raise InputError(arm.explain(answer.message) if arm.variant.rewrites else answer.message)

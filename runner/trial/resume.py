@@ -1,27 +1,27 @@
-"""Beginning a trial, or going on with the one that the same command left unfinished."""
+"""Beginning a trial, or resuming the one that the same command left unfinished."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+from runner.cache.fingerprints import FileHashes, fingerprint
+from runner.cache.reads import ChangeDetector
 from runner.config.plan import Plan
-from runner.console import say
-from runner.record.files import fingerprint
-from runner.record.reads import Witness
-from runner.record.results import Results
-from runner.record.secrets import redact
-from runner.record.trials import State, TrialRecord, Trials, new_id
-from runner.trial.pairs import KeyedPair
+from runner.secrets import redact
+from runner.store.results import Results
+from runner.store.trials import State, TrialRecord, Trials, new_id
+from runner.trial.pairs import CheckedPair
 
 
 @contextmanager
 def begin(
     plan: Plan,
-    pairs: Sequence[KeyedPair],
-    command: str,
+    pairs: Sequence[CheckedPair],
     store: str,
     trials: Trials,
     results: Results,
+    hashes: FileHashes,
+    say: Callable[[str], None],
 ) -> Iterator[TrialRecord]:
     """The trial's saved record. No other command can take the trial until this ends."""
     settings, keys = plan.settings, [pair.keys for pair in pairs]
@@ -31,7 +31,7 @@ def begin(
         record = TrialRecord(
             id=trial,
             title=_title(pairs),
-            command=redact(command),
+            command=redact(plan.command),
             started=started,
             plan=planned,
             pairs=keys,
@@ -44,10 +44,11 @@ def begin(
         return record
 
     for last in [record for record in trials.all() if record.plan == planned][-1:]:
-        if last.state in (State.UNFINISHED, State.PARTIAL) and not _edited_since(last, results):
+        unfinished = last.state in (State.UNFINISHED, State.PARTIAL)
+        if unfinished and not _edited_since(last, results, ChangeDetector(hashes)):
             with trials.claim(last.id) as mine:
                 if mine:
-                    say(f"Going on with the unfinished trial {last.id}.")
+                    say(f"Resuming the unfinished trial {last.id}.")
                     yield saved(last.id, last.started)
                     return
     trial = new_id()
@@ -55,13 +56,12 @@ def begin(
         yield saved(trial, time.time())
 
 
-def _edited_since(record: TrialRecord, results: Results) -> bool:
-    witness = Witness()
+def _edited_since(record: TrialRecord, results: Results, detector: ChangeDetector) -> bool:
     own = (result for key in record.keys for result in results.under(key, having=record.id))
-    return any(witness.changed(result.reads) for result in own)
+    return any(detector.changed(result.reads) for result in own)
 
 
-def _title(pairs: Sequence[KeyedPair]) -> str:
+def _title(pairs: Sequence[CheckedPair]) -> str:
     variants = list(dict.fromkeys(pair.variant.identity.variant for pair in pairs))
     tasks = dict.fromkeys(pair.variant.identity.task for pair in pairs)
     names = ", ".join(variants) if len(variants) <= 3 else f"{len(variants)} variants"

@@ -1,54 +1,55 @@
-"""What to train next, and when a variant has had enough seeds."""
+"""What to run next, and when a variant has had enough seeds."""
 
 import math
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from runner.analysis.statistics.stopping import Look, looks, stops_at
-from runner.config.schema import LoopArm, Settings
-from runner.trial.ledger import Ledger, Run
-from runner.trial.pairs import KeyedPair
-from runner.trial.scores import Scores
-from runner.worker.orders import KeyedArm, Training
+from runner.analysis.statistics.unit import Unit
+from runner.config.settings import Settings
+from runner.execution.requests import CheckedArm, Train
+from runner.trial.pairs import CheckedPair
+from runner.trial.runs import RunId, RunTable
 
 
 class Schedule:
-    def __init__(self, ledger: Ledger, settings: Settings) -> None:
-        self._ledger, self._margin = ledger, settings.margin
-        level = settings.alpha / len(ledger.pairs)
-        early = settings.stop == "early" and not ledger.pairs[0].planned.checkpoint
-        self._looks = looks(len(ledger.seeds), level) if early else ()
-        self._passed = {pair.keys: 0 for pair in ledger.pairs}
+    def __init__(self, table: RunTable, settings: Settings) -> None:
+        self._table, self._margin = table, settings.margin
+        level = settings.alpha / len(table.pairs)
+        early = settings.stop == "early" and table.pairs[0].planned.mode.unit is Unit.SEED
+        self._looks = looks(len(table.seeds), level) if early else ()
+        self._passed = {pair.keys: 0 for pair in table.pairs}
         self._stopped: set[tuple[str, str]] = set()
 
-    def look(self, pair: KeyedPair) -> Look | None:
+    def look(self, pair: CheckedPair) -> Look | None:
         """The look at which the pair stopped, or else its next one."""
         return self._looks[self._passed[pair.keys]] if self._looks else None
 
-    def stopped(self, pair: KeyedPair) -> bool:
+    def stopped(self, pair: CheckedPair) -> bool:
         return pair.keys in self._stopped
 
-    def seeds(self, pair: KeyedPair) -> Sequence[int]:
+    def seeds(self, pair: CheckedPair) -> Sequence[int]:
         """Those that its verdict rests on."""
         look = self.look(pair)
-        return self._ledger.seeds[: look.seeds if look and self.stopped(pair) else None]
+        return self._table.seeds[: look.seeds if look and self.stopped(pair) else None]
 
-    def take_looks(self) -> Iterator[KeyedPair]:
+    def take_looks(self) -> Iterator[CheckedPair]:
         """Gives each pair that stops. Looks go by planned order, so workers cannot sway them."""
-        for pair in self._open():
+        for pair in self._undecided():
             for look in self._looks[self._passed[pair.keys] : -1]:
-                scores = Scores.of(pair, self._ledger, self._ledger.seeds[: look.seeds])
-                if scores.missing_runs:
+                runs, missing = self._table.paired(pair, self._table.seeds[: look.seeds])
+                if missing:
                     break
-                sign = -1 if scores.lower_is_better else 1
-                baseline, variant = scores.arrays
+                review = pair.baseline.arm.task.review(runs)
+                scores = pair.planned.mode.scores(runs.baseline, runs.variant)
+                sign = -1 if review.lower_is_better else 1
                 if stops_at(
-                    sign * baseline,
-                    sign * variant,
+                    sign * scores.baseline,
+                    sign * scores.variant,
                     look,
                     margin=self._margin,
-                    step=scores.step,
-                    precision=scores.precision,
+                    step=review.step,
+                    precision=review.precision,
                 ):
                     self._stopped.add(pair.keys)
                     yield pair
@@ -56,56 +57,53 @@ class Schedule:
                 self._passed[pair.keys] += 1
 
     def runs_left(self) -> int:
-        keyed_arms = {s.key: s for pair in self._open() for s in pair.keyed_arms}.values()
-        return sum(
-            not self._ledger.settled(s, seed) for s in keyed_arms for seed in self._ledger.seeds
-        )
+        arms = {checked.key: checked for pair in self._undecided() for checked in pair.arms}
+        table = self._table
+        return sum(not table.has_ended(arm, seed) for arm in arms.values() for seed in table.seeds)
 
-    def orders(self, seeds: int | None = None) -> list[Training]:
-        """All that is left to train for the first so many seeds."""
-        return list(self._orders(self._ledger.seeds[:seeds]))
+    def requests(self, seeds: int | None = None) -> list[Train]:
+        """All that is left to run for the first so many seeds."""
+        return list(self._requests(self._table.seeds[:seeds]))
 
-    def wave(self, workers: int) -> list[Training]:
+    def wave(self, workers: int) -> list[Train]:
         """Up to the next look that can be taken, and on until every worker has as much to do."""
-        for seeds in sorted({look.seeds for pair in self._open() if (look := self.look(pair))}):
-            if needed := len(self.orders(seeds)):
+        for seeds in sorted({look.seeds for p in self._undecided() if (look := self.look(p))}):
+            if needed := len(self.requests(seeds)):
                 filled = math.ceil(needed / workers) * workers
-                return list(islice(self._orders(self._ledger.seeds), filled))
-        return self.orders()
+                return list(islice(self._requests(self._table.seeds), filled))
+        return self.requests()
 
-    def _open(self) -> list[KeyedPair]:
-        hopeless = self._ledger.tally.hopeless
+    def _undecided(self) -> list[CheckedPair]:
         return [
             pair
-            for pair in self._ledger.pairs
-            if not (self.stopped(pair) or any(map(hopeless, pair.keys)))
+            for pair in self._table.pairs
+            if not (self.stopped(pair) or any(map(self._table.always_crashes, pair.keys)))
         ]
 
-    def _orders(self, seeds: Sequence[int]) -> Iterator[Training]:
-        ledger = self._ledger
-        trained: dict[str, tuple[KeyedArm, dict[str, KeyedArm]]] = {}
-        for pair in self._open():
+    def _requests(self, seeds: Sequence[int]) -> Iterator[Train]:
+        table = self._table
+        trained: dict[str, tuple[CheckedArm, dict[str, CheckedArm]]] = {}
+        for pair in self._undecided():
             _, evaluated = trained.setdefault(pair.baseline.key, (pair.baseline, {}))
-            if pair.planned.inference:
-                evaluated[pair.variant.key] = pair.variant
-            else:
+            if pair.planned.mode.trains_variant:
                 trained[pair.variant.key] = pair.variant, {}
-        ordered: set[Run] = set()
+            else:
+                evaluated[pair.variant.key] = pair.variant
+        requested: set[RunId] = set()
         for seed in seeds:
-            for keyed, evaluated in trained.values():
-                if (keyed.key, seed) in ordered:
+            for checked, evaluated in trained.values():
+                if (checked.key, seed) in requested:
                     continue
                 others = dict(evaluated)
-                wanted = tuple(s for s in others.values() if not ledger.settled(s, seed))
-                if wanted and (stored := ledger.get(keyed, seed)):
-                    assert isinstance(keyed.arm, LoopArm)
-                    if keyed.arm.weights or ledger.has_weights(stored):
-                        yield Training(keyed, (seed,), evaluated=wanted, source=stored.id)
+                wanted = tuple(arm for arm in others.values() if not table.has_ended(arm, seed))
+                if wanted and (stored := table.get(checked, seed)):
+                    if not checked.arm.mode.trains_baseline or table.has_weights(stored):
+                        yield Train(table.trial, checked, (seed,), (), wanted, stored.id)
                     else:
-                        others |= {follower.key: follower for follower in ledger.drop(stored)}
-                if not ledger.settled(keyed, seed):
-                    stack = ledger.stack(keyed, seed)
+                        others |= {arm.key: arm for arm in table.discard(stored)}
+                if not table.has_ended(checked, seed):
+                    stack = table.stack(checked, seed)
                     block = dict.fromkeys(stack or (seed,))
-                    missing = tuple(s for s in block if not ledger.settled(keyed, s))
-                    ordered.update((keyed.key, s) for s in missing)
-                    yield Training(keyed, missing, stack, tuple(others.values()))
+                    missing = tuple(s for s in block if not table.has_ended(checked, s))
+                    requested.update((checked.key, s) for s in missing)
+                    yield Train(table.trial, checked, missing, stack, tuple(others.values()))

@@ -9,7 +9,7 @@ from torch import nn
 from runner.models.layers import L2Norm, UnitNorm
 from runner.models.rewrites import l2norm
 from runner.models.video import ClipLoop
-from runner.swapping.swaps import Swaps
+from runner.rewriting.swaps import Swaps
 from tests.arms import pair
 
 RNG = np.random.default_rng(0)

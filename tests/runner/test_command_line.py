@@ -4,7 +4,7 @@ import sys
 import pytest
 import torch
 
-from runner.commands.inspecting import plan_for
+from runner.cli.inspecting import plan_for
 from tests.arms import VARIANTS
 from tests.project import QUICK
 

@@ -7,7 +7,7 @@ import pytest
 
 from runner.analysis.errors import InputError
 from runner.config.schema import ScriptTask
-from runner.external.score import printed_score
+from runner.tasks.command.score import printed_score
 from tests.project import ROOT
 
 SCRIPT = """

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from runner.commands.inspecting import plan_for
-from runner.training.device import configure
-from runner.training.loop import Learner, train
-from runner.training.stack import train_stack
+from runner.cli.inspecting import plan_for
+from runner.tasks.builtin.training.device import configure
+from runner.tasks.builtin.training.loop import Learner, train
+from runner.tasks.builtin.training.stack import train_stack
 from runner.worker import check
 from runner.worker.context import Context
 from runner.worker.orders import KeyedArm, Training

@@ -7,9 +7,9 @@ from unittest import mock
 import pytest
 import torch
 
-from runner.commands.inspecting import plan_for
+from runner.cli.inspecting import plan_for
 from runner.config.sweep import with_sweep
-from runner.record.results import Results
+from runner.store.results import Results
 from runner.trial.launchers import launcher_for
 from runner.trial.ledger import Ledger
 from runner.trial.pairs import KeyedPair

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from runner.record.secrets import hide, redact
+from runner.secrets import hide, redact
 from tests.project import QUICK, finish, wait_until
 
 MINE = ("--config-dir", "conf", "variant=mine", "seed=range(2)")

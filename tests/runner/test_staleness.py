@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from runner.worker import code, identity
-from runner.worker.origins import is_local
+from runner.cache.origins import is_local
 from tests.project import QUICK, ROOT
 from tests.runner.test_data import GREY, fill, save
 from tests.test_imports import imports

@@ -8,8 +8,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from runner.analysis.errors import InputError
-from runner.config.schema import Rewrite
-from runner.swapping.swaps import Swaps
+from runner.rewriting.rewrite import Rewrite
+from runner.rewriting.swaps import Swaps
 
 HERE = "tests.runner.test_swapping"
 

@@ -7,11 +7,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from runner.analysis.errors import InputError
-from runner.config.schema import Rewrite
-from runner.data.dataset import VOID
-from runner.training import metrics
-from runner.training.loop import Learner, cross_entropy, train
-from runner.training.stack import train_stack
+from runner.rewriting.rewrite import Rewrite
+from runner.tasks.builtin.data.dataset import VOID
+from runner.tasks.builtin.training import metrics
+from runner.tasks.builtin.training.loop import Learner, cross_entropy, train
+from runner.tasks.builtin.training.stack import train_stack
 from runner.worker.failures import as_failure
 from tests.arms import EVERY_CASE, batches, pair, run
 

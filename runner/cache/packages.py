@@ -1,0 +1,61 @@
+"""Installed packages, and fingerprints that change with an upgrade or with an edit in place."""
+
+import base64
+import hashlib
+import os
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from runner.cache.fingerprints import fingerprint
+
+
+@dataclass(frozen=True, eq=False)
+class Package:
+    record: Path
+    """The installer's list of its files."""
+    code: list[str]
+    """That list's lines for its code: a path, a hash and a size."""
+
+    @property
+    def name(self) -> str:
+        return self.record.parent.name.split("-")[0]
+
+    def fingerprint(self, loaded_ns: int | None = None) -> str:
+        """If it has changed since it was loaded, at `loaded_ns`, this matches no other."""
+        edits = dict(self._edits())
+        changed_ns = max(map(_modified_ns, [str(self.record), *edits]))
+        if loaded_ns and loaded_ns < changed_ns <= time.time_ns():
+            return fingerprint(os.urandom(8))
+        return fingerprint("".join([*self.code, *edits.values()]).encode())
+
+    def _edits(self) -> Iterator[tuple[str, str]]:
+        installed_ns, folder = _modified_ns(self.record), str(self.record.parent.parent)
+        for line in self.code:
+            name, _, recorded = line.partition(".py,")
+            if recorded and _modified_ns(path := f"{folder}/{name}.py") > installed_ns:
+                hashed = base64.urlsafe_b64encode(hashlib.sha256(Path(path).read_bytes()).digest())
+                if (content := hashed.decode().rstrip("=")) not in recorded:
+                    yield path, content
+
+
+def installed_packages() -> dict[str, Package]:
+    """By the name of each top-level module."""
+    found: dict[str, Package] = {}
+    for folder in (path for path in sys.path if path.endswith("-packages")):
+        for record in sorted(Path(folder).glob("*.dist-info/RECORD")):
+            lines = record.read_text(errors="replace").splitlines()
+            code = sorted(line for line in lines if ".py," in line or ".so," in line)
+            package = Package(record, [line for line in code if not line.startswith("..")])
+            for module in {line.partition("/")[0].partition(".")[0] for line in package.code}:
+                found.setdefault(module, package)
+    return found
+
+
+def _modified_ns(path: Path | str) -> int:
+    try:
+        return os.stat(path).st_mtime_ns
+    except OSError:
+        return 0

@@ -1,0 +1,86 @@
+"""The command line: choosing the command, and turning its errors into exit statuses."""
+
+import importlib
+import io
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+
+import runner
+from runner.analysis.errors import InputError, suggest
+from runner.cli.console import answer, say
+from runner.cli.exits import Exit
+from runner.store.files import StorageError
+
+_COMMANDS = ("compare", "diff", "list", "ops", "ui")
+HELP = """\
+Is it the rewrite, or seed noise?
+
+  seedtrial variant=chained_interp seed='range(50)'    train both arms and give a verdict
+  seedtrial diff variant=chained_interp | diff PAIR.py   what the rewrite changes, in seconds
+  seedtrial ops variant=l2norm_fused [--target FILE]   the ops that it lowers to
+  seedtrial compare scores.csv | --experiment NAME     a verdict on scores that you have
+  seedtrial list                                       variants, tasks and past trials
+  seedtrial ui                                         the MLflow dashboard
+
+`python -m runner` is the same program. Each command has its own --help.
+
+A trial's settings, written key=value. A list such as a,b gives one comparison for each value.
+  variant     one or more rewrites, or 'glob(*)'; your own go under --config-dir DIR
+  baseline    the arm to compare against                               baseline
+  seed        the planned seeds, in order                              range(50)
+  task        unet, video, script (task.path=...), function (task.train=...)
+  size        small, or full for a GPU                                 small
+  data        synthetic, or folder with data.root=DIR                  synthetic
+  apply       training, or inference to rewrite a trained model        training
+  margin      the gap that matters, in the metric's units              one seed SD
+  alpha       the error rate                                           0.05
+  stop        all, or early once decided                               all
+  require     equivalent or not_worse: exit 1 otherwise; needs margin
+  device, workers, stack, threads, timeout, fresh, out, train.steps, model._target_ ...
+  --cfg job   print every setting
+
+Exit status: 0 done, 1 require not met, 2 bad input, 3 runs crashed or results could not be
+stored, 130 interrupted."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+    except InputError as error:
+        say(f"Error: {error}")
+        return Exit.BAD_INPUT
+    except (StorageError, ChildProcessError) as error:
+        say(f"Error: {error}")
+        return Exit.FAILED
+    except KeyboardInterrupt:
+        say("Interrupted.")
+        return Exit.INTERRUPTED
+    except Exception:  # Python's own status, 1, would read as a verdict
+        say(traceback.format_exc())
+        return Exit.FAILED
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _dispatch(arguments: list[str]) -> int:
+    first = arguments[0] if arguments else ""
+    if first in _COMMANDS:
+        status: int = importlib.import_module(f"runner.cli.{first}").main(arguments[1:])
+        return status
+    if first == "help" or {"-h", "--help"} & set(arguments):
+        answer(HELP)
+        return Exit.DONE
+    if first == "--version":
+        answer(f"seedtrial {runner.__version__}")
+        return Exit.DONE
+    if first.isidentifier():
+        raise InputError(f"There is no command {first}. {suggest(first, _COMMANDS)} See --help.")
+    from runner.cli import trial
+
+    return trial.main(arguments)

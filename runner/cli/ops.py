@@ -1,0 +1,84 @@
+"""List the core ATen ops that each arm lowers to, and those that a target cannot run."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import yaml
+
+from runner.analysis.errors import listed
+from runner.analysis.numerics.difference import FORMAT
+from runner.analysis.numerics.target import read_target
+from runner.cli.console import answer, answer_json, say
+from runner.cli.exits import Exit
+from runner.cli.inspection import heading, names, plan_of
+from runner.cli.parser import Parser
+from runner.config.plan import Pair
+from runner.config.sweep import BUILT_IN
+from runner.inspection.ops_report import OpsReport
+from runner.inspection.questions import OpsQuestion
+from runner.rewriting.rewrite import Rewrite
+from runner.tasks.interface import Arm
+from runner.trial.inspecting import inspect_pairs
+
+_KNOWN_BUGS = ("batchnorm_invstd_as_var", "clip_misordered")
+_MODULES_SHOWN = 4
+
+
+def main(arguments: Sequence[str]) -> Exit:
+    parser = Parser("ops", __doc__)
+    parser.add_argument("settings", nargs="*", help="a trial's settings: variant=NAME ...")
+    parser.add_argument("--config-dir", help="a folder with your own variants")
+    parser.add_argument("--target", type=Path, help="a YAML list of supported or unsupported ops")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    options = parser.parse_intermixed_args(arguments)
+    plan = plan_of(options.settings, options.config_dir, baseline_alone=True)
+    target = read_target(options.target) if options.target else None
+
+    def question(baseline: Arm, variant: Arm) -> OpsQuestion:
+        rewrites = baseline.variant.rewrites, variant.variant.rewrites
+        return OpsQuestion(*rewrites, target, dict(_remedies()))
+
+    found = inspect_pairs(plan, question, say)
+    if options.json:
+        entries = [names(pair) | asdict(report) for pair, report in found]
+        answer_json({"format": FORMAT} | (entries[0] if len(found) == 1 else {"variants": entries}))
+    else:
+        answer("\n\n\n".join("\n".join(_lines(pair, report)) for pair, report in found))
+    return Exit.NOT_MET if any(report.unsupported for _, report in found) else Exit.DONE
+
+
+def _remedies() -> Iterator[tuple[str, tuple[Rewrite, ...]]]:
+    for path in sorted(BUILT_IN.glob("variant/*.yaml")):
+        rewrites = yaml.safe_load(path.read_text()).get("rewrites", [])
+        if len(rewrites) == 1 and path.stem not in _KNOWN_BUGS:
+            yield path.stem, (Rewrite.model_validate(rewrites[0]),)
+
+
+def _lines(pair: Pair, report: OpsReport) -> Iterator[str]:
+    old, new = report.ops["baseline"], report.ops["variant"]
+    width = max(map(len, old | new), default=0)
+    yield from (heading(pair), "", f"{'Core ATen op':<{width}}  baseline  variant  from")
+    for op in sorted(old | new):
+        counts = [sum(arm.get(op, {}).values()) for arm in (old, new)]
+        yield f"{op:<{width}}  {counts[0]:>8}  {counts[1]:>7}  {_modules(new.get(op) or old[op])}"
+    if pair.baseline.variant.name != pair.variant.variant.name:
+        yield ""
+        for title, ops in (("Added:", report.added), ("Removed:", report.removed)):
+            yield title if ops else f"{title} nothing"
+            yield from (f"  {op} in {_modules(places)}" for op, places in ops.items())
+    if report.unsupported is not None:
+        yield ""
+        yield "The target cannot run:" if report.unsupported else "The target can run every op."
+        for offender in report.unsupported:
+            remedy = "no built-in variant removes it"
+            if variants := offender.removed_by or offender.reduced_by:
+                verb = "removed" if offender.removed_by else "partly removed"
+                remedy = f"{verb} by {' or '.join(variants)}"
+            for name, brought in offender.at_the_price_of.items():
+                remedy += f" (but {name} brings {', '.join(brought)})"
+            yield f"  {offender.op} in {_modules(offender.modules)}: {remedy}"
+
+
+def _modules(places: Mapping[str, int]) -> str:
+    return listed(list(places), _MODULES_SHOWN)

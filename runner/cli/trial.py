@@ -1,0 +1,49 @@
+"""The main job: train the arms over the seeds, and give a verdict."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+from runner.cli.console import answer, say
+from runner.cli.exits import Exit
+from runner.cli.interrupts import Interrupts
+from runner.cli.progress import Progress
+from runner.config.plan import Plan, plan_for
+from runner.trial.engine import run_trial
+from runner.trial.listener import Listener
+
+if TYPE_CHECKING:
+    from runner.analysis.report.findings import Findings
+
+
+def main(arguments: Sequence[str]) -> Exit:
+    plan = plan_for(arguments)
+    with Interrupts() as interrupts, closing(Progress()) as progress:
+        findings = run_trial(plan, _Terminal(plan, interrupts, progress))
+    if interrupts.requested:
+        say("Interrupted. Finished runs are kept: run the same command again to resume.")
+        return Exit.INTERRUPTED
+    if findings.troubled:
+        say("Runs are missing. Finished ones are kept, and the same command trains the rest.")
+        return Exit.FAILED
+    return Exit.DONE if findings.meets(plan.settings.require) else Exit.NOT_MET
+
+
+class _Terminal(Listener):
+    def __init__(self, plan: Plan, interrupts: Interrupts, progress: Progress) -> None:
+        self._plan, self._interrupts, self._progress = plan, interrupts, progress
+
+    def note(self, text: str) -> None:
+        say(text)
+
+    def progress(self, done: int, total: int) -> None:
+        self._progress.show(done, total)
+
+    def concluded(self, findings: "Findings") -> None:
+        from runner.analysis.report.text import as_text
+
+        self._progress.close()
+        answer(as_text(findings, self._plan.settings.require))
+
+    def interrupted(self) -> bool:
+        return self._interrupts.requested

@@ -1,0 +1,1 @@
+"""Launchers, the jobs that they start, and the processes in which runs happen."""

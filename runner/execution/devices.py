@@ -1,0 +1,82 @@
+"""What a machine offers, and which device a worker gets. Imports torch only in a run process."""
+
+import os
+import platform
+from dataclasses import dataclass
+
+from runner.analysis.errors import InputError
+
+_CHANGE_KERNELS = (
+    "ATEN_CPU_CAPABILITY", "DNNL_DEFAULT_FPMATH_MODE", "DNNL_MAX_CPU_ISA", "MKL_CBWR",
+    "MKL_ENABLE_INSTRUCTIONS", "NVIDIA_TF32_OVERRIDE", "ONEDNN_DEFAULT_FPMATH_MODE",
+    "ONEDNN_MAX_CPU_ISA", "PYTORCH_JIT", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Gpu:
+    id: str
+    """Its name in CUDA_VISIBLE_DEVICES."""
+    kind: str
+
+
+@dataclass(frozen=True)
+class Placement:
+    environment: dict[str, str]
+    """The machine's part of a cache key. Devices of one kind run the same kernels."""
+    gpu: str | None = None
+    gpus: int = 0
+    """How many the workers take in turn."""
+    note: str | None = None
+
+
+@dataclass(frozen=True)
+class Machine:
+    versions: dict[str, str]
+    cpu: str
+    gpus: tuple[Gpu, ...]
+
+    def place(self, device: str, worker: int, kind: str | None = None) -> Placement:
+        """Workers take in turn the GPUs of one kind: `kind` if there are any, else the first's."""
+        if device == "cpu" or (device == "auto" and not self.gpus):
+            return Placement(self.versions | {"device": self.cpu})
+        index = device.partition(":")[2]
+        if int(index or 0) >= len(self.gpus):
+            raise InputError(
+                f"device={device}, but torch {self.versions['torch']} sees {len(self.gpus)} CUDA "
+                "devices. Use device=cpu, or a machine and a build of torch with a GPU."
+            )
+        offered = [self.gpus[int(index)]] if index else self.gpus
+        kind = kind if any(gpu.kind == kind for gpu in offered) else offered[0].kind
+        alike, note = [gpu for gpu in offered if gpu.kind == kind], None
+        if idle := [f"{gpu.id}: {gpu.kind}" for gpu in offered if gpu not in alike]:
+            note = (
+                f"GPUs of another kind round differently, and stay idle ({'; '.join(idle)}). To "
+                "use those instead, set CUDA_VISIBLE_DEVICES."
+            )
+        gpu = alike[worker % len(alike)]
+        return Placement(self.versions | {"device": gpu.kind}, gpu.id, len(alike), note)
+
+
+def survey() -> Machine:
+    """For a process that then ends, so that nothing keeps CUDA open."""
+    import numpy as np
+    import torch
+
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = tuple(
+        Gpu(
+            named.split(",")[index].strip() if named else str(index),
+            f"cuda ({torch.cuda.get_device_name(index)}, cuDNN {torch.backends.cudnn.version()})",
+        )
+        for index in range(count)
+    )
+    versions = {
+        "torch": str(torch.__version__),
+        "numpy": np.__version__,
+        "python": ".".join(platform.python_version_tuple()[:2]),
+        **{f"${name}": os.environ[name] for name in _CHANGE_KERNELS if name in os.environ},
+    }
+    cpu = f"cpu ({platform.machine()}, {torch.backends.cpu.get_cpu_capability()})"
+    return Machine(versions, cpu, gpus)

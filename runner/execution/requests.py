@@ -1,0 +1,249 @@
+"""What the driver can ask of a worker, and how a worker answers each."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Generic, NoReturn, TypeVar
+
+from runner.analysis.errors import InputError, listed
+from runner.cache.fingerprints import file_fingerprint
+from runner.cache.keys import Identity, differences
+from runner.execution.devices import Placement
+from runner.execution.messages import Cause, Failure, Reply
+from runner.execution.worker import FailedError, Worker
+from runner.secrets import redact
+from runner.store.files import write_whole
+from runner.store.results import OUTPUT, WEIGHTS, Outcome, Result, Results, Status, result_id
+from runner.tasks.interface import Arm, KeySources, Preview, Run, Sample
+from runner.tasks.keys import key_contents, key_settings
+
+T = TypeVar("T")
+_SECONDS_TO_INSPECT = 120  # beyond a run's own limit
+
+
+class Request(ABC, Generic[T]):
+    @abstractmethod
+    def answers(self, worker: Worker) -> Iterator[T]:
+        """May raise `InputError` or `FailedError`, which reach the driver as a `Failure`."""
+
+
+@dataclass(frozen=True)
+class CheckedArm:
+    """An arm that is known to run, and the identity under which its results are stored."""
+
+    arm: Arm
+    identity: Identity
+    placement: Placement
+    contents: dict[str, str]
+    """The part of the identity that comes from files."""
+    preview: Preview
+
+    @property
+    def key(self) -> str:
+        return self.identity.key
+
+    def edits(self, worker: Worker, *, thorough: bool = False) -> list[str]:
+        sources = _sources(worker, {} if thorough else self.contents)
+        return differences(self.contents, key_contents(self.arm, sources))
+
+    def __str__(self) -> str:
+        return f"{self.identity.variant} on {self.identity.task}"
+
+
+@dataclass(frozen=True)
+class Check(Request[CheckedArm]):
+    """Work out an arm's cache key where it will run, and try it briefly."""
+
+    arm: Arm
+
+    def answers(self, worker: Worker) -> Iterator[CheckedArm]:
+        arm, placement = self.arm, worker.place(self.arm)
+        contents = key_contents(arm, _sources(worker, {}))
+        identity = Identity(
+            task=arm.task.name,
+            variant=arm.variant.name,
+            config=key_settings(arm),
+            environment=placement.environment | contents,
+        )
+        check = partial(arm.task.check, _trying(arm, 0, placement, contents, worker))
+        reply = worker.call(
+            check, arm, placement, arm.resources.timeout, own_process=arm.needs.own_process
+        )
+        yield CheckedArm(arm, identity, placement, contents, _value(reply))
+
+
+@dataclass(frozen=True)
+class FindEdits(Request[list[str]]):
+    """What has changed in an arm's files since it was checked."""
+
+    checked: CheckedArm
+
+    def answers(self, worker: Worker) -> Iterator[list[str]]:
+        yield self.checked.edits(worker, thorough=True)
+
+
+@dataclass(frozen=True)
+class Inspect(Request[T]):
+    """Put a question to a task's sample: both arms' models, with a real batch."""
+
+    baseline: Arm
+    variant: Arm
+    seed: int
+    question: Callable[[Sample], T]
+
+    def answers(self, worker: Worker) -> Iterator[T]:
+        arm, placement = self.variant, worker.place(self.variant)
+        run = replace(_trying(arm, self.seed, placement, {}, worker), baseline=self.baseline)
+        seconds = arm.resources.timeout + _SECONDS_TO_INSPECT
+        yield _value(
+            worker.call(partial(self._ask, run), arm, placement, seconds, own_process=True)
+        )
+
+    def _ask(self, run: Run) -> T:
+        from runner.execution.run_process import end_with
+
+        def receive(sample: Sample) -> NoReturn:
+            end_with(partial(self.question, sample))
+
+        run.arm.task.sample(run, receive)
+        raise AssertionError("the task neither gave a sample nor said why")
+
+
+@dataclass(frozen=True)
+class Train(Request[str]):
+    """Run an arm on one seed, or on one stack of them. Answers with each stored result's id."""
+
+    trial: str
+    checked: CheckedArm
+    seeds: tuple[int, ...]
+    """Those whose results are wanted."""
+    stack: tuple[int, ...] = ()
+    evaluated: tuple[CheckedArm, ...] = ()
+    """The arms that are then evaluated on its weights."""
+    source: str | None = None
+    """A stored result whose weights stand in for the training."""
+
+    @property
+    def runs(self) -> list[tuple[CheckedArm, int]]:
+        arms = self.evaluated if self.source else (self.checked, *self.evaluated)
+        return [(checked, seed) for seed in self.seeds for checked in arms]
+
+    def answers(self, worker: Worker) -> Iterator[str]:
+        sources = {self.seeds[0]: self.source} if self.source else {}
+        for result in () if self.source else self._run(self.checked, self.seeds, worker):
+            yield result.id
+            if result.status is not Status.CRASHED:
+                sources[result.seed] = result.id
+        for seed, source in sources.items():
+            for other in self.evaluated:
+                yield from (result.id for result in self._run(other, (seed,), worker, source))
+
+    def _run(
+        self, checked: CheckedArm, seeds: tuple[int, ...], worker: Worker, source: str | None = None
+    ) -> list[Result]:
+        """Stores the results. A run that was ended from outside has none, and is no crash."""
+        arm, context, started = checked.arm, worker.context, time.time()
+        stored = Results(context.results)
+        names = (result_id(checked.key, seed, self.trial, context.attempt) for seed in seeds)
+        folders = tuple(map(stored.attachments, names))
+        keeps_weights = arm.mode.trains_baseline and not arm.mode.trains_variant and not source
+        fields: dict[str, Any] = {"source": source}
+        try:
+            placement = _placed_as_checked(checked, worker)
+            _refuse_edits(checked, worker)
+            run = replace(
+                _trying(arm, seeds[0], placement, checked.contents, worker),
+                seeds=seeds,
+                folders=folders,
+                stack=() if source else self.stack,
+                weights_to=tuple(folder / WEIGHTS for folder in folders if keeps_weights),
+            )
+            if source:
+                weights = run.weights or stored.attachments(source) / WEIGHTS
+                run = replace(run, weights=weights, baseline=self.checked.arm)
+            reply = worker.call(
+                partial(arm.task.run, run),
+                arm,
+                placement,
+                arm.resources.timeout * (len(run.stack) or 1),
+                own_process=arm.needs.own_process,
+                preload=arm.task.imports,
+            )
+            for folder in folders if reply.output else ():
+                write_whole(folder / OUTPUT, redact(reply.output).encode())
+            outcomes = [arm.task.finish(outcome, reply.output) for outcome in _value(reply)]
+            _refuse_edits(checked, worker)
+            fields["reads"] = reply.reads
+        except (InputError, FailedError) as error:
+            failure = error.failure if isinstance(error, FailedError) else Failure.refusal(error)
+            if failure.from_outside:
+                raise
+            outcomes = [Outcome(status=Status.CRASHED)] * len(seeds)
+            fields |= {"error": failure.message, "refused": failure.refused}
+            fields["outdated"] = failure.cause is Cause.OUTDATED
+        results = [
+            Result(
+                **dict(outcome) | fields,
+                identity=checked.identity,
+                seed=seed,
+                stack=list(self.stack),
+                trial=self.trial,
+                attempt=context.attempt,
+                started=started,
+                wall_seconds=time.time() - started,
+                saved_weights=file_fingerprint(folder / WEIGHTS) if keeps_weights else None,
+            )
+            for outcome, seed, folder in zip(outcomes, seeds, folders, strict=True)
+        ]
+        for result in results:
+            stored.save(result)
+        return results
+
+
+def _sources(worker: Worker, earlier: Mapping[str, str]) -> KeySources:
+    return KeySources(worker.host.hashes, worker.context.results, earlier)
+
+
+def _trying(
+    arm: Arm, seed: int, placement: Placement, contents: Mapping[str, str], worker: Worker
+) -> Run:
+    """A run whose files are not kept."""
+    return Run(
+        arm=arm,
+        seeds=(seed,),
+        device="cuda" if placement.gpu else "cpu",
+        results=worker.context.results,
+        folders=(worker.context.scratch / uuid.uuid4().hex,),
+        cache_key=contents,
+        weights=Path(arm.mode.weights) if arm.mode.weights else None,
+    )
+
+
+def _value(reply: Reply[T]) -> T:
+    if isinstance(reply.value, Failure):
+        raise FailedError(reply.value)
+    return reply.value
+
+
+def _placed_as_checked(checked: CheckedArm, worker: Worker) -> Placement:
+    planned = checked.placement.environment
+    placement = worker.place(checked.arm, planned["device"])
+    if changes := differences(planned, placement.environment):
+        message = (
+            f"A job's machine differs from the first job's: {listed(changes, 6)}. Their scores "
+            "cannot be compared, so ask the launcher for one kind of node, as with "
+            "hydra.launcher.constraint or gres on Slurm, or accelerator_type on Ray."
+        )
+        raise FailedError(Failure(Cause.OUTDATED, message))
+    return placement
+
+
+def _refuse_edits(checked: CheckedArm, worker: Worker) -> None:
+    """A result must never be stored under a key that no longer describes it."""
+    if changes := checked.edits(worker):
+        message = f"Changed since the trial began: {listed(changes, 6)}. Run the command again."
+        raise FailedError(Failure(Cause.OUTDATED, message))

@@ -1,0 +1,139 @@
+"""A job's means to get things run. It imports no torch, and so outlives any fault of a run."""
+
+import os
+import threading
+import uuid
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import ClassVar, TypeVar
+
+from runner.cache.fingerprints import FileHashes
+from runner.execution.context import Context
+from runner.execution.devices import Machine, Placement, survey
+from runner.execution.messages import Cause, Failure, Reply, Setup
+from runner.execution.processes import ForkServer, RunProcess
+from runner.secrets import redact
+from runner.store.files import storing
+from runner.tasks.interface import Arm
+from runner.telemetry import turn_off_telemetry
+
+T = TypeVar("T")
+_SURVEY_SECONDS = 600
+_TAIL_CHARACTERS = 4000
+
+
+class FailedError(Exception):
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+class Host:
+    """What the workers of one command share in one process, from wave to wave. It holds no GPU."""
+
+    _all: ClassVar[dict[str, "Host"]] = {}
+
+    def __init__(self, context: Context) -> None:
+        turn_off_telemetry()  # the user's code may use MLflow too
+        self.hashes, self.closed = FileHashes(context.scratch), False
+        self.machines: dict[str | None, Machine] = {}
+        self._environment = os.environ | {
+            "PYTHONHASHSEED": "0",  # or the order of a set would differ between the arms
+            "PYTHONUNBUFFERED": "1",
+            "PYTHONIOENCODING": "utf-8",
+        }
+        self._servers: dict[int, ForkServer] = {}
+        self._processes: weakref.WeakSet[RunProcess] = weakref.WeakSet()
+        self._lock = threading.Lock()
+
+    @classmethod
+    def of(cls, context: Context) -> "Host":
+        if context.attempt not in cls._all:
+            cls._all[context.attempt] = cls(context)
+        return cls._all[context.attempt]
+
+    def server(self, threads: int) -> ForkServer:
+        """Libraries read their number of threads when they are imported."""
+        with self._lock:
+            if self.closed:
+                raise ChildProcessError("The command has ended.")
+            if threads not in self._servers or self._servers[threads].process.poll() is not None:
+                limits = {
+                    f"{name}_NUM_THREADS": str(threads) for name in ("OMP", "MKL", "OPENBLAS")
+                }
+                self._servers[threads] = ForkServer(self._environment | limits)
+            return self._servers[threads]
+
+    def start(self, setup: Setup, preload: Sequence[str] = ()) -> RunProcess:
+        process = RunProcess(self.server(setup.threads), setup, preload)
+        with self._lock:
+            self._processes.add(process)
+        return process
+
+    def close(self) -> None:
+        with self._lock:
+            self.closed = True
+            for process in self._processes:
+                process.kill()
+            while self._servers:
+                self._servers.popitem()[1].close()
+
+
+class Worker:
+    """It has at most one run process at a time, and none once it is closed."""
+
+    def __init__(self, context: Context, number: int, gpus: str | None) -> None:
+        """`gpus` is the job's CUDA_VISIBLE_DEVICES."""
+        self.context, self.host = context, Host.of(context)
+        self._number, self._gpus = number, gpus
+        self._process: RunProcess | None = None
+
+    def place(self, arm: Arm, kind: str | None = None) -> Placement:
+        visible = "" if arm.resources.device == "cpu" else self._gpus
+        if visible not in self.host.machines:
+            self.close()
+            self._process = self.host.start(Setup(self.context, arm.resources.threads, visible))
+            machine = self._process.call(survey, _SURVEY_SECONDS).value
+            self.close()
+            if isinstance(machine, Failure):
+                raise FailedError(machine)
+            self.host.machines[visible] = machine
+        return self.host.machines[visible].place(arm.resources.device, self._number, kind)
+
+    def call(
+        self,
+        function: Callable[[], T],
+        arm: Arm,
+        placement: Placement,
+        seconds: float,
+        *,
+        own_process: bool,
+        preload: Sequence[str] = (),
+    ) -> Reply[T]:
+        """Call `function` in a run process. Unless it is its own, that is kept for more."""
+        setup = Setup(self.context, arm.resources.threads, placement.gpu or "")
+        if own_process:
+            output = self.context.scratch / f"{uuid.uuid4().hex}.txt"
+            with storing(output):
+                output.touch(0o600)  # what is printed may hold secrets
+            setup = replace(setup, output=output, inputs=arm.task.inputs or ())
+        if not (self._process and self._process.setup == setup):
+            self.close()
+            self._process = self.host.start(setup, preload)
+        reply = self._process.call(function, seconds)
+        # A fault may leave a process unfit, as a device assert does its CUDA context.
+        if own_process or isinstance(reply.value, Failure):
+            self.close()
+        if not setup.output:
+            return reply
+        printed, value = setup.output.read_bytes().decode(errors="replace"), reply.value
+        setup.output.unlink()
+        if isinstance(value, Failure) and value.cause in (Cause.CRASH, Cause.KILLED):
+            tail = redact(printed)[-_TAIL_CHARACTERS:].rstrip()
+            value = replace(value, message=f"{tail}\n{value.message}".lstrip())
+        return Reply(value, reply.reads, printed)
+
+    def close(self) -> None:
+        if self._process:
+            self._process.close()
+            self._process = None

@@ -1,1 +1,0 @@
-"""Running the user's own script or function, unedited, with the rewrites in force."""

@@ -1,1 +1,0 @@
-"""The record of every run and trial: small versioned files in the results folder."""

@@ -1,0 +1,67 @@
+"""The folder that receives a verdict's files."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from runner.analysis.errors import InputError
+from runner.store.files import StorageError, storing, write_whole
+
+_VERDICT = "verdict.json"
+_OTHERS = ("report.html", "scores.csv", "summary.md")
+_PLOTS = "seedtrial-plots"
+
+
+def check(folder: Path, spare: Path | None = None) -> None:
+    """Refuse a folder that cannot be written, or where files of the user's would be replaced."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
+    if not existing.is_dir():
+        raise InputError(f"The output folder {folder} cannot be made: {existing} is a file.")
+    if not os.access(existing, os.W_OK):
+        raise StorageError(f"Cannot write {folder}: {existing} is read-only. Choose another out.")
+    try:
+        taken = [path for path in _files(folder, spare) if path.exists()]
+    except OSError as error:
+        raise InputError(f"The output folder {folder} cannot be used: {error.strerror}.") from None
+    if taken and not _is_ours(folder / _VERDICT):
+        raise InputError(
+            f"{taken[0]} would be replaced, and is not ours. Choose another out folder."
+        )
+
+
+def clear(folder: Path, spare: Path | None = None) -> None:
+    """An earlier verdict must not be taken for this one, should this one never come."""
+    with storing(folder):
+        for path in _files(folder, spare):
+            path.unlink(missing_ok=True)
+
+
+def write(folder: Path, rendered: Mapping[str, bytes], spare: Path | None = None) -> None:
+    """`spare` is a file that was read, and stays as it is."""
+    clear(folder, spare)
+    for name in sorted(rendered, key=lambda name: name != _VERDICT):  # it marks the rest as ours
+        path = folder / (f"{_PLOTS}/{name}" if name.endswith(".png") else name)
+        if not _same(path, spare):
+            write_whole(path, rendered[name])
+
+
+def is_output(path: Path) -> bool:
+    named = path.name in (*_OTHERS, _VERDICT) and _is_ours(path.with_name(_VERDICT))
+    return named or path.parent.name == _PLOTS
+
+
+def _files(folder: Path, spare: Path | None) -> list[Path]:
+    paths = [*(folder / _PLOTS).glob("*.png"), *(folder / name for name in (*_OTHERS, _VERDICT))]
+    return [path for path in paths if not _same(path, spare)]
+
+
+def _same(path: Path, other: Path | None) -> bool:
+    return other is not None and path.resolve() == other.resolve()
+
+
+def _is_ours(verdict: Path) -> bool:
+    try:
+        return bool({"format", "comparisons"} <= json.loads(verdict.read_bytes()).keys())
+    except (OSError, ValueError, AttributeError):
+        return False

@@ -1,0 +1,160 @@
+"""Result files: one for each run that ended, never overwritten."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from enum import Enum
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import ConfigDict, Field
+
+from runner.cache.keys import Identity
+from runner.cache.reads import Reads
+from runner.store import files
+from runner.store.files import Stored
+
+OUTPUT, WEIGHTS = "output.txt", "weights.pt"
+"""A run's attachments: what the user's code printed, and the weights kept for `apply=inference`."""
+
+
+class Status(str, Enum):
+    FINISHED = "finished"
+    DIVERGED = "diverged"
+    """A loss or score was not finite. That is a result, and is kept."""
+    CRASHED = "crashed"
+    """Not a result: the run is trained again next time."""
+
+
+DetailsT = TypeVar("DetailsT", bound=Stored)
+
+
+class Outcome(Stored):
+    """What one run gave. A kind of task may store more fields, and read them back as `details`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    status: Status
+    metric: str = "score"
+    score: float | None = None
+    score_line: str | None = None
+    """The printed line that the score was read from, if any."""
+    metrics: dict[str, float] = Field(default_factory=dict)
+    item_scores: list[float] | None = None
+    """A score for each held-out item, where the mode compares items."""
+    curve: list[tuple[int, float]] = Field(default_factory=list)
+    """The mean training loss over each stretch of steps, by its last step."""
+    fired: dict[str, dict[str, int]] = Field(default_factory=dict)
+    """For each rewrite, its calls in each module."""
+    warnings: list[str] = Field(default_factory=list)
+    initial_weights: str | None = None
+    """Their fingerprint, which shows whether the arms are paired."""
+
+    def with_details(self, details: Stored) -> "Outcome":
+        return Outcome.model_validate(dict(self) | details.model_dump(mode="json"))
+
+    def details(self, kind: type[DetailsT]) -> DetailsT:
+        return kind.model_validate(self.model_extra)
+
+
+class Result(Outcome):
+    """An outcome, with the run that it belongs to and all that it depended on."""
+
+    identity: Identity
+    seed: int
+    stack: list[int] = Field(default_factory=list)
+    """The seeds trained together with this one, padding included."""
+    trial: str
+    attempt: str
+    """One command's id. A trial that was resumed has several."""
+    started: float
+    wall_seconds: float
+    reads: Reads | None = None
+    """What the user's code depended on."""
+    saved_weights: str | None = None
+    """The fingerprint of the weights kept for `apply=inference`."""
+    source: str | None = None
+    """The result whose weights this run evaluated."""
+    error: str | None = None
+    refused: bool = False
+    """The error is bad input, which no other seed would escape."""
+    outdated: bool = False
+    """The error is that the run's key no longer describes what would be run."""
+
+    @property
+    def id(self) -> str:
+        return result_id(self.identity.key, self.seed, self.trial, self.attempt)
+
+
+def result_id(key: str, seed: int, trial: str, attempt: str) -> str:
+    return f"{key}/{seed}.{trial}.{attempt}"
+
+
+def trial_of(result_id: str) -> str:
+    return result_id.split(".")[1]
+
+
+class Results:
+    """The result files in a results folder."""
+
+    def __init__(self, folder: Path, on_damage: Callable[[str], None] = lambda _: None) -> None:
+        self._folder = folder / "results"
+        self._on_damage = on_damage
+
+    def path(self, result_id: str) -> Path:
+        return self._folder / f"{result_id}.json"
+
+    def attachments(self, result_id: str) -> Path:
+        """The folder for a run's output and weights."""
+        return self._folder / f"{result_id}.files"
+
+    def save(self, result: Result) -> None:
+        files.save(self.path(result.id), result)
+
+    def load(self, result_id: str) -> Result | None:
+        path = self.path(result_id)
+        try:
+            result = files.load(path, Result)
+            if result.id == result_id:
+                return result
+        except files.DamagedFileError:
+            pass
+        if path.exists():
+            self._on_damage(f"{path} is damaged, so it is set aside and not used.")
+            self.set_aside([result_id])
+        return None
+
+    def set_aside(self, result_ids: Iterable[str]) -> None:
+        """Keep the files, and never use them again."""
+        for path in map(self.path, result_ids):
+            with files.storing(path), suppress(FileNotFoundError):
+                path.replace(path.with_suffix(".unused"))
+
+    def ids(self, key: str, *, having: str = "") -> list[str]:
+        """The results stored under a key, optionally only those of one trial or attempt."""
+        try:
+            names = os.listdir(self._folder / key)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        return [f"{key}/{n[:-5]}" for n in sorted(names) if n.endswith(".json") and having in n]
+
+    def under(self, key: str, *, having: str = "") -> Iterator[Result]:
+        return filter(None, map(self.load, self.ids(key, having=having)))
+
+    def files_of(self, attempt: str) -> list[Path]:
+        """One command's result files, and the output kept beside them."""
+        results = f"*/*/*.{attempt}"
+        return [
+            *self._folder.glob(f"{results}.files/{OUTPUT}"),
+            *self._folder.glob(f"{results}.json"),
+        ]
+
+    def nearest(self, identity: Identity) -> Identity | None:
+        """The most similar other identity under which this task and variant were trained."""
+        others = []
+        for folder in (self._folder / identity.key).parent.glob("*"):
+            key = folder.relative_to(self._folder).as_posix()
+            if key != identity.key and (result := next(self.under(key), None)):
+                distance = len(identity.changes_since(result.identity))
+                others.append((distance, -result.started, result.identity))
+        return min(others, key=lambda other: other[:2])[2] if others else None

@@ -1,0 +1,126 @@
+"""Opening the MLflow store safely, or failing within seconds."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from filelock import FileLock
+
+from runner.store.files import StorageError, storing
+from runner.telemetry import turn_off_telemetry
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities import Run
+
+DEFAULT_URI = "sqlite:///mlflow.db"
+_SQLITE = "sqlite:///"
+SECONDS_TO_CONNECT, SECONDS_A_REQUEST = 3, 20
+
+
+def tracking_uri() -> str:
+    return os.environ.get("MLFLOW_TRACKING_URI") or DEFAULT_URI
+
+
+def sqlite_file() -> Path | None:
+    uri = tracking_uri()
+    return Path(uri.removeprefix(_SQLITE).partition("?")[0]) if uri.startswith(_SQLITE) else None
+
+
+@contextmanager
+def short_timeouts(seconds: int = SECONDS_A_REQUEST) -> Iterator[None]:
+    """MLflow would retry a dead server for minutes. The user's own settings win."""
+    ours = {
+        "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+        "MLFLOW_HTTP_REQUEST_TIMEOUT": str(seconds),
+        "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+        "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    }
+    added = {name: value for name, value in ours.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]
+
+
+def connect() -> "MlflowClient":
+    """A client that has had an answer from the store, which is made if it is a new SQLite file."""
+    turn_off_telemetry()
+    import mlflow
+    from mlflow.store.db import utils
+
+    for name in ("mlflow", "alembic", "sqlalchemy"):  # we report what they raise
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    setattr(utils, "MAX_RETRY_COUNT", 1)  # noqa: B010 (a database that is down is retried for minutes)
+    try:
+        if path := sqlite_file():
+            _create(path)
+        with short_timeouts(SECONDS_TO_CONNECT):
+            client = mlflow.MlflowClient(tracking_uri())
+            client.search_experiments(max_results=1)
+    except StorageError:
+        raise
+    except Exception as error:
+        advice = "Start it, or correct or unset MLFLOW_TRACKING_URI."
+        if sqlite_file():
+            advice = "If it is damaged or outdated, move it away: result files rebuild it."
+        raise StorageError(
+            f"Cannot open the MLflow store {tracking_uri()}: {brief(error)} {advice}"
+        ) from None
+    return client
+
+
+def search(
+    client: "MlflowClient", experiment: str, query: str = "", *, deleted_too: bool = False
+) -> Iterator["Run"]:
+    """Every page of a search."""
+    from mlflow.entities import ViewType
+
+    view, token = ViewType.ALL if deleted_too else ViewType.ACTIVE_ONLY, None
+    while True:
+        page = client.search_runs([experiment], query, view, max_results=500, page_token=token)
+        yield from page
+        if not (token := page.token):
+            return
+
+
+def brief(error: BaseException) -> str:
+    text = " ".join(str(error).split())
+    for cause in (
+        "Connection refused",
+        "Connection aborted",
+        "timed out",
+        "Name or service not known",
+    ):
+        if cause in text:
+            return f"{cause.lower()}."
+    return f"{text[:300].rstrip('.')}."
+
+
+def _create(path: Path) -> None:
+    """Two commands making one store, or a kill while it is made, would ruin it for good."""
+    import mlflow
+
+    if path.exists() and path.stat().st_size:
+        return
+    with storing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_name(f".{path.name}.lock")):
+            if path.exists() and path.stat().st_size:
+                return
+            draft = path.with_name(f".{path.name}.new")
+            for name in (
+                draft,
+                f"{draft}-journal",
+                f"{path}-journal",
+                f"{path}-wal",
+                f"{path}-shm",
+            ):
+                Path(name).unlink(missing_ok=True)
+            mlflow.MlflowClient(f"{_SQLITE}{draft}").search_experiments(max_results=1)
+            os.replace(draft, path)

@@ -1,0 +1,129 @@
+"""What MLflow is told about a run and about a trial."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import runner
+from runner.cache.fingerprints import fingerprint
+from runner.cache.reads import Reads
+from runner.secrets import redact
+from runner.store.files import FORMAT
+from runner.store.results import Result, Status
+from runner.store.trials import State, StoredComparison, TrialRecord
+
+KIND, TRIAL, RESULT = "seedtrial.kind", "seedtrial.trial", "seedtrial.result"
+KEY, METRIC, LOGGED = "seedtrial.key", "seedtrial.metric", "seedtrial.delivered"
+READS, STATE = "seedtrial.reads", "seedtrial.state"
+DESCRIPTION = "mlflow.note.content"
+_MAX_TEXT = 5000
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    status: str
+    started: float
+    ended: float
+    tags: dict[str, str]
+    params: dict[str, str]
+    metrics: list[tuple[str, float, int]] = field(default_factory=list)
+    """Each with its name, value and step."""
+
+
+def run_entry(result: Result) -> Entry:
+    identity = result.identity
+    metrics = {_key(name): value for name, value in result.metrics.items()}
+    metrics |= {"wall_seconds": result.wall_seconds}
+    if result.status is not Status.CRASHED:
+        metrics |= dict.fromkeys(("score", _key(result.metric)), _or_nan(result.score))
+    tags = {
+        KIND: "run",
+        RESULT: result.id,
+        "seedtrial.format": str(FORMAT),
+        KEY: identity.key,
+        "seedtrial.status": result.status.value,
+        METRIC: result.metric,
+        "seedtrial": runner.__version__,
+        **identity.versions,
+    }
+    if result.reads:
+        tags[READS] = _reads_tag(result.reads)
+    if result.error:
+        tags[DESCRIPTION] = "\n".join(f"    {line}" for line in result.error.splitlines())[-4500:]
+    params = {"task": identity.task, "variant": identity.variant, "seed": str(result.seed)}
+    config = {k: v for k, v in identity.config.items() if k not in ("task.name", "variant.name")}
+    return Entry(
+        name=f"{identity.task}/{identity.variant}/{result.seed}",
+        status="FAILED" if result.status is Status.CRASHED else "FINISHED",
+        started=result.started,
+        ended=result.started + result.wall_seconds,
+        tags=_texts(tags),
+        params=_texts(config) | params,
+        metrics=[(name, value, 0) for name, value in metrics.items()]
+        + [("loss", loss, step) for step, loss in result.curve],
+    )
+
+
+def trial_entry(record: TrialRecord, summary: str) -> Entry:
+    comparisons = record.comparisons
+    counts = Counter(comparison.verdict for comparison in comparisons)
+    verdicts = ", ".join(
+        f"{n} {name}" if len(comparisons) > 1 else name for name, n in counts.items()
+    )
+    label = verdicts if record.state is State.FINISHED else record.state.value
+    metrics: dict[str, float | None] = {}
+    for number, comparison in enumerate(comparisons, 1):
+        prefix = _key(f"{number}_{comparison.task}_{comparison.variant}") + "/"
+        for name, value in _figures(comparison).items():
+            metrics[prefix + name if len(comparisons) > 1 else name] = value
+    tags = {
+        STATE: record.state.value,
+        "seedtrial.format": str(FORMAT),
+        "verdict": label,
+    }
+    # Params cannot be changed, and a trial may be resumed under another margin.
+    tags |= {"command": record.command} | {f"setting.{k}": v for k, v in record.settings.items()}
+    statuses = {State.FINISHED: "FINISHED", State.UNFINISHED: "KILLED"}
+    return Entry(
+        name=f"{label}: {record.title}",
+        status=statuses.get(record.state, "FAILED"),
+        started=record.started,
+        ended=record.ended or record.started,
+        tags=_texts(tags | {DESCRIPTION: summary}),
+        params={"planned_seeds": str(len(record.seeds))},
+        metrics=[(name, _or_nan(value), 0) for name, value in metrics.items()],
+    )
+
+
+def _reads_tag(reads: Reads) -> str:
+    """A line for each. A tag is cut short, so code comes before data."""
+    code = {path: was for path, was in reads.files.items() if path.endswith(".py")}
+    variables = {f"${name}": was for name, was in reads.variables.items()}
+    everything = code | variables | reads.packages | reads.paths | reads.files
+    return "".join(f"{fingerprint(was)[:8]} {name}\n" for name, was in everything.items())
+
+
+def reads_in(tags: Mapping[str, str]) -> dict[str, str]:
+    """The fingerprint of each thing that a run read, by its name."""
+    return {line[9:]: line[:8] for line in tags.get(READS, "").split("\n")[:-1]}
+
+
+def _figures(c: StoredComparison) -> dict[str, float | None]:
+    low, high = c.interval or (None, None)
+    figures = {"gap": c.gap, "pvalue": c.pvalue, "margin": c.margin, "seeds": c.seeds}
+    return figures | {"interval_low": low, "interval_high": high}
+
+
+def _or_nan(value: float | None) -> float:
+    return float("nan") if value is None else value
+
+
+def _key(name: str) -> str:
+    """MLflow takes few characters in a name, and reads it as a path."""
+    return re.sub(r"[^\w\-. ]|\.{2,}|^\.", "_", name)[:200] or "_"
+
+
+def _texts(values: Mapping[str, str]) -> dict[str, str]:
+    return {_key(name): redact(text)[:_MAX_TEXT] for name, text in values.items()}

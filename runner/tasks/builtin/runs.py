@@ -1,0 +1,81 @@
+"""One run of the built-in loop, in a run process."""
+
+import io
+from collections.abc import Sequence
+
+import torch
+
+from runner.analysis.statistics.unit import Unit
+from runner.cache.fingerprints import fingerprint
+from runner.cache.recording import unrecorded
+from runner.rewriting.restoring import load_trained
+from runner.rewriting.rewrite import Rewrite
+from runner.store.files import write_whole
+from runner.store.results import Outcome
+from runner.tasks.builtin.data import cache
+from runner.tasks.builtin.settings import LoopSettings
+from runner.tasks.builtin.training.batches import Batches
+from runner.tasks.builtin.training.checkpoints import load_weights, read_weights
+from runner.tasks.builtin.training.loop import Learner, train
+from runner.tasks.builtin.training.network import build_model
+from runner.tasks.builtin.training.scoring import predict, score
+from runner.tasks.builtin.training.stack import train_stack
+from runner.tasks.builtin.training.switches import configure
+from runner.tasks.interface import Arm, Run
+
+_DATA_SETS_KEPT = 2
+_batches: dict[str, Batches] = {}
+
+
+def set_up(run: Run) -> Batches:
+    """Set torch's switches for the arm. Returns its data, which the process keeps on the device."""
+    task = LoopSettings.of(run.arm)
+    configure(tf32=task.train.tf32, deterministic=task.train.deterministic)
+    with unrecorded():
+        found = cache.data_fingerprint(task, run.cache_key.get("data files"))
+        key = fingerprint([task.segments, task.data.model_dump(), task.train.crop, found])
+        if key not in _batches:
+            if len(_batches) == _DATA_SETS_KEPT:
+                del _batches[next(iter(_batches))]
+            dataset = cache.prepare(task, found, run.results / "data")
+            _batches[key] = Batches(dataset, torch.device(run.device))
+    return _batches[key]
+
+
+def train_and_score(run: Run) -> list[Outcome]:
+    batches, seeds = set_up(run), run.stack or run.seeds
+    learners = [Learner(run.arm, batches, seed) for seed in seeds]
+    losses = train_stack(learners) if run.stack else train(learners[0])[None]
+    wanted = [seeds.index(seed) for seed in run.seeds]
+    for index in wanted:
+        learners[index].swaps.count_as(learners[0].swaps)
+    outcomes = [score(learners[i], predict(learners[i]), losses[i]) for i in wanted]
+    for index, path in zip(wanted, run.weights_to, strict=False):
+        buffer = io.BytesIO()
+        torch.save(learners[index].model.state_dict(), buffer)
+        write_whole(path, buffer.getvalue())
+    return outcomes
+
+
+def evaluate(run: Run) -> Outcome:
+    """A variant's outcome also has the share of the baseline's predictions that it changed."""
+    batches, by_item = set_up(run), run.arm.mode.unit is Unit.TEST_ITEM
+    trained_with = run.baseline.variant.rewrites if run.baseline else ()
+    if not run.arm.mode.trains_baseline:
+        trained_with = ()  # the user's checkpoint is of the model as it is written
+    before = run.baseline and predict(loaded(run.baseline, run, batches, trained_with))
+    learner = loaded(run.arm, run, batches, trained_with)
+    predictions = predict(learner)
+    outcome = score(learner, predictions, by_item=by_item)
+    changed = {"predictions_changed": predictions.share_changed(before)} if before else {}
+    return outcome.model_copy(update={"metrics": outcome.metrics | changed})
+
+
+def loaded(arm: Arm, run: Run, batches: Batches, trained_with: Sequence[Rewrite] = ()) -> Learner:
+    """The arm's model with the run's weights, which were trained under `trained_with`."""
+    assert run.weights
+    with unrecorded():
+        weights = read_weights(run.weights)
+    model = build_model(LoopSettings.of(arm), batches, run.seeds[0])
+    model = load_trained(model, weights, trained_with, arm.variant.rewrites, load_weights)
+    return Learner(arm, batches, run.seeds[0], model)

@@ -1,0 +1,110 @@
+"""Training one seed of an arm."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from runner.analysis.errors import InputError
+from runner.analysis.numerics.state import seed_everything, weights_fingerprint
+from runner.rewriting.swaps import Swaps
+from runner.tasks.builtin.data.dataset import VOID
+from runner.tasks.builtin.settings import LoopSettings, Recipe
+from runner.tasks.builtin.training.batches import Batches
+from runner.tasks.builtin.training.network import build_model
+from runner.tasks.builtin.training.streams import Stream, stream_seed
+from runner.tasks.interface import Arm
+
+
+class Learner:
+    """An arm's model for one seed, with the rewrites in force whenever it is called."""
+
+    def __init__(
+        self, arm: Arm, batches: Batches, seed: int, model: nn.Module | None = None
+    ) -> None:
+        """`model` is one with weights to evaluate. Without it a new one is built."""
+        self.task, self.batches, self.seed = LoopSettings.of(arm), batches, seed
+        task = self.task
+        model = build_model(task, batches, seed) if model is None else model
+        self.initial_weights = weights_fingerprint(model)
+        self.swaps = Swaps(arm.variant.rewrites)
+        self.model = self.swaps.adopt(model).to(batches.device)
+        self._layout = torch.contiguous_format
+        # Many networks call view() on activations, and vmap cannot convert them.
+        wanted = (
+            not task.users_model if task.train.channels_last is None else task.train.channels_last
+        )
+        if wanted and task.stack == 1:
+            self._layout = torch.channels_last if batches.segments else torch.channels_last_3d
+            for weight in self.model.parameters():
+                if not is_lazy(weight) and weight.ndim == (4 if batches.segments else 5):
+                    weight.data = weight.data.contiguous(memory_format=self._layout)
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        with self.swaps:
+            logits = self.model(inputs)
+        pixels = inputs.shape[2:] if self.batches.segments else ()
+        shape = (len(inputs), self.batches.classes, *pixels)
+        if not isinstance(logits, Tensor) or logits.shape != shape:
+            got = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+            raise InputError(
+                f"The model gave {got} for inputs of shape {tuple(inputs.shape)}; the task needs "
+                f"logits of shape {shape}."
+            )
+        return logits
+
+    def training_batches(self) -> Iterator[tuple[Tensor, Tensor]]:
+        seed = stream_seed(self.seed, Stream.BATCHES, self.task.train.stream)
+        return self.batches.training(self.task.train, np.random.default_rng(seed), self._layout)
+
+    def held_out_batches(self) -> Iterator[tuple[Tensor, Tensor]]:
+        return self.batches.held_out(self.task.train, self._layout)
+
+
+def make_optimizer(weights: Iterable[Tensor], recipe: Recipe) -> torch.optim.Optimizer:
+    weights = list(weights)
+    fused = not any(weight.is_meta for weight in weights)
+    return torch.optim.AdamW(weights, recipe.lr, weight_decay=recipe.weight_decay, fused=fused)
+
+
+def train(learner: Learner) -> Tensor:
+    """Returns each step's loss. Nothing here waits for the device."""
+    recipe, device = learner.task.train, learner.batches.device
+    optimizer = make_optimizer(learner.model.parameters(), recipe)
+    seed_everything(stream_seed(learner.seed, Stream.DROPOUT, recipe.stream))
+    learner.model.train()
+    losses = torch.empty(recipe.steps, device=device)
+    for step, (inputs, targets) in zip(
+        range(recipe.steps), learner.training_batches(), strict=False
+    ):
+        optimizer.param_groups[0]["lr"] = learning_rate(recipe, step)
+        loss = cross_entropy(learner(inputs), targets)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses[step] = loss.detach()
+    return losses
+
+
+def learning_rate(recipe: Recipe, step: int) -> float:
+    warm_up = math.ceil(recipe.steps / 10)
+    return recipe.lr * min(
+        (step + 1) / warm_up, (recipe.steps - step) / (recipe.steps - warm_up + 1)
+    )
+
+
+def cross_entropy(logits: Tensor, targets: Tensor, *, stacked: bool = False) -> Tensor:
+    """The mean over what is not void, for each seed of a stack; zero if all of it is void."""
+    seeds = targets.shape[:stacked]
+    void = VOID if targets.ndim > 1 + stacked else -1
+    losses = F.cross_entropy(
+        logits.flatten(0, int(stacked)),
+        targets.flatten(0, int(stacked)).long(),
+        ignore_index=void,
+        reduction="none",
+    )
+    return losses.view(*seeds, -1).sum(-1) / (targets != void).view(*seeds, -1).sum(-1).clamp(min=1)

@@ -1,0 +1,217 @@
+"""The Task interface, and the values that pass through it. Imports no torch."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NoReturn
+
+from pydantic import Field
+
+from runner.analysis.errors import InputError
+from runner.analysis.report.example import Example
+from runner.cache.fingerprints import FileHashes
+from runner.changes import Variant
+from runner.modes import Mode
+from runner.settings import Count, Positive, Section, Text, flatten
+from runner.store.results import Outcome, Result
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+class Task(Section):
+    """A kind of task. Its fields are the settings under `task.`, and those of its `sections`.
+
+    Only `run` must be written. `run`, `check` and `sample` are called in a run process, which has
+    torch and one device. The rest are called where torch must not be imported.
+    """
+
+    description: ClassVar[str]
+    sections: ClassVar[tuple[str, ...]] = ()
+    """The top-level config keys that it reads."""
+    imports: ClassVar[tuple[str, ...]] = ("torch._dynamo",)  # every optimizer imports it
+    """Slow modules that its runs need, to be imported once for all of them."""
+    can_evaluate: ClassVar[bool] = False
+    """Whether `run` follows the mode: it loads `Run.weights`, and saves to `Run.weights_to`."""
+
+    name: str
+    inputs: Text | tuple[Text, ...] | None = None
+    """Globs for data files, whose content is in the cache key."""
+
+    @abstractmethod
+    def run(self, run: "Run") -> list[Outcome]:
+        """Train and score, with the variant's rewrites in force. One outcome for each seed."""
+
+    def check(self, run: "Run") -> "Preview":
+        """A brief try, to find mistakes before any seed is spent."""
+        return Preview()
+
+    def sample(self, run: "Run", receive: Callable[["Sample"], NoReturn]) -> None:
+        """Hand over the model and a real batch, for `diff` and `ops`."""
+        raise InputError(f"task={self.name} cannot show its model.")
+
+    def needs(self, variant: Variant) -> "Needs":
+        return Needs()
+
+    def cache_key(self, files: "KeySources") -> dict[str, str]:
+        """Whatever could change a score, besides the settings, `inputs` and the code that runs."""
+        return {}
+
+    def finish(self, outcome: Outcome, output: str) -> Outcome:
+        """Complete an outcome from all that its process printed, once that has ended."""
+        return outcome
+
+    def review(self, runs: "PairedRuns") -> "Review":
+        """How a pair's scores must be read, and what is wrong with them."""
+        return Review()
+
+    def describe(self, shown: Mapping[str, str]) -> tuple[str, dict[str, Any]]:
+        """What completes "On ...", and the settings that a verdict names, from those `shown`."""
+        return f"the task {self.name}", {}
+
+    @classmethod
+    def config_key(cls, field: str) -> str:
+        return field if field.partition(".")[0] in cls.sections else f"task.{field}"
+
+
+class Resources(Section):
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
+    threads: Annotated[Count, Field(le=1024)]
+    timeout: Annotated[Positive, Field(le=1e8)]
+
+
+@dataclass(frozen=True)
+class Arm:
+    """One task under one variant: all that a worker needs to run any seed of it."""
+
+    task: Task
+    variant: Variant
+    mode: Mode
+    resources: Resources
+    masked: dict[str, str] = field(default_factory=dict)
+    """What to show for each key whose value may be a secret: from the environment, or a URI."""
+
+    @property
+    def needs(self) -> "Needs":
+        return self.task.needs(self.variant)
+
+    def settings(self) -> dict[str, str]:
+        """Those that can change a score, by their dotted keys."""
+        own = {self.task.config_key(key): text for key, text in flatten(self.task.model_dump())}
+        mode = dict(flatten(self.mode.model_dump())) if self.task.can_evaluate else {}
+        return self.variant.settings() | {"threads": str(self.resources.threads)} | own | mode
+
+    def shown(self) -> dict[str, str]:
+        return {key: self.masked.get(key, text) for key, text in self.settings().items()}
+
+    def explain(self, problem: str) -> str:
+        return f"variant={self.variant.name} on task={self.task.name}: {problem}"
+
+
+@dataclass(frozen=True)
+class Needs:
+    """How an arm's runs must be scheduled."""
+
+    own_process: bool = True
+    """Each run gets a new process, whose reads and output are recorded: it runs the user's code."""
+    stack: int = 1
+    opening_seeds: int = 0
+    """Seeds that run, and are reviewed, before the rest: `check` cannot find their faults."""
+    one_at_a_time: str | None = None
+    """Why runs should not overlap unless the user asks for that."""
+    no_reuse: str | None = None
+    """Why one trial's runs cannot serve another."""
+
+
+@dataclass(frozen=True)
+class KeySources:
+    hashes: FileHashes
+    results: Path
+    earlier: Mapping[str, str]
+    """Around a run: the entries from when the trial began, for those too slow to work out again."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """One call of a task: an arm on one seed, or on one stack of them."""
+
+    arm: Arm
+    seeds: tuple[int, ...]
+    device: str
+    """cpu or cuda. No other GPU is visible."""
+    results: Path
+    folders: tuple[Path, ...]
+    """For each seed, where its files may be kept."""
+    cache_key: Mapping[str, str]
+    stack: tuple[int, ...] = ()
+    """All the seeds to train together, where `Needs.stack` asks for that."""
+    weights: Path | None = None
+    """Evaluate these, and train nothing."""
+    weights_to: tuple[Path, ...] = ()
+    """Where to save each seed's trained weights, if anywhere."""
+    baseline: Arm | None = None
+    """The arm that `weights` or a sample belongs to, if it is not this one."""
+
+
+@dataclass(frozen=True)
+class Preview:
+    """What `check` found."""
+
+    fired: dict[str, dict[str, int]] = field(default_factory=dict)
+    missed: list[str] = field(default_factory=list)
+    """Sentences on what the rewrites could not reach."""
+    note: str | None = None
+    workers_a_gpu: int = 1
+
+
+Batch = tuple[tuple[Any, ...], dict[str, Any]]
+"""The positional and keyword arguments of a forward pass."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Each arm's model before any rewrite: one object, unless their settings differ."""
+
+    baseline: "nn.Module"
+    variant: "nn.Module"
+    batch: Batch
+
+
+@dataclass(frozen=True)
+class PairedRuns:
+    """The results of the seeds on which both arms have one."""
+
+    arms: tuple[Arm, Arm]
+    baseline: list[Result]
+    variant: list[Result]
+    preview: Preview
+    """The baseline's."""
+
+
+@dataclass(frozen=True)
+class Review:
+    metric: str = "score"
+    """Its name, for when no run has given one."""
+    lower_is_better: bool = False
+    step: float | None = None
+    """The least by which a score can move."""
+    precision: float = 0.0
+    """The unit to which scores were rounded."""
+    test_items: int | None = None
+    item_metric: str | None = None
+    items_are_right_or_wrong: bool = False
+    same_start: bool = True
+    """Both arms are meant to begin each seed from the same weights."""
+    refusal: InputError | None = None
+    """Why a verdict would look confident and mean nothing."""
+    warnings: Sequence[str] = ()
+    examples: Sequence[Example] = ()
+
+
+class ContaminatedError(InputError):
+    """Runs have affected one another through their files, so none of them may be used."""
+
+
+class RunFailedError(Exception):
+    """A run failed in a way that the message and its output explain, with no traceback of ours."""

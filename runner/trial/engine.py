@@ -1,0 +1,145 @@
+"""A trial, as a function from a plan to its findings."""
+
+import importlib
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from runner.analysis.errors import InputError, listed
+from runner.config.plan import Plan, edited_arms
+from runner.execution.context import Context
+from runner.execution.launchers import launcher_for
+from runner.execution.pool import Pool, open_pool
+from runner.execution.worker import Host
+from runner.store import outputs
+from runner.store.results import Result, Results
+from runner.store.tracking.logger import MlflowLogger
+from runner.store.trials import State, TrialRecord, Trials
+from runner.tasks.interface import ContaminatedError
+from runner.trial.listener import Listener
+from runner.trial.pairs import CheckedPair, checked_pairs, checks
+from runner.trial.resume import begin
+from runner.trial.runs import RunTable
+
+if TYPE_CHECKING:
+    from runner.analysis.report.findings import Findings
+
+
+def run_trial(plan: Plan, listener: Listener | None = None) -> "Findings":
+    """Run what the plan lacks, store the verdict and its report, and log them to MLflow.
+
+    Raises `InputError` if no verdict could be trusted. A trial that is cut short gives partial
+    findings, and the same plan resumes it.
+    """
+    settings, listener = plan.settings, listener or Listener()
+    folder = Path(settings.results).absolute()
+    outputs.check(Path(settings.out or "outputs/new"))
+    if settings.out:
+        outputs.clear(Path(settings.out))
+    trials, results = Trials(folder), Results(folder, on_damage=listener.note)
+    context = Context.here(folder, folder / "scratch")
+    launcher = launcher_for(plan.sweep, context.scratch, {a.resources.device for a in plan.arms})
+    with ExitStack() as claim:
+        with open_pool(launcher, context, listener.interrupted) as pool:
+            if not launcher.local:
+                listener.note("Checking the arms on the launcher's first job.")
+            checking = pool.start(checks(plan))
+            # MLflow and scipy are slow to import, and so is torch in the workers meanwhile.
+            logger = MlflowLogger(settings.experiment, trials, results, listener.note)
+            from runner.trial.closing import Closing
+            from runner.trial.conclusion import conclude
+            from runner.trial.schedule import Schedule
+            from runner.trial.training import StoppedError, Training
+
+            pairs = checked_pairs(plan, pool.answers(checking), listener.note)
+            pool.workers = _workers(plan, pairs, pool, listener)
+            hashes = Host.of(context).hashes
+            record = claim.enter_context(
+                begin(plan, pairs, logger.destination, trials, results, hashes, listener.note)
+            )
+            outputs.clear(Path(record.out))  # a resumed trial has a partial verdict there
+            table = RunTable(pairs, plan.seeds, results, record.id, hashes)
+            for reason in table.reuse(fresh=settings.fresh):
+                listener.note(reason)
+            schedule, closing, stopped = Schedule(table, settings), Closing(), False
+            training = Training(pool, table, schedule, listener, lambda r: logger.add(r, record))
+            try:
+                training.open()
+                logger.begin(record)
+                training.finish()
+                closing.start(table, pool)
+                importlib.import_module("runner.analysis.report.files")  # while the workers run
+                closing.wait(pool)
+            except (StoppedError, KeyboardInterrupt) as reason:
+                stopped = True
+                if str(reason):
+                    listener.note(str(reason))
+            except InputError as error:
+                _refuse(error, table, record, trials, logger)
+                raise
+            _discard_edited(plan, table, closing.edits, listener)
+        earlier = [trial for trial in trials.all() if trial.started < record.started]
+        findings, used = conclude(table, schedule, settings, record, earlier, closing.diffs)
+        findings = replace(findings, troubled=bool(stopped or table.crashes or table.edited))
+        listener.concluded(findings)
+        record = _store(findings, used, record, trials)
+        verb = "Trained" if any(p.planned.mode.trains_variant for p in pairs) else "Scored"
+        listener.note(f"{verb} {findings.trained} runs and reused {findings.reused}.")
+        listener.note(f"Report: {Path(record.out, 'report.html')}")
+        logger.end(record)
+    return findings
+
+
+def _workers(plan: Plan, pairs: Sequence[CheckedPair], pool: Pool, listener: Listener) -> int:
+    if plan.settings.workers != "auto":
+        return plan.settings.workers
+    arms = [checked for pair in pairs for checked in pair.arms]
+    for reason in filter(None, (checked.arm.needs.one_at_a_time for checked in arms)):
+        listener.note(reason)
+        return 1
+    room = [c.placement.gpus * c.preview.workers_a_gpu for c in arms if c.placement.gpus]
+    threads = max(checked.arm.resources.threads for checked in arms)
+    return pool.launcher.capacity(threads, min(room, default=None))
+
+
+def _discard_edited(
+    plan: Plan, table: RunTable, edits: dict[str, list[str]], listener: Listener
+) -> None:
+    arms = edited_arms(plan)
+    config = {key: [f"the config of {c}"] for key, c in table.arms.items() if c.arm in arms}
+    table.discard_stale(edits | config)
+    if table.edited:
+        changes = listed(sorted(table.edited), 6)
+        listener.note(f"Changed while the trial ran: {changes}. Runs from before are left out.")
+
+
+def _refuse(
+    error: InputError, table: RunTable, record: TrialRecord, trials: Trials, logger: MlflowLogger
+) -> None:
+    if isinstance(error, ContaminatedError):
+        table.stored.set_aside(r.id for r in table.results.values() if r.trial == record.id)
+    record = record.model_copy(update={"state": State.REFUSED, "ended": time.time()})
+    trials.save(record)
+    logger.refuse(record)
+
+
+def _store(
+    findings: "Findings", used: Sequence[Result], record: TrialRecord, trials: Trials
+) -> TrialRecord:
+    from runner.analysis.report.files import render
+
+    rendered = render(findings)
+    outputs.write(trials.outputs(record.id), rendered)
+    outputs.write(Path(record.out), rendered)
+    ending = {
+        "state": State.PARTIAL if findings.partial else State.FINISHED,
+        "ended": time.time(),
+        "used": [result.id for result in used],
+        "verdict": findings.to_dict(),
+    }
+    record = record.model_copy(update=ending)
+    trials.save(record)
+    return record

@@ -1,0 +1,152 @@
+"""The table of a trial's planned runs, with the result that each has so far."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from runner.analysis.errors import listed
+from runner.cache.fingerprints import FileHashes, file_fingerprint
+from runner.cache.reads import ChangeDetector
+from runner.execution.requests import CheckedArm
+from runner.store.results import WEIGHTS, Result, Results, Status
+from runner.tasks.interface import PairedRuns
+from runner.trial.pairs import CheckedPair
+
+RunId = tuple[str, int]
+"""An arm's key, and a seed."""
+_CRASHES_TO_GIVE_UP = 2
+
+
+class RunTable:
+    def __init__(
+        self,
+        pairs: Sequence[CheckedPair],
+        seeds: Sequence[int],
+        stored: Results,
+        trial: str,
+        hashes: FileHashes,
+    ) -> None:
+        self.pairs, self.seeds, self.stored, self.trial = pairs, seeds, stored, trial
+        self.arms = {checked.key: checked for pair in pairs for checked in pair.arms}
+        self.results: dict[RunId, Result] = {}
+        self.crashes: dict[RunId, Result] = {}
+        """This command's only: an earlier crash is trained again."""
+        self.new: dict[str, Result] = {}
+        """All that this command's workers gave, by id."""
+        self.retried: set[RunId] = set()
+        """Those that were ended from outside, and started again."""
+        self.edited: set[str] = set()
+        """What was edited while the trial ran."""
+        self.working: set[str] = set()
+        """The keys of the arms that have given a result."""
+        self.crash_counts: Counter[str] = Counter()
+        self._positions = {seed: position for position, seed in enumerate(seeds)}
+        self._hashes, self._detector = hashes, ChangeDetector(hashes)
+
+    def reuse(self, *, fresh: bool) -> Iterator[str]:
+        """Enter the stored results that are still valid, and say why others are not."""
+        sources = {
+            pair.variant.key: pair.baseline.key
+            for pair in self.pairs
+            if not pair.planned.mode.trains_variant
+        }
+        for key in sorted(self.arms, key=lambda key: key in sources):
+            checked, refused = self.arms[key], {}
+            found = self.stored.under(key, having=self.trial if fresh else "")
+            for result in sorted(found, key=lambda result: result.started):
+                if result.seed in self._positions and result.status is not Status.CRASHED:
+                    if reason := self._unusable(result, checked, sources.get(key)):
+                        refused[result.seed] = reason
+                    else:
+                        self._enter(result)
+            reasons = Counter(why for seed, why in refused.items() if not self.get(checked, seed))
+            if not fresh and not self.stored.ids(key):
+                if old := self.stored.nearest(checked.identity):
+                    reasons[_changed(checked.identity.changes_since(old))] = 1
+            for reason, _ in reasons.most_common(1):
+                trains = checked.arm.mode.trains_baseline and key not in sources
+                yield f"{checked} is {'trained' if trains else 'evaluated'} again because {reason}."
+
+    def get(self, checked: CheckedArm, seed: int) -> Result | None:
+        return self.results.get((checked.key, seed))
+
+    def paired(self, pair: CheckedPair, seeds: Sequence[int]) -> tuple[PairedRuns, int]:
+        """The pair's results on these seeds, and how many of its runs have none."""
+        found = [(self.get(pair.baseline, seed), self.get(pair.variant, seed)) for seed in seeds]
+        both = [(old, new) for old, new in found if old and new]
+        arms, preview = (pair.baseline.arm, pair.variant.arm), pair.baseline.preview
+        runs = PairedRuns(arms, [old for old, _ in both], [new for _, new in both], preview)
+        return runs, sum(result is None for seed in found for result in seed)
+
+    def is_current(self, result: Result) -> bool:
+        return not self._detector.changed(result.reads)
+
+    def has_ended(self, checked: CheckedArm, seed: int) -> bool:
+        return (checked.key, seed) in self.results or (checked.key, seed) in self.crashes
+
+    def always_crashes(self, key: str) -> bool:
+        return key not in self.working and self.crash_counts[key] >= _CRASHES_TO_GIVE_UP
+
+    def add(self, result: Result) -> None:
+        result = self.new[result.id] = self._sharing_its_identity(result)
+        if result.status is Status.CRASHED:
+            self.crashes[result.identity.key, result.seed] = result
+            self.crash_counts[result.identity.key] += 1
+        else:
+            self.edited.update(self._detector.changed(result.reads))
+            self._enter(result)
+
+    def stack(self, checked: CheckedArm, seed: int) -> tuple[int, ...]:
+        """The fixed block of planned seeds that holds `seed`, padded with its last."""
+        width = checked.arm.needs.stack
+        if width == 1 or not checked.arm.mode.trains_baseline:
+            return ()
+        first = self._positions[seed] // width * width
+        block = self.seeds[first : first + width]
+        return (*block, *[block[-1]] * (width - len(block)))
+
+    def has_weights(self, result: Result) -> bool:
+        path = self.stored.attachments(result.id) / WEIGHTS
+        return result.saved_weights is not None and file_fingerprint(path) == result.saved_weights
+
+    def discard(self, result: Result) -> list[CheckedArm]:
+        """Discard a result and every result evaluated from its weights. Returns their arms."""
+        others = (self.results.get((key, result.seed)) for key in self.arms)
+        evaluated = [other for other in others if other and other.source == result.id]
+        for one in (result, *evaluated):
+            self.results.pop((one.identity.key, one.seed), None)
+        return [self.arms[one.identity.key] for one in evaluated]
+
+    def discard_stale(self, edits: Mapping[str, list[str]]) -> None:
+        """Check what each run read once more. `edits` has what else has changed, by arm's key."""
+        detector = ChangeDetector(self._hashes)
+        for result in list(self.results.values()):
+            if changes := detector.changed(result.reads) + edits.get(result.identity.key, []):
+                self.edited.update(changes)
+                self.discard(result)
+
+    def _enter(self, result: Result) -> None:
+        result = self._sharing_its_identity(result)
+        self.results[result.identity.key, result.seed] = result
+        self.working.add(result.identity.key)
+
+    def _sharing_its_identity(self, result: Result) -> Result:
+        """An identity is larger than the rest of a result, and the same for a whole arm."""
+        return result.model_copy(update={"identity": self.arms[result.identity.key].identity})
+
+    def _unusable(self, result: Result, checked: CheckedArm, source_key: str | None) -> str | None:
+        if changes := self._detector.changed(result.reads):
+            return _changed(changes)
+        if source_key:
+            source = self.results.get((source_key, result.seed))
+            return None if source and source.id == result.source else "its baseline runs again"
+        if tuple(result.stack) != self.stack(checked, result.seed):
+            return "its stack holds other seeds"
+        if result.trial == self.trial:
+            return None
+        if result.reads and not result.reads.complete and not checked.arm.needs.no_reuse:
+            return "it read files that could not be tracked; add them to task.inputs"
+        return checked.arm.needs.no_reuse
+
+
+def _changed(changes: Sequence[str]) -> str:
+    return f"{listed(changes, 6)} changed"

@@ -1,0 +1,167 @@
+"""Running what a trial lacks, wave by wave, whatever becomes of the workers."""
+
+import time
+from collections.abc import Callable, Sequence
+
+from runner.analysis.errors import InputError
+from runner.execution.journal import Stage
+from runner.execution.messages import Cause, Failure
+from runner.execution.pool import TRIES, Pool
+from runner.execution.requests import CheckedArm, Train
+from runner.store.results import Result, Status
+from runner.trial.listener import Listener
+from runner.trial.review import review
+from runner.trial.runs import RunId, RunTable
+from runner.trial.schedule import Schedule
+
+
+class StoppedError(Exception):
+    """Further runs would be wasted. The message says why."""
+
+
+class Training:
+    def __init__(
+        self,
+        pool: Pool,
+        table: RunTable,
+        schedule: Schedule,
+        listener: Listener,
+        log: Callable[[Result], None],
+    ) -> None:
+        self._pool, self._table, self._schedule = pool, table, schedule
+        self._listener, self._log = listener, log
+        self._total = self._empty_waves = 0
+        self._killed: set[RunId] = set()
+        self._echoed: set[str] = set()
+
+    def open(self) -> None:
+        """Run and review the first seeds alone, for tasks whose faults show only in whole runs."""
+        table = self._table
+        self._take_looks()
+        if self._total:
+            devices = {checked.placement.environment["device"] for checked in table.arms.values()}
+            most = "Up to " if self._schedule.look(table.pairs[0]) else ""
+            self._listener.note(
+                f"{most}{self._total} runs to do and {len(table.results)} stored; "
+                f"workers={self._pool.workers} on {', '.join(sorted(devices))}."
+            )
+        for seeds in range(1, 1 + max(c.arm.needs.opening_seeds for c in table.arms.values())):
+            while requests := [
+                request
+                for request in self._schedule.requests(seeds)
+                if request.checked.arm.needs.opening_seeds >= seeds
+            ]:
+                self._run(requests, first=any(r.checked.key not in table.working for r in requests))
+            self._refuse_unsound()
+
+    def finish(self) -> None:
+        while requests := self._schedule.wave(self._pool.workers):
+            self._run(requests)
+            self._take_looks()
+        self._refuse_unsound()
+
+    def _refuse_unsound(self) -> None:
+        for pair in self._table.pairs:
+            if refusal := review(self._table.paired(pair, self._table.seeds)[0]).refusal:
+                raise refusal
+
+    def _take_looks(self) -> None:
+        for pair in self._schedule.take_looks():
+            seeds = len(self._schedule.seeds(pair))
+            self._listener.note(f"{pair.variant} is decided after {seeds} seeds.")
+        self._total = len(self._table.new) + self._schedule.runs_left()
+        self._listener.progress(len(self._table.new), self._total)
+
+    def _run(self, requests: Sequence[Train], *, first: bool = False) -> None:
+        """With `first`, these are an arm's first runs, and one crash ends the trial."""
+        table = self._table
+        if again := [r for r in requests if any((c.key, s) in table.retried for c, s in r.runs)]:
+            # Each in a job of its own, in case it lacked memory or time.
+            requests = again[: 1 if self._pool.launcher.local else self._pool.workers]
+        before = len(table.new), len(table.retried), len(self._killed)
+        wave = self._pool.start(requests)
+        unfinished: dict[int, Failure | None] = {}
+        for events in wave.follow():
+            for event in events:
+                if event.what is Stage.DONE:
+                    unfinished.pop(event.request, None)
+                elif isinstance(event.what, Stage | Failure):
+                    unfinished[event.request] = (
+                        None if isinstance(event.what, Stage) else event.what
+                    )
+                elif result := table.stored.load(event.what):
+                    self._add(result)
+                    if table.always_crashes(result.identity.key):
+                        wave.cancel()  # the next wave leaves that arm out
+            self._stop_if_futile(first)
+        for index, failure in unfinished.items():
+            self._try_again(requests[index], failure)
+        self._stop_if_futile(first)
+        moved = before != (len(table.new), len(table.retried), len(self._killed))
+        self._empty_waves = 0 if moved else self._empty_waves + 1
+        if self._empty_waves >= TRIES:
+            advice = "If a run outlasts its job's time limit, raise hydra.launcher.timeout_min."
+            ended = f"Jobs keep being ended before a run is. {advice} " if unfinished else ""
+            raise StoppedError(f"{ended}The launcher finishes no run: {wave.problem}")
+
+    def _try_again(self, request: Train, failure: Failure | None) -> None:
+        """A job that was stopped is never held against a run. A run killed twice has crashed."""
+        lost = [run for run in request.runs if not self._table.has_ended(*run)]
+        lost = [(checked, seed) for checked, seed in lost if checked.key == lost[0][0].key]
+        ids = {(checked.key, seed) for checked, seed in lost}
+        killed = failure is not None and failure.cause is Cause.KILLED
+        if failure and killed and ids & self._killed:
+            for checked, seed in lost:
+                self._store_crash(checked, seed, f"{failure.message} Was it out of memory?")
+        elif lost:
+            self._table.retried |= ids
+            self._killed |= ids if killed else set()
+            how = "was killed" if killed else "lost its job"
+            self._listener.note(f"{_name(*lost[0])} {how}, and is tried again alone.")
+
+    def _store_crash(self, checked: CheckedArm, seed: int, error: str) -> None:
+        crash = Result(
+            status=Status.CRASHED,
+            error=error,
+            identity=checked.identity,
+            seed=seed,
+            trial=self._table.trial,
+            attempt=self._pool.context.attempt,
+            started=time.time(),
+            wall_seconds=0,
+        )
+        self._table.stored.save(crash)
+        self._add(crash)
+
+    def _add(self, result: Result) -> None:
+        table, key, note = self._table, result.identity.key, self._listener.note
+        name = _name(table.arms[key], result.seed)
+        table.add(result)
+        self._listener.progress(len(table.new), self._total)
+        if result.score_line and key not in self._echoed:
+            self._echoed.add(key)
+            note(f"{name}: read {result.score} from: {result.score_line}")
+        stops_the_trial = result.outdated or (result.refused and self._is_opening(key))
+        if result.error and not stops_the_trial:
+            whole = table.crash_counts[key] == 1
+            note(f"{name} crashed: {result.error if whole else result.error.splitlines()[-1]}")
+        self._log(result)
+
+    def _is_opening(self, key: str) -> bool:
+        return key not in self._table.working and self._table.arms[key].arm.needs.opening_seeds > 0
+
+    def _stop_if_futile(self, first: bool) -> None:
+        for (key, seed), crash in self._table.crashes.items():
+            name = _name(self._table.arms[key], seed)
+            if crash.outdated:
+                raise StoppedError(crash.error)
+            if first and self._is_opening(key):
+                if crash.refused:
+                    raise InputError(f"{name}: {crash.error}")
+                raise StoppedError(f"Stopped, since the first run of {name} crashed.")
+        if self._table.edited:
+            raise StoppedError("Stopped, since runs before and after an edit cannot be compared.")
+
+
+def _name(checked: CheckedArm, seed: int) -> str:
+    return f"{checked}, seed {seed}"

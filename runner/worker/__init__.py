@@ -1,1 +1,0 @@
-"""What runs in the launcher's processes. Never imports MLflow."""
