@@ -1,23 +1,26 @@
 """The product's training step on every core, with no launcher, no MLflow and no report."""
 
 import multiprocessing
+import pickle
 import sys
 from pathlib import Path
 
 import joblib
 
-from runner.config.schema import LoopArm
+from runner.tasks.interface import Arm, Run
 
 
-def work(arms: list[LoopArm], seeds: range) -> None:
-    from runner.tasks.builtin.training.device import configure
+def work(arms: list[Arm], seeds: range) -> None:
+    import torch
+
+    from runner.execution.run_process import keep_freed_memory
+    from runner.tasks.builtin.runs import set_up
     from runner.tasks.builtin.training.loop import Learner, train
     from runner.tasks.builtin.training.scoring import predict, score
-    from runner.worker.context import Context
-    from runner.worker.warm import WarmWorker
 
-    configure(threads=1)
-    batches = WarmWorker(Context.here(Path(".seedtrial").absolute(), "bare")).batches(arms[0])
+    torch.set_num_threads(1)
+    keep_freed_memory()
+    batches = set_up(Run(arms[0], (), "cpu", Path(".seedtrial").absolute(), (), {}))
     for seed in seeds:
         for arm in arms:
             learner = Learner(arm, batches, seed)
@@ -25,8 +28,8 @@ def work(arms: list[LoopArm], seeds: range) -> None:
             score(learner, predict(learner), losses)
 
 
-def main(seeds: int, *arm_files: str) -> int:
-    arms = [LoopArm.model_validate_json(Path(name).read_text()) for name in arm_files]
+def main(seeds: int, arms_file: str) -> int:
+    arms = pickle.loads(Path(arms_file).read_bytes())
     cores = joblib.cpu_count()
     shares = [range(first, seeds, cores) for first in range(cores)]
     workers = [multiprocessing.Process(target=work, args=(arms, share)) for share in shares]
@@ -38,4 +41,4 @@ def main(seeds: int, *arm_files: str) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1]), *sys.argv[2:]))
+    sys.exit(main(int(sys.argv[1]), sys.argv[2]))

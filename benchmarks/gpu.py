@@ -8,22 +8,20 @@ from pathlib import Path
 import torch
 
 from runner.analysis.errors import InputError
-from runner.cli.inspecting import plan_for
-from runner.worker.context import Context
-from runner.worker.orders import KeyedArm, Training
-from runner.worker.runs import outcomes
-from runner.worker.warm import WarmWorker
+from runner.config.plan import plan_for
+from runner.execution.run_process import keep_freed_memory
+from runner.tasks.interface import Run
 
 
-def train(settings: list[str], stack: int, seeds: int, worker: WarmWorker) -> tuple[float, float]:
+def train(settings: list[str], stack: int, seeds: int, folder: Path) -> tuple[float, float]:
     """The seconds that the variant's seeds take, and their mean score."""
-    arm = plan_for([*settings, f"stack={stack}"]).pairs[0].variant
-    keyed, scores = KeyedArm(arm, worker.identify(arm)), []
+    arm, scores = plan_for([*settings, f"stack={stack}"]).pairs[0].variant, []
+    device = "cpu" if "device=cpu" in settings else "cuda"
     started = time.perf_counter()
     for first in range(0, seeds, stack):
         block = tuple(range(first, min(first + stack, seeds)))
-        order = Training(keyed, block, block if stack > 1 else ())
-        scores += [outcome.score or 0.0 for _, _, outcome in outcomes(order, worker)]
+        run = Run(arm, block, device, folder, (), {}, stack=block if stack > 1 else ())
+        scores += [outcome.score or 0.0 for outcome in arm.task.run(run)]
     return time.perf_counter() - started, sum(scores) / len(scores)
 
 
@@ -37,14 +35,18 @@ def main() -> None:
         print("Skipped: there is no CUDA device.")
         return
     settings = ["variant=chained_interp", "size=full", *options.settings]
+    torch.set_num_threads(1)
+    torch.backends.cudnn.deterministic = True
+    keep_freed_memory()
     with tempfile.TemporaryDirectory() as folder:
-        worker = WarmWorker(Context.here(Path(folder), "benchmark"))
-        train([*settings, "train.steps=2"], 1, 1, worker)  # makes the data, and warms torch up
+        train(
+            [*settings, "train.steps=2"], 1, 1, Path(folder)
+        )  # makes the data, and warms torch up
         print("| stack | Seconds | Speed | Mean score |\n| --- | --- | --- | --- |")
         loop = None
         for stack in (1, *options.stacks):
             try:
-                seconds, score = train(settings, stack, options.seeds, worker)
+                seconds, score = train(settings, stack, options.seeds, Path(folder))
             except (torch.OutOfMemoryError, InputError) as error:
                 print(f"| {stack} | {type(error).__name__} | | |")
                 continue

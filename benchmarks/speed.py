@@ -1,6 +1,7 @@
 """Time to a verdict for the main job, against the scripts that people would write instead."""
 
 import argparse
+import pickle
 import statistics
 import sys
 import tempfile
@@ -11,9 +12,9 @@ from pathlib import Path
 import numpy as np
 from measure import Cost, measure
 
-from runner.cli.inspecting import plan_for
-from runner.config.schema import LoopArm, SyntheticData
+from runner.config.plan import plan_for
 from runner.tasks.builtin.data.synthetic import shapes
+from runner.tasks.builtin.settings import LoopSettings, SyntheticData
 
 HERE = Path(__file__).absolute().parent
 PRODUCT = [sys.executable, "-m", "runner", "variant=chained_interp", "device=cpu"]
@@ -22,10 +23,9 @@ PRODUCT = [sys.executable, "-m", "runner", "variant=chained_interp", "device=cpu
 def prepare(folder: Path) -> None:
     """Done before the clock starts for the scripts; the product does all of it on the clock."""
     [pair] = plan_for(PRODUCT[3:]).pairs
-    for name, arm in (("baseline", pair.baseline), ("variant", pair.variant)):
-        (folder / f"{name}.json").write_text(arm.model_dump_json(by_alias=True))
-    assert isinstance(pair.baseline, LoopArm) and isinstance(pair.baseline.data, SyntheticData)
-    data = pair.baseline.data
+    (folder / "arms.pickle").write_bytes(pickle.dumps([pair.baseline, pair.variant]))
+    data = LoopSettings.of(pair.baseline).data
+    assert isinstance(data, SyntheticData)
     dataset = shapes(data.train_items, data.test_items, data.side)
     mean, sd = dataset.train.inputs.mean(), dataset.train.inputs.std()
     for name, split in (("train", dataset.train), ("test", dataset.test)):
@@ -37,23 +37,17 @@ def prepare(folder: Path) -> None:
 def one_round(seeds: int) -> Iterator[tuple[str, Cost]]:
     sweep = f"seed=range({seeds})"
     plain = [sys.executable, str(HERE / "plain_script.py"), "-m", "chained=false,true", sweep]
-    bare = [
-        sys.executable,
-        str(HERE / "bare_loops.py"),
-        str(seeds),
-        "baseline.json",
-        "variant.json",
-    ]
+    bare = [sys.executable, str(HERE / "bare_loops.py"), str(seeds), "arms.pickle"]
     with tempfile.TemporaryDirectory() as scripts, tempfile.TemporaryDirectory() as product:
         prepare(Path(scripts))
         yield "(a) plain script", measure(plain, Path(scripts))
+        yield "(c) bare loops", measure(bare, Path(scripts))
         yield "(d) seedtrial", measure([*PRODUCT, sweep], Path(product))
         yield "(d) repeated", measure([*PRODUCT, sweep], Path(product))
         yield (
             "(b) on joblib",
             measure([*plain, "hydra/launcher=joblib", "threads=1"], Path(scripts)),
         )
-        yield "(c) bare loops", measure(bare, Path(scripts))
     with tempfile.TemporaryDirectory() as product:
         yield "(d) stop=early", measure([*PRODUCT, sweep, "stop=early"], Path(product))
 
@@ -78,7 +72,11 @@ def main() -> None:
             f"| {name} | {seconds[name]:.1f} | {times[0]:.1f} to {times[-1]:.1f} | {ratios[0]:.2f} "
             f"| {ratios[1]:.2f} | {max(cost.peak_gb for cost in found):.2f} |"
         )
-    print(f"\n1.1 times (c) plus 10 s is {1.1 * seconds['(c) bare loops'] + 10:.1f} s.")
+    print("\nWithin each round, where the two ran one after the other:")
+    for name, other in (("(d) seedtrial", "(c) bare loops"), ("(d) repeated", "(d) seedtrial")):
+        ratios = [a.seconds / b.seconds for a, b in zip(costs[name], costs[other], strict=True)]
+        each = ", ".join(f"{ratio:.3f}" for ratio in ratios)
+        print(f"{name} over {other}: median {statistics.median(ratios):.3f} ({each})")
 
 
 if __name__ == "__main__":

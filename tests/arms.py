@@ -4,13 +4,13 @@ import functools
 
 import torch
 
-from runner.cli.inspecting import plan_for
+from runner.config.plan import plan_for
 from runner.config.sweep import BUILT_IN
 from runner.tasks.builtin.data import synthetic
 from runner.tasks.builtin.training.batches import Batches
-from runner.tasks.builtin.training.device import configure
 from runner.tasks.builtin.training.loop import Learner, train
 from runner.tasks.builtin.training.scoring import predict, score
+from runner.tasks.builtin.training.switches import configure
 
 VARIANTS = sorted({path.stem for path in BUILT_IN.glob("variant/*.yaml")} - {"baseline"})
 ONLY_ON = dict.fromkeys(("chained_interp", "compiler_port", "matmul_interp"), "unet")
@@ -36,7 +36,8 @@ def batches(task, device="cpu"):
 
 
 def run(arm, seed, device="cpu"):
-    configure(threads=1)
+    torch.set_num_threads(1)
+    configure()
     learner = Learner(arm, batches(arm.task.name, device), seed)
     losses = train(learner)
     return score(learner, predict(learner), losses)

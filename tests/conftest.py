@@ -6,12 +6,13 @@ import pytest
 from hypothesis import settings
 
 from runner import secrets
-from runner.tracking import store
+from runner.store.tracking import client
+from runner.telemetry import turn_off_telemetry
 from tests.project import SHARED, Project
 
 for _name in [name for name in os.environ if name.startswith(("MLFLOW_", "RAY_"))]:
     del os.environ[_name]  # no test may reach a server of the developer's
-store.keep_private()
+turn_off_telemetry()
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
@@ -24,7 +25,7 @@ def folder(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "argv", list(sys.argv))
-    yield Project(path, capfd)
+    yield Project(path, capfd, monkeypatch)
     secrets.hidden.clear()
     for name, module in list(sys.modules.items()):
         if str(vars(module).get("__file__") if hasattr(module, "__dict__") else "").startswith(
@@ -39,7 +40,7 @@ def empty_store(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(path.parent)
         patch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{path}")
-        store.connect()
+        client.connect()
     return path
 
 

@@ -39,8 +39,8 @@ class Ended:
 
 
 class Project:
-    def __init__(self, folder, capture):
-        self.folder, self._capture = folder, capture
+    def __init__(self, folder, capture, monkeypatch):
+        self.folder, self._capture, self._monkeypatch = folder, capture, monkeypatch
 
     def write(self, name, text):
         path = self.folder / name
@@ -53,6 +53,22 @@ class Project:
         assert old in text
         self.write(name, text.replace(old, new))
 
+    def before_runs(self, code):
+        """Have every fork server run `code` as it starts, and so every run process inherit it."""
+        guarded = "import sys\nif 'fork_server' in str(sys.orig_argv):\n"
+        body = textwrap.indent(textwrap.dedent(code), "    ")
+        path = self.write("../site-packages/sitecustomize.py", guarded + body)
+        self._monkeypatch.setenv("PYTHONPATH", str(path.parent), prepend=os.pathsep)
+
+    def before_training(self, code):
+        """Run `code`, which sees `learner`, before each training in the built-in loop."""
+        body = textwrap.indent(textwrap.dedent(code), "    ")
+        self.before_runs(
+            "from runner.tasks.builtin import runs\n"
+            f"def train(learner, train=runs.train):\n{body}\n    return train(learner)\n"
+            "runs.train = train"
+        )
+
     def run(self, *arguments):
         """A command in this process, which saves its imports."""
         self._capture.readouterr()
@@ -60,8 +76,8 @@ class Project:
         return Ended(status, *self._capture.readouterr())
 
     def trial(self, *settings, status=0):
-        """A trial on Hydra's basic launcher, and so in this process too."""
-        ended = self.run("hydra/launcher=basic", "out=out", *settings)
+        """A trial whose driver is this process."""
+        ended = self.run("workers=1", "out=out", *settings)
         assert status is None or ended.status == status, ended.out + ended.err
         return ended
 

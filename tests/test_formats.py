@@ -12,8 +12,8 @@ import pytest
 
 from runner.store.files import load
 from runner.store.results import Result, Results
+from runner.store.tracking.logger import MlflowLogger
 from runner.store.trials import Trials
-from runner.store.tracking.logger import Delivery
 from tests.project import ROOT
 
 SAMPLE = ROOT / "tests/format1"
@@ -38,7 +38,7 @@ def test_result_and_trial_files(project, stored):
     gaps = [r.score * (-1 if r.identity.variant == "baseline" else 1) / 2 for r in results]
     assert len(results) == 4 and sum(gaps) == pytest.approx(gap())
     assert project.run("list", "--json").json()["trials"][0]["comparisons"][0]["gap"] == gap()
-    Delivery("seedtrial", Trials(stored), Results(stored)).catch_up([record.id])
+    MlflowLogger("seedtrial", Trials(stored), Results(stored), print).catch_up([record.id])
     assert len(project.finished_runs()) == 4
 
 

@@ -84,7 +84,7 @@ def _beyond_the_output(case: Case) -> str:
         if not name.startswith(GRADIENT):
             wrote = [
                 name in best.reference.changed,
-                case.pair.twins.get(name, name) in best.candidate.changed,
+                case.pair.matching_names.get(name, name) in best.candidate.changed,
             ]
             if not all(wrote):
                 what = name.removesuffix(" after the call")

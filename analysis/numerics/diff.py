@@ -12,7 +12,7 @@ from torch import Tensor
 from ..errors import InputError, listed
 from . import causes, probes
 from .difference import Difference, Kind, Measurement
-from .edges import Parting, Search, hazard_sentence
+from .edges import Disagreement, Search, hazard_sentence
 from .observe import GRADIENT, OUTPUT, Call, Side, module_of
 from .pair import SIDES, Case, Pair, dtype_name, relative_error
 from .state import random_state_kept
@@ -124,11 +124,11 @@ def _classify(ordinary: Sequence[Case], probing: bool) -> Difference:
 
     searches = [Search(case) for case in ordinary]
     for search, case in zip(searches, ordinary, strict=True):
-        found = search.parting(probes.given(), case)
+        found = search.disagreement(probes.given(), case)
         if not found and case in apart:
             old, new = case.best.values[case.apart[0]]
             where = int((old.double() - new.double()).abs().nan_to_num(math.inf).argmax())
-            found = Parting(probes.given(), case, case.apart[0], where)
+            found = Disagreement(probes.given(), case, case.apart[0], where)
         if found:
             return _edge(search, found)
     hazards = []
@@ -162,7 +162,7 @@ def _apart_once_warm(ordinary: Sequence[Case]) -> Case | None:
     return None
 
 
-def _edge(search: Search, found: Parting) -> Difference:
+def _edge(search: Search, found: Disagreement) -> Difference:
     found = search.smallest(found)
     trigger, mode = search.trigger(found), found.case.call.mode
     where = f"at {found.probe.name}" + f" in {dtype_name(found.case.dtype)}" * (
@@ -240,7 +240,7 @@ def _notes(everything: Sequence[Case]) -> Iterator[str]:
         elif not native.mismatch and not any(name.startswith(GRADIENT) for name in native.values):
             yield "Neither side has a gradient, so none was compared."
     pair = everything[0].pair
-    shared = pair.twins.keys(), set(pair.twins.values())
+    shared = pair.matching_names.keys(), set(pair.matching_names.values())
     for name, state, matched in zip(SIDES, pair.state, shared, strict=True):
         if alone := [
             quantity.removeprefix(GRADIENT) for quantity in state if quantity not in matched

@@ -60,7 +60,7 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Trigger:
-    """An input on which an `edge` pair parts."""
+    """An input on which an `edge` pair disagrees."""
 
     probe: str
     inputs: tuple[str, ...]

@@ -22,7 +22,7 @@ _HALF_SIZES = (100, 1e3, 1e-3, 1e-4)
 
 
 @dataclass(frozen=True)
-class Parting:
+class Disagreement:
     probe: Probe
     case: Case
     quantity: str | None
@@ -30,7 +30,7 @@ class Parting:
     where: int = 0
     """The flat position of a value that shows it."""
     wrong: int | None = None
-    """The side that strays from float64, in which both agree. None if they part there too."""
+    """The side that strays from float64, in which both agree. None if they differ there too."""
 
     @property
     def values(self) -> tuple[float, ...]:
@@ -64,43 +64,45 @@ class Search:
         self._usual = {name: typical(old) for name, (old, _) in ordinary.native.values.items()}
         self.all_equal = True
 
-    def edge(self) -> Parting | None:
+    def edge(self) -> Disagreement | None:
         """One in an output if there is any; else in a gradient, and there too in float64."""
-        weights, partings = any(self._pair.state), []
+        weights, disagreements = any(self._pair.state), []
         for probe, call in probes.edge_calls(self._call, self._dtype, weights=weights):
             case = Case(self._pair, call)
-            if found := self.parting(probe, case):
+            if found := self.disagreement(probe, case):
                 if not (found.quantity or "").startswith(GRADIENT):
                     return found
-                partings.append(found)
+                disagreements.append(found)
             self.all_equal &= case.native.equal or not case.native.ran
-        return min(partings, key=lambda found: found.wrong is not None, default=None)
+        return min(disagreements, key=lambda found: found.wrong is not None, default=None)
 
-    def at_limits(self) -> Iterator[Parting]:
+    def at_limits(self) -> Iterator[Disagreement]:
         """Where a square leaves the range of a dtype that has range to spare."""
         if self._dtype in (torch.float32, torch.bfloat16):
             for probe, call in self._sized(probes.FLOAT32_LIMITS, self._call):
-                found = self.parting(probe, Case(self._pair, call), outputs_only=True)
+                found = self.disagreement(probe, Case(self._pair, call), outputs_only=True)
                 if found and found.wrong is not None:
                     yield found
 
-    def hazard(self, dtype: torch.dtype) -> Parting | None:
+    def hazard(self, dtype: torch.dtype) -> Disagreement | None:
         """Where a side that is right in the inputs' dtype goes wrong in a lower one."""
         for probe, call in [(probes.given(), self._call), *self._sized(_HALF_SIZES, self._call)]:
             rounded = call.with_inputs({n: cast(x, dtype) for n, x in enumerate(call.inputs)})
             case = Case(self._pair, rounded, dtype)
             if not case.native.ran:
                 return None
-            if (found := self.parting(probe, case)) and found.wrong is not None:
+            if (found := self.disagreement(probe, case)) and found.wrong is not None:
                 return found
         return None
 
-    def parting(self, probe: Probe, case: Case, *, outputs_only: bool = False) -> Parting | None:
+    def disagreement(
+        self, probe: Probe, case: Case, *, outputs_only: bool = False
+    ) -> Disagreement | None:
         native = case.native
         if native.reference.error or (native.candidate.error and probe.may_raise):
             return None  # outside the function's domain
         if native.mismatch:
-            return Parting(probe, case, None)
+            return Disagreement(probe, case, None)
         outputs = [values for name, values in native.values.items() if name.startswith(OUTPUT)]
         undefined = any((~old.isfinite() & ~new.isfinite()).any() for old, new in outputs)
         for name in native.values:
@@ -109,20 +111,20 @@ class Search:
                     return found
         return None
 
-    def smallest(self, found: Parting) -> Parting:
+    def smallest(self, found: Disagreement) -> Disagreement:
         """The same, on the smallest part of the input that still shows it."""
         probe, shrunk = found.probe, True
         while shrunk:
             shrunk = False
             for call in chain(_halves(found.case.call), _halves(found.case.call, last=True)):
                 case = Case(self._pair, call)
-                smaller = self.parting(probe, case) if case.native.ran else None
+                smaller = self.disagreement(probe, case) if case.native.ran else None
                 if smaller and (smaller.quantity, smaller.wrong) == (found.quantity, found.wrong):
                     found, shrunk = smaller, True
                     break
         return found
 
-    def trigger(self, found: Parting) -> Trigger:
+    def trigger(self, found: Disagreement) -> Trigger:
         probe, call, given = found.probe, found.case.call, self._given
         shown = [f"{call.names[n]} = {_show(x)}" for n, x in enumerate(call.inputs) if call.data[n]]
         old, new = (
@@ -136,7 +138,7 @@ class Search:
     def _sized(self, sizes: tuple[float, ...], call: Call) -> Iterator[tuple[Probe, Call]]:
         return probes.probed(call, [probes.sized(size) for size in sizes], probes.floats(call)[:1])
 
-    def _in(self, name: str, probe: Probe, case: Case) -> Parting | None:
+    def _in(self, name: str, probe: Probe, case: Case) -> Disagreement | None:
         old, new = case.native.values[name]
         if torch.equal(old, new):
             return None
@@ -144,7 +146,7 @@ class Search:
         if not old.is_floating_point():
             exact = case.best.values.get(name, (old, old))
             repeats = torch.equal(exact[0] != exact[1], old != new)  # or rounding chose an index
-            return Parting(probe, case, name, int(gap.argmax())) if repeats else None
+            return Disagreement(probe, case, name, int(gap.argmax())) if repeats else None
         # What rounding leaves of a value that should be zero grows with the terms that cancelled.
         growth = max(probe.size, 1) ** 2 if name.startswith(GRADIENT) else min(probe.size, 1)
         floor = (
@@ -159,14 +161,14 @@ class Search:
             lasting = large & (gap > _ROUNDINGS * case.sensitivity(name))
             if probe.size == 1:  # zeros and ties are exact, and shaking them would undo them
                 lasting = large
-            return Parting(probe, case, name, _first(lasting, gap)) if lasting.any() else None
+            return Disagreement(probe, case, name, _first(lasting, gap)) if lasting.any() else None
 
         truths = case.exact.values[name]
         exact_gap = distance(*truths)
         # A tie that rounding broke parts the sides too, but never in the same way in two dtypes.
         same_way = (exact_gap == gap) | ((exact_gap - gap).abs() < 0.25 * gap)
         if (large & same_way).sum() > 0.9 * large.sum() or (exact_gap.isinf() & gap.isinf()).any():
-            return Parting(probe, case, name, _first(large & same_way, gap))
+            return Disagreement(probe, case, name, _first(large & same_way, gap))
         errors = [distance(truth, side) for truth, side in zip(truths, (old, new), strict=True)]
         in_range = truths[0].abs() < torch.finfo(case.dtype).max / 4
         gross = large & in_range & (gap > 0.02 * scale) & (exact_gap < 0.01 * gap)
@@ -177,11 +179,11 @@ class Search:
             sound = right <= 0.1 * scale_of(truths[0]) + floor
             flagged = gross & sound & (error > 10 * right.nan_to_num(0, 0).max())
             if flagged.any() and sound[in_range].double().mean() > 0.9:
-                return Parting(probe, case, name, _first(flagged, gap), wrong)
+                return Disagreement(probe, case, name, _first(flagged, gap), wrong)
         return None
 
 
-def hazard_sentence(found: Parting) -> str:
+def hazard_sentence(found: Disagreement) -> str:
     return f"in {dtype_name(found.case.dtype)}, at {found.probe.name}, {found.sentence()}"
 
 

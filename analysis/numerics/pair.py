@@ -51,20 +51,20 @@ class Pair:
         return found[0], found[1]
 
     @functools.cached_property
-    def twins(self) -> dict[str, str]:
+    def matching_names(self) -> dict[str, str]:
         """The candidate's name for each parameter and buffer that it shares."""
         own, others = self.state
-        twins = {name: name for name in own if name in others and equal(own[name], others[name])}
-        for name in [name for name in own if name not in twins]:
+        matches = {name: name for name in own if name in others and equal(own[name], others[name])}
+        for name in [name for name in own if name not in matches]:
             free = [
-                other for other in others if other not in twins.values() and other[0] == name[0]
+                other for other in others if other not in matches.values() and other[0] == name[0]
             ]
             alike = [other for other in free if equal(own[name], others[other])]
             leaf = [other for other in alike if _leaf(other) == _leaf(name)]
             # Gains all start at one: several equal ones are matched only by their name and order.
             if leaf or (len(alike) == 1 and own[name].unique().numel() > 1):
-                twins[name] = (leaf or alike)[0]
-        return twins
+                matches[name] = (leaf or alike)[0]
+        return matches
 
 
 @dataclass(frozen=True)
@@ -88,12 +88,12 @@ class Both:
         """Each quantity that both sides have in one shape, and that the call gave or changed."""
         old, new, found = self.reference, self.candidate, {}
         for name, value in old.values.items():
-            twin = self.pair.twins.get(name, "") if name in self.pair.state[0] else name
-            other = new.values.get(twin)
+            match = self.pair.matching_names.get(name, "") if name in self.pair.state[0] else name
+            other = new.values.get(match)
             given = (
-                name.startswith((OUTPUT, GRADIENT)) or name in old.changed or twin in new.changed
+                name.startswith((OUTPUT, GRADIENT)) or name in old.changed or match in new.changed
             )
-            absent = name in old.no_gradient and twin in new.no_gradient
+            absent = name in old.no_gradient and match in new.no_gradient
             if (
                 other is not None
                 and other.shape == value.shape
@@ -178,7 +178,7 @@ class Case:
         return self.exact if self.has_exact else self.native
 
     @functools.cached_property
-    def shaken(self) -> tuple[Both, Both]:
+    def perturbed(self) -> tuple[Both, Both]:
         """The best run, and that run with every input moved by one of its own dtype's roundings."""
         generator, moved = torch.Generator().manual_seed(0), {}
         for number, tensor in enumerate(self.call.inputs):
@@ -195,7 +195,7 @@ class Case:
 
     def sensitivity(self, name: str) -> float:
         """How far rounding the inputs alone moves a quantity. No formula can do better."""
-        return _moved(name, *self.shaken)
+        return _moved(name, *self.perturbed)
 
     @functools.cached_property
     def apart(self) -> list[str]:

@@ -12,7 +12,7 @@ from runner.cli.console import answer, answer_json, say
 from runner.cli.exits import Exit
 from runner.cli.inspection import heading, names, plan_of
 from runner.cli.parser import Parser
-from runner.config.plan import Pair
+from runner.config.plan import ArmPair
 from runner.inspection.questions import DiffQuestion
 from runner.trial.inspecting import inspect_pairs
 
@@ -29,7 +29,7 @@ def main(arguments: Sequence[str]) -> Exit:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     options = parser.parse_intermixed_args(arguments)
     first, *rest = options.what
-    found: Sequence[tuple[Pair | None, Difference]]
+    found: Sequence[tuple[ArmPair | None, Difference]]
     if "=" not in first or Path(first).is_file():
         found = [(None, _pair_file(Path(first), rest))]
     else:

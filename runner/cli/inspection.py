@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from runner.config.plan import Pair, Plan, plan_for
+from runner.config.plan import ArmPair, Plan, plan_for
 
 
 def plan_of(
@@ -13,7 +13,7 @@ def plan_of(
     return plan_for([*settings, *folder], baseline_alone=baseline_alone)
 
 
-def names(pair: Pair) -> dict[str, Any]:
+def names(pair: ArmPair) -> dict[str, Any]:
     """The fields that lead a pair's JSON."""
     return {
         "task": pair.variant.task.name,
@@ -23,7 +23,7 @@ def names(pair: Pair) -> dict[str, Any]:
     }
 
 
-def heading(pair: Pair) -> str:
+def heading(pair: ArmPair) -> str:
     old, new = pair.baseline.variant.name, pair.variant.variant.name
     swept = "".join(f", {key}={value}" for key, value in pair.swept.items())
     return f"{new if old == new else f'{new} against {old}'} on {pair.variant.task.name}{swept}"

@@ -13,7 +13,7 @@ from runner.cli.console import answer, answer_json, say
 from runner.cli.exits import Exit
 from runner.cli.inspection import heading, names, plan_of
 from runner.cli.parser import Parser
-from runner.config.plan import Pair
+from runner.config.plan import ArmPair
 from runner.config.sweep import BUILT_IN
 from runner.inspection.ops_report import OpsReport
 from runner.inspection.questions import OpsQuestion
@@ -55,7 +55,7 @@ def _remedies() -> Iterator[tuple[str, tuple[Rewrite, ...]]]:
             yield path.stem, (Rewrite.model_validate(rewrites[0]),)
 
 
-def _lines(pair: Pair, report: OpsReport) -> Iterator[str]:
+def _lines(pair: ArmPair, report: OpsReport) -> Iterator[str]:
     old, new = report.ops["baseline"], report.ops["variant"]
     width = max(map(len, old | new), default=0)
     yield from (heading(pair), "", f"{'Core ATen op':<{width}}  baseline  variant  from")

@@ -31,7 +31,7 @@ MAX_RUNS = 200_000
 
 
 @dataclass(frozen=True)
-class Pair:
+class ArmPair:
     """Two arms to compare."""
 
     baseline: Arm
@@ -65,7 +65,7 @@ class Skip:
 
 @dataclass(frozen=True)
 class Plan:
-    pairs: tuple[Pair, ...]
+    pairs: tuple[ArmPair, ...]
     seeds: tuple[int, ...]
     settings: Settings
     skips: tuple[Skip, ...] = ()
@@ -81,7 +81,7 @@ class Plan:
         return [arm for pair in self.pairs for arm in (pair.baseline, pair.variant)]
 
 
-def refuse_skips(skips: Sequence[Skip], pairs: Sequence[Pair]) -> None:
+def refuse_skips(skips: Sequence[Skip], pairs: Sequence[ArmPair]) -> None:
     """A variant may be skipped on a task only as a whole, and only if another task has it."""
     kept = {(pair.variant.variant.name, pair.variant.task.name) for pair in pairs}
     names = {name for name, _ in kept}
@@ -152,7 +152,7 @@ def _make_plan(sweep: Sweep, command: str = "", *, baseline_alone: bool = False)
                 baselines[kind] = build_arm(baseline, settings.baseline)
             try:
                 variant = build_arm(composed, name)
-                pair = Pair(baselines[kind], variant, swept, globbed and own not in (None, kind))
+                pair = ArmPair(baselines[kind], variant, swept, globbed and own not in (None, kind))
                 if name != settings.baseline:
                     _refuse_no_change(pair)
                 pairs.append(pair)
@@ -176,7 +176,7 @@ def edited_arms(plan: Plan) -> list[Arm]:
     return [arm for arm in plan.arms if arm not in now]
 
 
-def _refuse_unused(given: dict[str, Override], pairs: list[Pair]) -> None:
+def _refuse_unused(given: dict[str, Override], pairs: list[ArmPair]) -> None:
     unread = task_sections().difference(*(pair.variant.task.sections for pair in pairs))
     for key in given if pairs else ():
         if key.split(".")[0] in unread - {"stack"}:  # its usual value is accepted anywhere
@@ -241,7 +241,7 @@ def _variants(override: Override | None, default: str, settings: Settings) -> li
     return [name for name in dict.fromkeys(names) if name != settings.baseline and chosen != [None]]
 
 
-def _refuse_no_change(pair: Pair) -> None:
+def _refuse_no_change(pair: ArmPair) -> None:
     old, new, name = pair.baseline.settings(), pair.variant.settings(), pair.variant.variant.name
     changed = {key for key in old | new if old.get(key) != new.get(key)} - {"variant.name"}
     if not changed:

@@ -59,6 +59,8 @@ class Check(Request[CheckedArm]):
     """Work out an arm's cache key where it will run, and try it briefly."""
 
     arm: Arm
+    baseline: Arm | None = None
+    """The arm on whose weights it will be evaluated."""
 
     def answers(self, worker: Worker) -> Iterator[CheckedArm]:
         arm, placement = self.arm, worker.place(self.arm)
@@ -69,7 +71,8 @@ class Check(Request[CheckedArm]):
             config=key_settings(arm),
             environment=placement.environment | contents,
         )
-        check = partial(arm.task.check, _trying(arm, 0, placement, contents, worker))
+        run = replace(_trying(arm, 0, placement, contents, worker), baseline=self.baseline)
+        check = partial(arm.task.check, run)
         reply = worker.call(
             check, arm, placement, arm.resources.timeout, own_process=arm.needs.own_process
         )

@@ -119,7 +119,12 @@ def _set_up(setup: Setup) -> None:
     if torch.backends.mps.is_built():  # Metal is not safe after a fork, and the key says cpu
         for module in (torch.backends.mps, torch.mps):
             setattr(module, "is_available", lambda: False)  # noqa: B010
-    if platform.libc_ver()[0] == "glibc":  # it would free large blocks, and each step fault them in
+    keep_freed_memory()
+
+
+def keep_freed_memory() -> None:
+    """glibc gives large blocks back to the system, and each step would fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_TRIM_THRESHOLD, 256 << 20)
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)

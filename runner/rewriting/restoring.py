@@ -44,6 +44,7 @@ def _without(
 
     Weights that the rewrites added are dropped, which `keep_all` forbids.
     """
+    trained = {name: tensor.cpu() for name, tensor in trained.items()}
     labelled = copy_module(model)
     own = {n: t for n, t in labelled.state_dict().items() if t.dtype == torch.float32}
     count = 0

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from runner.analysis.errors import InputError
-from runner.config.plan import Pair, Plan, refuse_skips
+from runner.config.plan import ArmPair, Plan, refuse_skips
 from runner.execution.context import Context
 from runner.execution.launchers import Local
 from runner.execution.messages import Cause, Failure
@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 def inspect_pairs(
     plan: Plan, question: Callable[[Arm, Arm], Callable[[Sample], T]], say: Callable[[str], None]
-) -> list[tuple[Pair, T]]:
+) -> list[tuple[ArmPair, T]]:
     """`question` is given each pair's baseline and variant."""
     context = Context.here(Path(plan.settings.results).absolute(), Path(tempfile.gettempdir()))
     requests = [

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from runner.analysis.errors import InputError
-from runner.config.plan import Pair, Plan, refuse_skips
+from runner.config.plan import ArmPair, Plan, refuse_skips
 from runner.execution.messages import Failure
 from runner.execution.requests import Check, CheckedArm
 from runner.rewriting.rewrite import never_fired
@@ -13,7 +13,7 @@ from runner.tasks.interface import Arm
 
 @dataclass(frozen=True)
 class CheckedPair:
-    planned: Pair
+    planned: ArmPair
     baseline: CheckedArm
     variant: CheckedArm
 
@@ -27,7 +27,12 @@ class CheckedPair:
 
 
 def checks(plan: Plan) -> list[Check]:
-    return [Check(arm) for arm in {repr(arm): arm for arm in plan.arms}.values()]
+    return list({repr(check): check for pair in plan.pairs for check in _checks(pair)}.values())
+
+
+def _checks(pair: ArmPair) -> tuple[Check, Check]:
+    evaluated_on = None if pair.mode.trains_variant else pair.baseline
+    return Check(pair.baseline), Check(pair.variant, evaluated_on)
 
 
 def checked_pairs(
@@ -35,12 +40,12 @@ def checked_pairs(
 ) -> list[CheckedPair]:
     """`answers` are to `checks(plan)`. Refuses an arm that fails or never fires."""
     checked = {
-        repr(check.arm): _passed(check.arm, answer)
+        repr(check): _passed(check.arm, answer)
         for check, answer in zip(checks(plan), answers, strict=True)
     }
     pairs, skips = [], list(plan.skips)
     for planned in plan.pairs:
-        baseline, variant = checked[repr(planned.baseline)], checked[repr(planned.variant)]
+        baseline, variant = (checked[repr(check)] for check in _checks(planned))
         if reason := never_fired(baseline.preview.fired, baseline.preview.missed):
             raise InputError(planned.baseline.explain(reason))
         if reason := never_fired(variant.preview.fired, variant.preview.missed):

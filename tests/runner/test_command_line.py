@@ -4,7 +4,7 @@ import sys
 import pytest
 import torch
 
-from runner.cli.inspecting import plan_for
+from runner.config.plan import plan_for
 from tests.arms import VARIANTS
 from tests.project import QUICK
 
@@ -39,6 +39,10 @@ V = "variant=chained_interp"
         ([V, "alpha=0.95"], "alpha=0.95"),
         ([V, "require=equivalent"], "explicit margin"),
         ([V, "stop=soon"], "'all' or 'early'"),
+        ([V, "device=mps"], "mps, are not supported"),
+        ([V, "+task.stack=2"], "no setting task.stack"),
+        ([V, "task.name=other"], "no kind of task"),
+        ([V, "task=script", "task.path=a.py", "task.args='"], "No closing quotation"),
         ([V, "workers=0"], "workers=0"),
         ([V, "data=folder"], "data.root is not set"),
         ([V, "task=script"], "task.path is not set"),

@@ -6,9 +6,9 @@ import pytest
 from PIL import Image
 
 from runner.analysis.errors import InputError
-from runner.tasks.builtin.settings import FolderData
 from runner.tasks.builtin.data import images, videos
 from runner.tasks.builtin.data.dataset import VOID
+from runner.tasks.builtin.settings import FolderData
 
 CLASSES = np.arange(12 * 20).reshape(12, 20) // 7 % 3
 GREY = (np.arange(12 * 20).reshape(12, 20)).astype(np.uint8)

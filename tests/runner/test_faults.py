@@ -61,7 +61,7 @@ def held(project):
 
 def resumes(project):
     os.remove("armed")
-    assert "Going on with" in project.spawn(*MINE).err
+    assert "Resuming" in project.spawn(*MINE).err
     assert project.counts() == (1, 11) and project.finished_runs() == NAMES
     assert "RUNNING" not in str(project.logged()) and not project.processes()
 
@@ -147,7 +147,7 @@ def test_a_killed_trial_is_never_left_running(project, then):
 def test_an_interrupt_while_the_workers_start(project, number):
     def starting():
         with suppress(psutil.Error):
-            return any("popen_loky" in str(child.cmdline()) for child in project.processes())
+            return any("fork_server" in str(child.cmdline()) for child in project.processes())
 
     process = project.start(*V, "workers=2")
     wait_until(starting)
@@ -312,3 +312,34 @@ def test_a_trial_that_is_refused_late_is_not_left_running(project):
     assert ("refused: mine on script", "FAILED") in project.logged()
     assert "RUNNING" not in str(project.logged())
     project.run("compare", "--experiment", "seedtrial").refused("has no runs")
+
+
+def test_an_artifact_store_that_cannot_be_written_loses_no_verdict(project):
+    blocker, client = project.write("artifacts", ""), mlflow.MlflowClient()
+    experiment = client.create_experiment("seedtrial", str(blocker / "below a file"))
+    project.write("conf/variant/mine.yaml", "args: --other")
+    project.write("train.py", "import sys; print('{\"acc\": %d}' % len(sys.argv))")
+    script = (*MINE[:3], "task=script", "task.path=train.py", "seed=0,1")
+
+    def trials():
+        return client.search_runs([experiment], "tags.`seedtrial.kind` = 'trial'")
+
+    for number in (1, 2):
+        assert project.trial(*script).err.count("artifact store cannot be written") == 1
+        assert [(t.info.status, t.data.metrics["gap"]) for t in trials()] == [
+            ("FINISHED", 1)
+        ] * number
+        assert len(project.finished_runs()) == 4 * number
+    blocker.unlink()
+    assert "artifact store" not in project.trial(*script).err
+    assert len(list(blocker.rglob("report.html"))) == 3
+    assert len(list(blocker.rglob("output.txt"))) == len(project.finished_runs()) == 12
+
+
+def test_databricks_is_refused_an_experiment_that_is_no_path(folder, monkeypatch):
+    def connect():
+        raise AssertionError("nothing may be contacted")
+
+    monkeypatch.setattr("runner.store.tracking.client.connect", connect)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "databricks")
+    folder.run(*V).refused("experiment=/Shared/seedtrial")

@@ -1,17 +1,14 @@
-"""`pytest -m gpu`. None of these needs MLflow."""
+"""`pytest -m gpu`. None of these needs MLflow. `test_devices.py` imitates GPUs."""
 
 import pytest
 import torch
 
-from runner.cli.inspecting import plan_for
-from runner.tasks.builtin.training.device import configure
+from runner.config.plan import plan_for
+from runner.tasks.builtin.runs import set_up
 from runner.tasks.builtin.training.loop import Learner, train
 from runner.tasks.builtin.training.stack import train_stack
-from runner.worker import check
-from runner.worker.context import Context
-from runner.worker.orders import KeyedArm, Training
-from runner.worker.runs import outcomes
-from runner.worker.warm import WarmWorker
+from runner.tasks.builtin.training.switches import configure
+from runner.tasks.interface import Run
 from tests.arms import EVERY_CASE, batches, pair, run
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -31,7 +28,7 @@ def test_a_run_follows_the_cpus(task, variant):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("task", "variant"), EVERY_CASE)
 def test_a_stack_follows_the_loop(task, variant):
-    configure(threads=1)
+    configure()
     arm = pair(task, variant, "stack=2").variant
     alone, together = ([Learner(arm, batches(task, "cuda"), s) for s in (0, 1)] for _ in range(2))
     expected = torch.stack([train(learner) for learner in alone])
@@ -41,7 +38,7 @@ def test_a_stack_follows_the_loop(task, variant):
 @needs_gpu
 @pytest.mark.gpu
 def test_tf32_is_off():
-    configure(threads=1)
+    configure()
     x, weight = torch.randn(8, 64, 32, 32, device="cuda"), torch.randn(64, 64, 3, 3, device="cuda")
     exact = torch.conv2d(x.double(), weight.double())
     assert (torch.conv2d(x, weight) - exact).norm() / exact.norm() < 1e-5
@@ -57,13 +54,9 @@ def test_tf32_is_off():
 )
 def test_the_full_size_trains(folder, task, device):
     few = ["train.steps=2", "train.batch_size=2", "data.train_items=4", "data.test_items=4"]
-    arm = (
-        plan_for([f"task={task}", "variant=l2norm_fused", "size=full", f"device={device}", *few])
-        .pairs[0]
-        .variant
-    )
-    worker = WarmWorker(Context.here(folder.folder / ".seedtrial", "test"))
-    checked = check.probe(arm, worker.batches(arm), check.check_arm(arm, worker))
-    [(_, _, outcome)] = outcomes(Training(KeyedArm(arm, checked.identity), (0,)), worker)
-    assert worker.batches(arm).dataset.test.inputs.shape[-1] == 256
-    assert 0 <= outcome.score <= 1 and (checked.gpu_workers is None) == (device == "cpu")
+    plan = plan_for([f"task={task}", "variant=l2norm_fused", "size=full", f"device={device}", *few])
+    arm = plan.pairs[0].variant
+    one = Run(arm, (0,), device, folder.folder / ".seedtrial", (folder.folder,), {})
+    preview, [outcome] = arm.task.check(one), arm.task.run(one)
+    assert set_up(one).dataset.test.inputs.shape[-1] == 256
+    assert 0 <= outcome.score <= 1 and all(preview.fired.values())

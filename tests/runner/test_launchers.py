@@ -1,23 +1,25 @@
 """Every launcher, and any number of workers, gives the same scores and verdict."""
 
 import os
+import pickle
 import socket
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
-import torch
 
-from runner.cli.inspecting import plan_for
-from runner.config.sweep import with_sweep
+from runner.cache.fingerprints import FileHashes
+from runner.cache.keys import Identity
+from runner.config.plan import plan_for
+from runner.config.sweep import read_sweep
+from runner.execution.job import Job
+from runner.execution.launchers import Joblib, Local, launcher_for
+from runner.execution.requests import CheckedArm
 from runner.store.results import Results
-from runner.trial.launchers import launcher_for
-from runner.trial.ledger import Ledger
-from runner.trial.pairs import KeyedPair
+from runner.trial.pairs import CheckedPair
+from runner.trial.runs import RunTable
 from runner.trial.schedule import Schedule
-from runner.worker.context import Context
-from runner.worker.job import Job
-from runner.worker.orders import KeyedArm
-from runner.worker.warm import WarmWorker
 from tests.project import QUICK
 
 SETTINGS = ("variant=chained_interp", "seed=range(30)", "stop=early", "margin=0.2", *QUICK)
@@ -32,8 +34,9 @@ def same_as_one_worker(project, *launcher):
 
 
 @pytest.mark.slow
-def test_joblib(project):
-    same_as_one_worker(project, "workers=3")
+@pytest.mark.parametrize("launcher", [(), ("hydra/launcher=joblib",), ("hydra/launcher=basic",)])
+def test_on_this_machine(project, launcher):
+    same_as_one_worker(project, *launcher, "workers=3")
 
 
 @pytest.mark.slow
@@ -50,51 +53,48 @@ def test_ray(project):
     same_as_one_worker(project, "hydra/launcher=ray")
 
 
+@pytest.mark.parametrize(("named", "kind"), [([], Local), (["hydra/launcher=joblib"], Joblib)])
+def test_n_jobs_is_the_number_of_workers(folder, named, kind):
+    launcher = launcher_for(read_sweep([*named, "hydra.launcher.n_jobs=7"]), folder.folder, {"cpu"})
+    assert (type(launcher), launcher.capacity(1, None)) == (kind, 7)
+
+
 @pytest.mark.parametrize(("address", "own"), [("null", True), ("local", True), ("auto", False)])
 def test_a_ray_of_our_own_is_kept_on_loopback(folder, address, own):
     pytest.importorskip("hydra_plugins.hydra_ray_launcher", reason="needs the ray extra")
-    settings = ["hydra/launcher=ray", f"hydra.launcher.ray.init.address={address}"]
-    sweep = with_sweep(settings, lambda sweep: sweep)
+    sweep = read_sweep(["hydra/launcher=ray", f"hydra.launcher.ray.init.address={address}"])
     with mock.patch.dict(os.environ):
         os.environ.pop("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", None)
         launcher_for(sweep, folder.folder, {"cpu"})  # this starts no Ray
         assert (os.environ.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") == "0") == own
 
 
-@pytest.mark.parametrize(("device", "gpus"), [("auto", 1), ("cpu", None)])
-def test_slurm_asks_for_a_gpu(folder, device, gpus):
-    pytest.importorskip("submitit", reason="needs the slurm extra")
-    sweep = with_sweep(["hydra/launcher=submitit_slurm"], lambda sweep: sweep)
-    assert plan_for(["variant=reseed", "hydra/launcher=submitit_slurm"]).pairs
-    launcher = launcher_for(sweep, folder.folder, {device})
-    settings = sweep.config.hydra.launcher.copy()
-    settings._set_flag("readonly", False)
-    launcher.configure(settings, 1)
-    assert os.stat(launcher.folder).st_mode & 0o077 == 0
-    assert (settings.gpus_per_node, launcher.capacity(1, None)) == (gpus, 32)
-
-
+@pytest.mark.slow
 def test_results_come_back_without_a_shared_disk(project, monkeypatch):
-    monkeypatch.setattr(Job, "_saved", lambda *_: True)
-    project.trial("variant=chained_interp", "seed=range(2)", *QUICK)
+    """Each job runs where an empty disk is mounted over the results folder."""
+    private = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
+    if subprocess.run([*private, "mount -t tmpfs none ."], capture_output=True).returncode:
+        pytest.skip("cannot mount a disk here")
+    code = "import pickle, sys; job, config = pickle.load(sys.stdin.buffer); "
+    code += "pickle.dump(job(config), sys.stdout.buffer)"
+    on_a_node = [*private, 'mount -t tmpfs none .seedtrial && exec "$@"', "-", sys.executable]
+
+    def call(job, config):
+        sent = pickle.dumps((job, config))
+        return pickle.loads(subprocess.check_output([*on_a_node, "-c", code], input=sent))
+
+    monkeypatch.setattr(Job, "__call__", call)
+    project.trial("variant=chained_interp", "seed=range(2)", *QUICK, "hydra/launcher=basic")
     assert len(project.result_files()) == len(project.finished_runs()) == 4
-
-
-def test_live_workers_take_the_gpus_in_turn(folder, monkeypatch):
-    for name, value in (("device_count", 2), ("is_available", True), ("set_device", None)):
-        monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
-    arm = plan_for(["variant=reseed"]).pairs[0].baseline
-    workers = [WarmWorker(Context.here(folder.folder, "test")) for _ in range(3)]
-    assert [str(worker.device(arm)) for worker in workers] == ["cuda:0", "cuda:1", "cuda:0"]
+    assert project.comparison()["diff"] and not os.path.exists(".seedtrial/data")
 
 
 @pytest.mark.parametrize(("workers", "runs"), [(2, 10), (4, 12), (64, 64), (500, 100)])
 def test_an_early_stopping_wave_gives_every_worker_a_run(folder, workers, runs):
     plan = plan_for(["variant=reseed", "stop=early"])
-    [pair], worker = plan.pairs, WarmWorker(Context.here(folder.folder, "test"))
-    keyed_arms = [KeyedArm(arm, worker.identify(arm)) for arm in (pair.baseline, pair.variant)]
-    ledger = Ledger(
-        [KeyedPair(pair, *keyed_arms, None, None)], plan.seeds, Results(folder.folder), "t"
-    )
-    wave = Schedule(ledger, plan.settings).wave(workers)
-    assert [order.seeds for order in wave] == [(number // 2,) for number in range(runs)]
+    identities = (Identity(task="t", variant=name, config={}, environment={}) for name in "ab")
+    arms = [CheckedArm(*both, None, {}, None) for both in zip(plan.arms, identities, strict=True)]
+    pairs, here = [CheckedPair(plan.pairs[0], *arms)], folder.folder
+    table = RunTable(pairs, plan.seeds, Results(here), "t", FileHashes(here))
+    wave = Schedule(table, plan.settings).wave(workers)
+    assert [request.seeds for request in wave] == [(number // 2,) for number in range(runs)]

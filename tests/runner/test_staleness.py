@@ -6,15 +6,18 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 
+import grimp
 import pytest
 import torch
 
-from runner.worker import code, identity
+from runner.cache.code import our_code
+from runner.cache.fingerprints import FileHashes
 from runner.cache.origins import is_local
+from runner.models.unet import UNet
 from tests.project import QUICK, ROOT
 from tests.runner.test_data import GREY, fill, save
-from tests.test_imports import imports
 
 V = ("variant=chained_interp", "seed=0")
 FOLDER = ("data=folder", "data.root=data", "train.steps=2", "train.crop=16")
@@ -40,15 +43,14 @@ def own_model(project):
 
 
 @pytest.mark.slow
-def test_the_recipe_torch_and_the_device(project, monkeypatch):
+def test_the_recipe_torch_and_the_device(project):
     project.trial(*V, *QUICK)
     assert "train.lr (0.02 -> 0.01)" in project.trial(*V, *QUICK, "train.lr=0.01").err
     assert project.counts() == (2, 0)
-    with monkeypatch.context() as patch:
-        patch.setattr(torch, "__version__", "9.0")
-        assert "-> 9.0" in project.trial(*V, *QUICK).err
-    monkeypatch.setattr(identity, "device_kind", lambda _: "another kind")
-    assert "-> another kind" in project.trial(*V, *QUICK).err
+    project.before_runs("import torch._dynamo; torch.__version__ = '9.0'")
+    assert "-> 9.0" in project.trial(*V, *QUICK).err
+    project.before_runs("import platform; platform.machine = lambda: 'another kind'")
+    assert "-> cpu (another kind" in project.trial(*V, *QUICK).err
     assert project.counts() == (2, 0)
 
 
@@ -87,21 +89,18 @@ def test_the_users_rewrite_model_file_and_variable(project, monkeypatch):
 
 @pytest.mark.parametrize("edited", ["ops.py", "data/images/0.png"])
 @pytest.mark.slow
-def test_an_edit_while_the_trial_runs_gives_no_verdict(project, monkeypatch, edited):
-    from runner.worker import runs
-
-    def train_then_edit(learner, train=runs.train):
-        if learner.seed == 2 and learner.arm.variant.rewrites:
-            with open(edited, "ab") as file:
-                file.write(b"\n")
-        return train(learner)
-
+def test_an_edit_while_the_trial_runs_gives_no_verdict(project, edited):
     own_model(project)
     fill(project.folder / "data")
     settings = (*MINE, *FOLDER, "seed=range(6)", "margin=1", "require=equivalent")
-    with monkeypatch.context() as patch:
-        patch.setattr(runs, "train", train_then_edit)
-        assert "Changed while the trial ran" in project.trial(*settings, status=3).err
+    project.before_training(
+        f"""
+        if learner.seed == 2 and learner.swaps.fired:
+            __import__("os").system("echo >> {edited}")
+        """
+    )
+    assert "Changed while the trial ran" in project.trial(*settings, status=3).err
+    project.before_runs("pass")
     assert project.verdict()["partial"] and project.comparison()["seeds"] <= 3
     project.trial(*settings, status=None)
     assert project.counts()[0] >= 3 and not project.verdict()["partial"]
@@ -138,17 +137,16 @@ def test_our_own_code(project):
     assert "runner/models/rewrites/resize.py changed" in said and project.counts() == (1, 1)
 
 
-def test_all_of_our_code_that_training_imports_is_in_the_key():
-    harmless = ("analysis/errors", "analysis/numerics/difference", "config/plan", "record/")
-    used = {
-        name.removeprefix("runner.").replace(".", "/")
-        for folder in ("data", "external", "swapping", "training", "worker")
-        for name in imports(f"runner/{folder}")
-        if name.startswith("runner.") and not name.startswith("runner.inspection")
-    }
-    files = {f"{name}.py" for name in used if (ROOT / "runner" / f"{name}.py").exists()}
-    assert "analysis/numerics/state.py" in files
-    assert {name for name in files if not name.startswith(harmless)} <= code.on_disk().keys()
+def test_all_of_our_code_that_a_run_imports_is_in_the_key(tmp_path):
+    graph = grimp.build_graph("runner", exclude_type_checking_imports=True, cache_dir=None)
+    starts = ["runner.execution.fork_server", "runner.tasks.builtin", "runner.tasks.command"]
+    used = {name.replace(".", "/") for s in starts for name in graph.find_upstream_modules(s)}
+    files = {f"{name}.py" for name in used if (ROOT / f"{name}.py").exists()}
+    assert "runner/analysis/numerics/state.py" in files
+    harmless = ("errors", "numerics/difference", "report/example", "statistics/direction")
+    harmless += ("statistics/unit", "secrets", "store/")
+    keyed = our_code(FileHashes(tmp_path), with_rewrites=True)
+    assert {name for name in files - keyed.keys() if not any(h in name for h in harmless)} == set()
 
 
 @pytest.mark.slow
@@ -264,15 +262,10 @@ def test_compare_never_pools_runs_from_before_and_after_an_edit(project):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("edited", "status"), [("mine", 3), ("other", 0)])
-def test_a_variant_file_that_is_edited_while_the_trial_runs(project, monkeypatch, edited, status):
-    from runner.worker import runs
-
-    def edit_then_train(learner, train=runs.train):
-        project.write(f"conf/variant/{edited}.yaml", "train: {lr: 0.5}")
-        return train(learner)
-
+def test_a_variant_file_that_is_edited_while_the_trial_runs(project, edited, status):
     own_model(project)
-    monkeypatch.setattr(runs, "train", edit_then_train)
+    edit = f"echo 'train: {{lr: 0.5}}' > conf/variant/{edited}.yaml"
+    project.before_training(f"__import__('os').system({edit!r})")
     said = project.trial(*MINE, "seed=0", *QUICK, status=status).err
     assert ("the config of mine" in said) == project.verdict()["partial"] == bool(status)
 
@@ -282,4 +275,56 @@ def test_the_results_folder_is_no_input(project):
     own_model(project)
     for counts in ((2, 0), (0, 2)):
         project.trial(*MINE, "seed=0", *QUICK, "task.inputs=.", "results=kept")
+        assert project.counts() == counts
+
+
+def large_file(path, last_byte):
+    """Over 64 MiB, with the same size and time whatever it holds."""
+    with open(path, "wb") as file:
+        file.seek(65 << 20)
+        file.write(last_byte)
+    os.utime(path, (0, 0))
+
+
+def test_large_files_count_by_content_where_size_and_times_agree(tmp_path, monkeypatch):
+    for name, last_byte in (("a", b"1"), ("b", b"2"), ("copy", b"1")):
+        large_file(tmp_path / name, last_byte)
+    status = os.stat(tmp_path / "a")
+    monkeypatch.setattr(os, "stat", lambda *_, **__: status)  # as on a disk with no inode numbers
+    monkeypatch.setattr(time, "time_ns", lambda: status.st_ctime_ns + 10**10)
+    a, b, copy = (FileHashes(tmp_path).of(tmp_path / name) for name in ("a", "b", "copy"))
+    assert a == copy != b
+    large_file(tmp_path / "a", b"2")
+    assert FileHashes(tmp_path / "next command").of(tmp_path / "a") == b
+
+
+def test_a_file_rewritten_within_one_tick_of_the_clock(tmp_path, monkeypatch):
+    path, hashes = tmp_path / "a", FileHashes(tmp_path)
+    path.write_text("1")
+    status, before = path.stat(), hashes.of(path)
+    path.write_text("2")
+    monkeypatch.setattr(os, "stat", lambda *_, **__: status)
+    assert hashes.of(path) != before
+
+
+@pytest.mark.slow
+def test_a_large_checkpoint_is_known_by_its_content(project):
+    padding = torch.zeros(65 << 20, dtype=torch.uint8)
+    for seed, name in enumerate(("a.pt", "b.pt")):
+        torch.manual_seed(seed)
+        torch.save({"state_dict": UNet(3, 4).state_dict(), "padding": padding}, name)
+        os.utime(name, (0, 0))
+    shutil.copy("a.pt", "copy.pt")
+    for name, counts in (("a.pt", (2, 0)), ("b.pt", (2, 0)), ("copy.pt", (0, 2))):
+        project.trial(*V, *QUICK, f"weights={name}")
+        assert project.counts() == counts
+
+
+@pytest.mark.slow
+def test_a_large_file_that_the_model_reads(project):
+    own_model(project)
+    project.edit("net.py", "    first,", "    width += open('big', 'rb').read()[-1]\n    first,")
+    for last_byte, counts in ((b"1", (2, 0)), (b"1", (0, 2)), (b"2", (2, 0))):
+        large_file("big", last_byte)
+        project.trial(*MINE, "seed=0", *QUICK)
         assert project.counts() == counts

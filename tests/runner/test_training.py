@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,12 +9,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from runner.analysis.errors import InputError
+from runner.changes import Rewrites, Variant
+from runner.execution.run_process import as_failure
 from runner.rewriting.rewrite import Rewrite
 from runner.tasks.builtin.data.dataset import VOID
 from runner.tasks.builtin.training import metrics
 from runner.tasks.builtin.training.loop import Learner, cross_entropy, train
 from runner.tasks.builtin.training.stack import train_stack
-from runner.worker.failures import as_failure
 from tests.arms import EVERY_CASE, batches, pair, run
 
 CONTROLS = ("reseed", "ulp_noise")
@@ -61,10 +64,8 @@ def test_a_rewrite_that_changes_nothing_gives_bit_equal_scores(task):
     rewrite = Rewrite(
         function="torch.nn.functional.linear", **{"with": "tests.runner.test_training.same_linear"}
     )
-    twin = arm.model_copy(
-        update={"variant": arm.variant.model_copy(update={"rewrites": (rewrite,)})}
-    )
-    old, new = run(arm, 0), run(twin, 0)
+    same = replace(arm, variant=Variant("same", (Rewrites(rewrites=(rewrite,)),)))
+    old, new = run(arm, 0), run(same, 0)
     assert all(new.fired.values()) and (old.metrics, old.curve) == (new.metrics, new.curve)
 
 
@@ -164,4 +165,4 @@ def test_the_device_check_can_fail():
 def test_running_out_of_memory_gives_advice():
     with pytest.raises(RuntimeError) as raised:
         torch.empty(1 << 50)
-    assert as_failure(raised.value).message.startswith("Out of memory. Lower workers")
+    assert "Out of memory. Lower workers" in as_failure(raised.value).message

@@ -134,20 +134,16 @@ def test_stacks_are_fixed_blocks_and_resume_bit_for_bit(project):
     assert project.counts() == (4, 4)
 
 
-def test_inference_trains_only_the_baseline(project, monkeypatch):
-    from runner.worker import runs
-
-    trained, train = [], runs.train
-    monkeypatch.setattr(
-        runs, "train", lambda learner: trained.append(learner.seed) or train(learner)
-    )
+def test_inference_trains_only_the_baseline(project):
+    project.before_training("print(learner.seed, end='', file=open('trained', 'a'))")
+    trained = (project.folder / "trained").read_text
     project.trial("variant=matmul_interp", "apply=inference", "seed=range(2)", *QUICK)
     assert project.comparison()["predictions_changed"] < 0.001
     project.trial(V, "apply=inference", "seed=range(2)", *QUICK)
-    assert project.comparison()["predictions_changed"] > 0 and trained == [0, 1]
+    assert project.comparison()["predictions_changed"] > 0 and trained() == "01"
     next(project.folder.rglob("0.*/weights.pt")).write_bytes(b"damaged")
     project.trial("variant=manual_linear", "apply=inference", "seed=range(2)", *QUICK)
-    assert trained == [0, 1, 0]
+    assert trained() == "010"
 
 
 def test_given_weights_are_scored_over_test_items(project):

@@ -25,11 +25,14 @@ def try_one_step(run: Run) -> DataPreview:
     arm, batches, on_gpu = run.arm, set_up(run), run.device == "cuda"
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
-    learner = loaded(arm, run, batches) if run.weights else Learner(arm, batches, 0)
-    if not run.weights:
+    # An arm that is only evaluated counts what fires in evaluation, on weights of the right form.
+    if run.weights:
+        learner = loaded(arm, read_weights(run.weights), run, batches)
+    elif run.baseline:
+        learner = loaded(arm, Learner(run.baseline, batches, 0).model.state_dict(), run, batches)
+    else:
+        learner = Learner(arm, batches, 0)
         _train_one_step(learner, [Learner(arm, batches, s) for s in range(1, learner.task.stack)])
-        if not arm.mode.trains_variant:
-            learner = Learner(arm, batches, 0)  # only what fires in evaluation counts
     learner.model.eval()
     with torch.no_grad():
         learner(next(learner.held_out_batches())[0])

@@ -1,15 +1,13 @@
 """One run of the built-in loop, in a run process."""
 
 import io
-from collections.abc import Sequence
 
 import torch
 
 from runner.analysis.statistics.unit import Unit
 from runner.cache.fingerprints import fingerprint
 from runner.cache.recording import unrecorded
-from runner.rewriting.restoring import load_trained
-from runner.rewriting.rewrite import Rewrite
+from runner.rewriting.restoring import Weights, load_trained
 from runner.store.files import write_whole
 from runner.store.results import Outcome
 from runner.tasks.builtin.data import cache
@@ -59,23 +57,21 @@ def train_and_score(run: Run) -> list[Outcome]:
 
 def evaluate(run: Run) -> Outcome:
     """A variant's outcome also has the share of the baseline's predictions that it changed."""
-    batches, by_item = set_up(run), run.arm.mode.unit is Unit.TEST_ITEM
-    trained_with = run.baseline.variant.rewrites if run.baseline else ()
-    if not run.arm.mode.trains_baseline:
-        trained_with = ()  # the user's checkpoint is of the model as it is written
-    before = run.baseline and predict(loaded(run.baseline, run, batches, trained_with))
-    learner = loaded(run.arm, run, batches, trained_with)
+    assert run.weights
+    batches = set_up(run)
+    with unrecorded():
+        weights = read_weights(run.weights)
+    before = run.baseline and predict(loaded(run.baseline, weights, run, batches))
+    learner = loaded(run.arm, weights, run, batches)
     predictions = predict(learner)
-    outcome = score(learner, predictions, by_item=by_item)
+    outcome = score(learner, predictions, by_item=run.arm.mode.unit is Unit.TEST_ITEM)
     changed = {"predictions_changed": predictions.share_changed(before)} if before else {}
     return outcome.model_copy(update={"metrics": outcome.metrics | changed})
 
 
-def loaded(arm: Arm, run: Run, batches: Batches, trained_with: Sequence[Rewrite] = ()) -> Learner:
-    """The arm's model with the run's weights, which were trained under `trained_with`."""
-    assert run.weights
-    with unrecorded():
-        weights = read_weights(run.weights)
+def loaded(arm: Arm, weights: Weights, run: Run, batches: Batches) -> Learner:
+    """Weights that we trained have the baseline's rewrites in them. The user's have none."""
+    ours = run.baseline.variant.rewrites if run.baseline and arm.mode.trains_baseline else ()
     model = build_model(LoopSettings.of(arm), batches, run.seeds[0])
-    model = load_trained(model, weights, trained_with, arm.variant.rewrites, load_weights)
+    model = load_trained(model, weights, ours, arm.variant.rewrites, load_weights)
     return Learner(arm, batches, run.seeds[0], model)

@@ -6,7 +6,6 @@ import shutil
 import pytest
 
 from runner.analysis.errors import InputError
-from runner.config.schema import ScriptTask
 from runner.tasks.command.score import printed_score
 from tests.project import ROOT
 
@@ -44,11 +43,8 @@ def project(project):
     return project
 
 
-def read(output, **settings):
-    usual = dict.fromkeys(("metric", "direction", "inputs", "pattern"))
-    return printed_score(
-        output, ScriptTask(name="script", path="a.py", args="", **usual | settings)
-    )
+def read(output, pattern=None, metric=None):
+    return printed_score(output, pattern, metric)
 
 
 @pytest.mark.parametrize(
