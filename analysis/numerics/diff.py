@@ -165,9 +165,8 @@ def _apart_once_warm(ordinary: Sequence[Case]) -> Case | None:
 def _edge(search: Search, found: Disagreement) -> Difference:
     found = search.smallest(found)
     trigger, mode = search.trigger(found), found.case.call.mode
-    where = f"at {found.probe.name}" + f" in {dtype_name(found.case.dtype)}" * (
-        found.wrong is not None
-    )
+    where = f"at {found.probe.name}"
+    where += "" if found.wrong is None else f" in {dtype_name(found.case.dtype)}"
     where += f", in {mode} mode," if mode else ""
     usual = "nearby inputs" if found.probe.name == probes.given().name else "ordinary input"
     return Difference(

@@ -113,8 +113,8 @@ class Difference:
 
     @property
     def advice(self) -> str:
-        exact = f" The variant {self.replacement} is an exact replacement." * bool(self.replacement)
-        return _ADVICE[self.kind] + exact
+        exact = f" The variant {self.replacement} is an exact replacement."
+        return _ADVICE[self.kind] + (exact if self.replacement else "")
 
     def within(self, kind: Kind | str) -> bool:
         return self.kind.rank <= Kind(kind).rank

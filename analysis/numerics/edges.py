@@ -231,5 +231,5 @@ def _show(tensor: Tensor) -> str:
         f"{v:.6g}" if isinstance(v, float) else str(v)
         for v in tensor.flatten()[:_VALUES_SHOWN].tolist()
     ]
-    more = ", ..." * (tensor.numel() > _VALUES_SHOWN)
+    more = ", ..." if tensor.numel() > _VALUES_SHOWN else ""
     return f"[{', '.join(values)}{more}] of shape {tuple(tensor.shape)}"

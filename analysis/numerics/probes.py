@@ -45,7 +45,7 @@ def edge_calls(call: Call, dtype: torch.dtype, *, weights: bool) -> Iterator[tup
 
 
 def probed(call: Call, probes: list[Probe], numbers: list[int]) -> Iterator[tuple[Probe, Call]]:
-    groups = [[n] for n in numbers[:_VARIED_ALONE]] + [numbers] * (len(numbers) > 1)
+    groups = [[n] for n in numbers[:_VARIED_ALONE]] + ([numbers] if len(numbers) > 1 else [])
     for probe in probes:
         for group in groups:
             yield (

@@ -17,7 +17,7 @@ _MEANINGS = {
 
 def headline(findings: Findings) -> str:
     """The answer in one sentence with no statistics in it."""
-    partial = "Partial result: " * findings.partial
+    partial = "Partial result: " if findings.partial else ""
     if len(findings.comparisons) > 1:
         counts = Counter(comparison.verdict.value for comparison in findings.comparisons)
         parts = [
@@ -38,7 +38,7 @@ def as_text(findings: Findings, requirement: Requirement | None) -> str:
     for c in findings.comparisons:
         lines += [
             "",
-            f"{label(c)}: {c.verdict}{' (partial)' * bool(c.missing_runs)}",
+            f"{label(c)}: {c.verdict}{' (partial)' if c.missing_runs else ''}",
             f"  {c}",
         ]
         lines += [f"  Warning: {warning}" for warning in c.warnings]

@@ -40,7 +40,7 @@ def read_numbers(cells: Sequence[tuple[str, str]], delimiter: str) -> tuple[list
             raise InputError(
                 f"{place} has {text}, but other scores have {mark!r} as their decimal mark."
             )
-        value = Decimal(whole.replace(grouping, "") + "." * bool(point) + fraction)
+        value = Decimal(whole.replace(grouping, "") + ("." if point else "") + fraction)
         values.append(float(value.scaleb(-2) if percent else value))
     return values, percent
 

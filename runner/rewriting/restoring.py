@@ -73,6 +73,8 @@ def _without(
     remade = Swaps(rewrites).adopt(again).state_dict()
     lost = [name for name, at in positions.items() if not found[at].all()]
     lost += [n for n in copied if not torch.allclose(remade[n], trained[n], 0, 0, equal_nan=True)]
+    unlabelled = (n for n, t in restored.items() if t.is_floating_point() and n not in own)
+    lost += [name for name in unlabelled if name not in trained]
     if lost := lost + (added if keep_all else []):
         raise InputError(
             f"The weights trained under {listed([str(r) for r in rewrites], 3)} cannot be carried "

@@ -48,8 +48,8 @@ def spellings(function: Function) -> set[Function]:
     name = getattr(function, "__name__", "").removeprefix("special_")
     names = next((group for group in _SYNONYMS if name in group), (name,))
     spaces: list[Any] = [torch, torch.special]
-    spaces += [torch.Tensor] * (name not in _METHOD_TAKES_OTHER_ARGUMENTS)
-    spaces += [F] * (names[0] in _ALSO_FUNCTIONAL)
+    spaces += [] if name in _METHOD_TAKES_OTHER_ARGUMENTS else [torch.Tensor]
+    spaces += [F] if names[0] in _ALSO_FUNCTIONAL else []
     family = {getattr(space, n) for space in spaces for n in names if hasattr(space, n)}
     return set(filter(callable, family)) if function in family else {function}
 

@@ -58,9 +58,8 @@ def _find(data: FolderData) -> tuple[list[Video], list[Video], str]:
         if folders:  # a video outside any class's folder is stray
             by_split[split.lower()].append((root / path, folders))
     if not by_split:
-        hint = " It holds images: use task=unet." * bool(
-            layout.find_files(root, layout.IMAGE_SUFFIXES)
-        )
+        images = layout.find_files(root, layout.IMAGE_SUFFIXES)
+        hint = " It holds images: use task=unet." if images else ""
         raise InputError(f"data.root={root} has no videos in folders named for their class.{hint}")
     # The class is the first folder that tells videos apart, below any that wraps them all.
     everything = [folders for videos in by_split.values() for _, folders in videos]
