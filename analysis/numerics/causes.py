@@ -90,7 +90,7 @@ def _beyond_the_output(case: Case) -> str:
                 what = name.removesuffix(" after the call")
                 return (
                     f"{agree} only the {SIDES[wrote.index(True)]} writes to "
-                    f"{'the ' * what.startswith(BUFFER)}{what}."
+                    f"{'the ' if what.startswith(BUFFER) else ''}{what}."
                 )
             return f"{agree} the {name} differs {_size(case, name)}."
     name = case.apart[0]

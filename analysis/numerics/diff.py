@@ -211,7 +211,7 @@ def _nearer(ordinary: Sequence[Case]) -> tuple[str | None, str | None]:
                 SIDES[errors.index(min(errors))] if max(errors) > 1.1 * min(errors) else "neither"
             )
             return nearer, (
-                f"Nearer the float64 {name}: {'the ' * (nearer != 'neither')}{nearer} "
+                f"Nearer the float64 {name}: {'' if nearer == 'neither' else 'the '}{nearer} "
                 f"(reference {errors[0]:.2g} off, candidate {errors[1]:.2g})."
             )
     return None, None

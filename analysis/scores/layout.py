@@ -167,7 +167,8 @@ def _describe(table: Table, roles: _Roles) -> str:
             layout += f", passing over {unused}"
     else:
         layout = f"arms from {names([roles.arm])} and scores from {names(roles.scored)}"
-    return f"Read {table.source}: {layout}{f', kept apart by {names(roles.by)}' * bool(roles.by)}."
+    apart = f", kept apart by {names(roles.by)}" if roles.by else ""
+    return f"Read {table.source}: {layout}{apart}."
 
 
 def _arm_column(table: Table, columns: Columns, taken: set[int | None]) -> int | None:
