@@ -14,7 +14,7 @@ def warnings_for(c: Comparison, design: Design) -> Iterator[str]:
     if c.missing_runs:
         yield (
             f"Partial: {c.missing_runs} planned runs are missing, so it cannot be equivalent or "
-            "better, and it fails the require check."
+            "better, and would fail a require check."
         )
     if "few_seeds" in c.guards:
         yield f"Few {unit}s: a verdict needs {rule.MIN_SEEDS} or more with finite scores."

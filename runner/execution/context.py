@@ -7,6 +7,7 @@ from pathlib import Path
 
 from runner import secrets
 from runner.cache.reads import variable
+from runner.telemetry import turn_off_telemetry
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Context:
 
     @classmethod
     def here(cls, results: Path, scratch_in: Path) -> "Context":
+        turn_off_telemetry()  # now, or code that reads those variables would see them change
         attempt = uuid.uuid4().hex[:8]
         return cls(
             results=results,

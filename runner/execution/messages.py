@@ -54,6 +54,7 @@ class Setup:
     """Its CUDA_VISIBLE_DEVICES."""
     output: Path | None = None
     """Receives all that it prints. If given, it takes one call, records its reads, and ends."""
+    whole_program: bool = False
     inputs: str | tuple[str, ...] = ()
     """Globs for files that are in the cache key, and so need no recording."""
 

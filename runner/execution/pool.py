@@ -43,13 +43,14 @@ class Wave(Generic[T]):
         while running:
             running = bool(futures.wait([self.ended], _POLL_SECONDS).not_done)
             yield from self._news()
+        self.cancel()  # Slurm may yet start a job again, even one that ended well
         if error := self.ended.exception():
             if isinstance(error, InputError | StorageError):
                 raise error
             yield from self._outlive_survivors()
 
     def cancel(self) -> None:
-        """Each job ends after the request that it is at."""
+        """Each job ends after the request that it is at, and one that starts later does nothing."""
         with suppress(OSError):
             self.job.cancelled.touch()
 
@@ -68,7 +69,6 @@ class Wave(Generic[T]):
 
     def _outlive_survivors(self) -> Iterator[list[Event[T]]]:
         """A cluster's launcher raises at the first dead job, while the others still run."""
-        self.cancel()
         beats: dict[Path, int] = {}
         changed = time.monotonic()
         while (now := self._heartbeats()) and (
@@ -134,6 +134,8 @@ class Pool:
             self._last.cancel()
         Host.of(self.context).close()
         self.launcher.close()
+        for journal in self.context.scratch.glob("*/*.journal"):  # they hold the config's secrets
+            journal.unlink(missing_ok=True)
 
     def _serve(self) -> None:
         """One thread that never ends: Ray's processes die with the one that made them."""

@@ -1,5 +1,7 @@
 """What the driver can ask of a worker, and how a worker answers each."""
 
+import shutil
+import sys
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -97,14 +99,17 @@ class Inspect(Request[T]):
     variant: Arm
     seed: int
     question: Callable[[Sample], T]
+    echo: bool = False
+    """Pass on what the user's code prints."""
 
     def answers(self, worker: Worker) -> Iterator[T]:
         arm, placement = self.variant, worker.place(self.variant)
         run = replace(_trying(arm, self.seed, placement, {}, worker), baseline=self.baseline)
         seconds = arm.resources.timeout + _SECONDS_TO_INSPECT
-        yield _value(
-            worker.call(partial(self._ask, run), arm, placement, seconds, own_process=True)
-        )
+        reply = worker.call(partial(self._ask, run), arm, placement, seconds, own_process=True)
+        if self.echo and not isinstance(reply.value, Failure):
+            sys.stderr.write(redact(reply.output))
+        yield _value(reply)
 
     def _ask(self, run: Run) -> T:
         from runner.execution.run_process import end_with
@@ -153,6 +158,8 @@ class Train(Request[str]):
         stored = Results(context.results)
         names = (result_id(checked.key, seed, self.trial, context.attempt) for seed in seeds)
         folders = tuple(map(stored.attachments, names))
+        for folder in folders:  # a try that was stopped may have left a checkpoint there
+            shutil.rmtree(folder, ignore_errors=True)
         keeps_weights = arm.mode.trains_baseline and not arm.mode.trains_variant and not source
         fields: dict[str, Any] = {"source": source}
         try:

@@ -42,8 +42,10 @@ def main(connection: Connection) -> None:
             reply = _call(connection.recv(), setup)
             if os.getpid() == pid:  # and not a fork of the user's own
                 connection.send(reply)
-            if setup.output:
+            if setup.whole_program:
                 return
+            if setup.output:
+                os._exit(0)  # a thread that the user's network has left running must not hold it up
 
 
 def end_with(function: Callable[[], object]) -> NoReturn:
@@ -110,6 +112,7 @@ def _set_up(setup: Setup) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = setup.gpus
     if setup.output:
         log = os.open(setup.output, os.O_WRONLY | os.O_APPEND)
+        os.unlink(setup.output)  # the job holds it open; secrets in it must not outlive the two
         os.dup2(log, 1)
         os.dup2(log, 2)
     faulthandler.enable()

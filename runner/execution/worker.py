@@ -91,9 +91,8 @@ class Worker:
     def place(self, arm: Arm, kind: str | None = None) -> Placement:
         visible = "" if arm.resources.device == "cpu" else self._gpus
         if visible not in self.host.machines:
-            self.close()
-            self._process = self.host.start(Setup(self.context, arm.resources.threads, visible))
-            machine = self._process.call(survey, _SURVEY_SECONDS).value
+            setup = Setup(self.context, arm.resources.threads, visible)
+            machine = self._call(survey, setup, _SURVEY_SECONDS).value
             self.close()
             if isinstance(machine, Failure):
                 raise FailedError(machine)
@@ -112,26 +111,32 @@ class Worker:
     ) -> Reply[T]:
         """Call `function` in a run process. Unless it is its own, that is kept for more."""
         setup = Setup(self.context, arm.resources.threads, placement.gpu or "")
-        if own_process:
-            output = self.context.scratch / f"{uuid.uuid4().hex}.txt"
-            with storing(output):
-                output.touch(0o600)  # what is printed may hold secrets
-            setup = replace(setup, output=output, inputs=arm.task.inputs or ())
+        if not own_process:
+            return self._call(function, setup, seconds, preload)
+        path = self.context.scratch / f"{uuid.uuid4().hex}.txt"
+        with storing(path):
+            output = path.open("x+b")
+        with output:
+            setup = replace(setup, output=path, inputs=arm.task.inputs or ())
+            setup = replace(setup, whole_program=arm.needs.whole_program)
+            reply = self._call(function, setup, seconds, preload)
+            printed, value = output.read().decode(errors="replace"), reply.value
+        if isinstance(value, Failure) and value.cause in (Cause.CRASH, Cause.KILLED):
+            tail = redact(printed)[-_TAIL_CHARACTERS:].rstrip()
+            value = replace(value, message=f"{tail}\n{value.message}".lstrip())
+        return Reply(value, reply.reads, printed)
+
+    def _call(
+        self, function: Callable[[], T], setup: Setup, seconds: float, preload: Sequence[str] = ()
+    ) -> Reply[T]:
         if not (self._process and self._process.setup == setup):
             self.close()
             self._process = self.host.start(setup, preload)
         reply = self._process.call(function, seconds)
         # A fault may leave a process unfit, as a device assert does its CUDA context.
-        if own_process or isinstance(reply.value, Failure):
+        if setup.output or isinstance(reply.value, Failure):
             self.close()
-        if not setup.output:
-            return reply
-        printed, value = setup.output.read_bytes().decode(errors="replace"), reply.value
-        setup.output.unlink()
-        if isinstance(value, Failure) and value.cause in (Cause.CRASH, Cause.KILLED):
-            tail = redact(printed)[-_TAIL_CHARACTERS:].rstrip()
-            value = replace(value, message=f"{tail}\n{value.message}".lstrip())
-        return Reply(value, reply.reads, printed)
+        return reply
 
     def close(self) -> None:
         if self._process:

@@ -22,27 +22,35 @@ def load_trained(
     wanted: Sequence[Rewrite],
     load: Callable[[nn.Module, Weights], None],
 ) -> nn.Module:
-    """`model`, which has no rewrite yet, with the weights and ready for the `wanted` rewrites.
-
-    The module swaps that both lists begin with are made here. The others of
-    `trained_with` are undone.
-    """
+    """`model`, which has no rewrite yet, with the `wanted` module swaps and the weights."""
     old, new = ([r for r in rewrites if r.module] for rewrites in (trained_with, wanted))
     same = itertools.takewhile(lambda both: both[0] == both[1], zip(old, new, strict=False))
     shared = len(list(same))
     model = Swaps(old[:shared]).adopt(model)
-    if undone := old[shared:]:
-        weights = _without(undone, model, weights, keep_all=any(r in new for r in undone))
-    load(model, weights)
+    restored, unmatched = _undo(old[shared:], model, weights) if old[shared:] else (weights, [])
+    load(model, restored)
+    model = Swaps(new[shared:]).adopt(model)
+    if unmatched:
+        # Both arms' rewrites may keep such weights under names of their own. Then those decide.
+        state, added = model.state_dict(), {n: weights[n] for n in unmatched if n in weights}
+        alike = {n: t.shape for n, t in state.items()} == {n: t.shape for n, t in weights.items()}
+        if not alike or added.keys() & restored.keys():
+            raise InputError(
+                f"The weights trained under {listed([str(r) for r in old[shared:]], 3)} cannot be "
+                f"carried over to this variant ({listed(unmatched, 4)}): that rewrite does more "
+                "than move the model's own weights. Begin the variant with the baseline's module "
+                "rewrites, in their order, or use apply=training."
+            )
+        model.load_state_dict(added, strict=False)
     return model
 
 
-def _without(
-    rewrites: Sequence[Rewrite], model: nn.Module, trained: Weights, *, keep_all: bool
-) -> Weights:
+def _undo(
+    rewrites: Sequence[Rewrite], model: nn.Module, trained: Weights
+) -> tuple[Weights, list[str]]:
     """Label each number of the model, see where the rewrites put it, and fetch it from there.
 
-    Weights that the rewrites added are dropped, which `keep_all` forbids.
+    Returns the model's weights, and the names on either side that have no counterpart.
     """
     trained = {name: tensor.cpu() for name, tensor in trained.items()}
     labelled = copy_module(model)
@@ -52,37 +60,30 @@ def _without(
         labels = torch.arange(tensor.numel(), dtype=torch.int32) + (_FIRST_LABEL + count)
         tensor.copy_(labels.view(torch.float32).view(tensor.shape))
         count += tensor.numel()
-    positions = {name: _positions(tensor).clone() for name, tensor in own.items()}
+    positions = {name: _positions(tensor) for name, tensor in own.items()}
 
     values, found = torch.zeros(count), torch.zeros(count, dtype=torch.bool)
-    copied, added = [], []
+    copied = set()
     for name, tensor in Swaps(rewrites).adopt(labelled).state_dict().items():
         if tensor.dtype == torch.float32 and name in trained:
             at = _positions(tensor)
             if at.shape == trained[name].shape and ((at >= 0) & (at < count)).all():
                 values[at], found[at] = trained[name], True
-                copied.append(name)
-            else:
-                added.append(name)
-    restored = {name: trained.get(name, tensor) for name, tensor in model.state_dict().items()}
-    restored |= {name: values[at] for name, at in positions.items()}
+                copied.add(name)
+    restored = {n: t if n in own else trained.get(n, t) for n, t in model.state_dict().items()}
+    restored |= {name: values[at] for name, at in positions.items() if found[at].all()}
+    unmatched = [name for name, at in positions.items() if not found[at].all()]
 
     # The proof: the rewrites, made on the restored model, give the trained numbers back.
     again = copy_module(model)
     again.load_state_dict(restored)
     remade = Swaps(rewrites).adopt(again).state_dict()
-    lost = [name for name, at in positions.items() if not found[at].all()]
-    lost += [n for n in copied if not torch.allclose(remade[n], trained[n], 0, 0, equal_nan=True)]
-    unlabelled = (n for n, t in restored.items() if t.is_floating_point() and n not in own)
-    lost += [name for name in unlabelled if name not in trained]
-    if lost := lost + (added if keep_all else []):
-        raise InputError(
-            f"The weights trained under {listed([str(r) for r in rewrites], 3)} cannot be carried "
-            f"over to this variant ({listed(lost, 4)}): that rewrite does more than move the "
-            "model's own weights. Begin the variant with the baseline's module rewrites, in their "
-            "order, or use apply=training."
-        )
-    return restored
+    for name, tensor in trained.items():
+        traced = name in copied or (name in restored and name in remade and name not in own)
+        equal = traced and torch.allclose(remade[name], tensor, 0, 0, equal_nan=True)
+        if not equal and tensor.is_floating_point():
+            unmatched.append(name)
+    return restored, unmatched
 
 
 def _positions(labelled: Tensor) -> Tensor:

@@ -90,8 +90,19 @@ class Swaps(TorchFunctionMode):
         for swap in self._swaps:
             if swap.rewrite.module:
                 model = self._swap_modules(swap, model, "", model, {})
-        self._names.update({module: name or ROOT for name, module in model.named_modules()})
+        self._learn_names(model)
         return model
+
+    def attach(self, model: nn.Module) -> nn.Module:
+        """`adopt` for a model whose modules have been swapped already."""
+        for rewrite, place, _ in self.replacements_in(model):
+            for swap in self._swaps:
+                swap.fired.update({place: 0} if swap.rewrite == rewrite else {})
+        self._learn_names(model)
+        return model
+
+    def _learn_names(self, model: nn.Module) -> None:
+        self._names.update({module: name or ROOT for name, module in model.named_modules()})
 
     def replacements_in(self, model: nn.Module) -> Iterator[tuple[Rewrite, str, nn.Module]]:
         for module in model.modules():

@@ -115,9 +115,11 @@ class Needs:
 
     own_process: bool = True
     """Each run gets a new process, whose reads and output are recorded: it runs the user's code."""
+    whole_program: bool = False
+    """That process ends as a program does, once its threads and exit handlers have."""
     stack: int = 1
-    opening_seeds: int = 0
-    """Seeds that run, and are reviewed, before the rest: `check` cannot find their faults."""
+    opening_seeds: int = 1
+    """Seeds that run, and are reviewed, before the rest, for faults that `check` cannot find."""
     one_at_a_time: str | None = None
     """Why runs should not overlap unless the user asks for that."""
     no_reuse: str | None = None

@@ -23,8 +23,8 @@ def inspect_pairs(
     """`question` is given each pair's baseline and variant."""
     context = Context.here(Path(plan.settings.results).absolute(), Path(tempfile.gettempdir()))
     requests = [
-        Inspect(pair.baseline, pair.variant, plan.seeds[0], question(pair.baseline, pair.variant))
-        for pair in plan.pairs
+        Inspect(*arms, plan.seeds[0], question(*arms), echo=True)
+        for arms in ((pair.baseline, pair.variant) for pair in plan.pairs)
     ]
     with open_pool(Local(), context) as pool:
         answers = pool.answers(pool.start(requests))

@@ -149,4 +149,7 @@ class RunTable:
 
 
 def _changed(changes: Sequence[str]) -> str:
+    others = [name for name in changes if not name.startswith("runner/")]
+    if len(changes) - len(others) > 3:  # as after an upgrade
+        changes = ["seedtrial's own code", *others]
     return f"{listed(changes, 6)} changed"

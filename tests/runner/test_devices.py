@@ -16,7 +16,7 @@ SCRIPT = ("--config-dir", "conf", "variant=mine", "task=script", "task.path=trai
 REPORTING = """
 import json, os, sys, time, torch
 json.dump(
-    {"gpu": os.environ.get("CUDA_VISIBLE_DEVICES"), "cuda_open": torch.cuda.opened},
+    {"gpu": os.popen("printenv CUDA_VISIBLE_DEVICES").read().strip(), "open": torch.cuda.opened},
     open(f"seen/{os.getpid()}", "w"),
 )
 time.sleep(0.3)
@@ -74,7 +74,7 @@ def test_unlike_gpus_and_a_script_that_finds_cuda_unopened(project):
     said = project.spawn(*SCRIPT, "seed=range(4)", "workers=2", "out=out").err
     assert "stay idle (1: cuda (T4" in said and "A100" in project.verdict()["environment"]["device"]
     assert {run["gpu"] for run in seen()} == {"0", "2"} and project.counts() == (8, 0)
-    assert not any(run["cuda_open"] for run in seen())  # or an exclusive GPU would be taken
+    assert not any(run["open"] for run in seen())  # or an exclusive GPU would be taken
 
 
 @pytest.mark.slow

@@ -13,9 +13,13 @@ from runner.cache.fingerprints import FileHashes
 from runner.cache.keys import Identity
 from runner.config.plan import plan_for
 from runner.config.sweep import read_sweep
+from runner.execution.context import Context
 from runner.execution.job import Job
 from runner.execution.launchers import Joblib, Local, launcher_for
-from runner.execution.requests import CheckedArm
+from runner.execution.pool import open_pool
+from runner.execution.processes import STOPPED
+from runner.execution.requests import CheckedArm, Request
+from runner.execution.worker import FailedError
 from runner.store.results import Results
 from runner.trial.pairs import CheckedPair
 from runner.trial.runs import RunTable
@@ -98,3 +102,19 @@ def test_an_early_stopping_wave_gives_every_worker_a_run(folder, workers, runs):
     table = RunTable(pairs, plan.seeds, Results(here), "t", FileHashes(here))
     wave = Schedule(table, plan.settings).wave(workers)
     assert [request.seeds for request in wave] == [(number // 2,) for number in range(runs)]
+
+
+class Count(Request):
+    def answers(self, worker):
+        with open("count", "a") as file:
+            file.write("x")
+        raise FailedError(STOPPED)
+
+
+def test_a_job_that_is_requeued_after_its_wave_has_ended_runs_nothing(folder):
+    """`scontrol requeue` sends SIGTERM, which submitit ignores: the job ends, and starts again."""
+    with open_pool(Local(), Context.here(folder.folder, folder.folder)) as pool:
+        wave = pool.start([Count()])
+        assert pool.answers(wave, tries=1) == [STOPPED]
+        wave.job.work(0, [0])
+    assert (folder.folder / "count").read_text() == "x"

@@ -41,6 +41,24 @@ def doubled(old):
     return new
 
 
+class Gated(nn.Module):
+    def __init__(self, old):
+        super().__init__()
+        self.old, self.gate = old, nn.Parameter(torch.zeros(1))
+
+    def forward(self, x):
+        return self.old(x) * (self.gate + 1)
+
+
+class OtherGated(Gated):
+    pass
+
+
+def scaled_in_place(old):
+    old.weight.data *= 2
+    return old
+
+
 def prelu(old):
     return nn.PReLU()
 
@@ -61,7 +79,7 @@ def carried_over(baseline, variant):
     for weight in trained.parameters():
         weight.data -= 0.1 * weight.grad
     model = load_trained(build(), trained.state_dict(), baseline, variant, load_weights)
-    return trained.eval()(x), Swaps(variant).adopt(model).eval()(x)
+    return trained.eval()(x), model.eval()(x)
 
 
 @pytest.mark.parametrize(
@@ -69,6 +87,8 @@ def carried_over(baseline, variant):
     [
         ([swap("Linear", "wrapped")], []),
         ([swap("BatchNorm1d", "wrapped")], []),
+        ([swap("Linear", "Gated")], [swap("Linear", "OtherGated")]),
+        ([swap("Linear", "afresh")], [swap("Linear", "wrapped")]),
         ([swap("Linear", "Transposed")], []),
         ([swap("Linear", "Transposed")], [swap("Linear", "as_convolution")]),
         ([swap("Linear", "as_convolution"), swap("Conv1d", "wrapped")], []),
@@ -86,6 +106,9 @@ def test_exact_rewrites_give_the_trained_outputs(baseline, variant):
         ([swap("Linear", "afresh")], []),
         ([swap("Linear", "doubled")], []),
         ([swap("BatchNorm1d", "prelu")], []),
+        ([swap("ReLU", "prelu")], []),
+        ([swap("Linear", "Gated")], [swap("Linear", "wrapped")]),
+        ([swap("Linear", "scaled_in_place")], []),
         ([swap("ReLU", "prelu")], [swap("Linear", "wrapped"), swap("ReLU", "prelu")]),
     ],
 )

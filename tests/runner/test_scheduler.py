@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 LAUNCHER = ("hydra/launcher=submitit_local", "workers=1", "out=out")
 SCRIPT = ("--config-dir", "conf", "variant=mine", "task=script", "task.path=train.py")
-SCRIPT += ("task.args={seed}", "seed=range(4)")
+SCRIPT += ("task.args={seed} {run_dir}", "seed=range(4)")
 # As Lightning does, it takes a signal as a request to stop early, and still prints a score.
 TRAIN = """
 import os, signal, sys, time
@@ -25,6 +25,7 @@ def stop(*_):
     sys.exit()
 
 signal.signal(signal.SIGTERM, stop)
+os.mkdir(sys.argv.pop(2) + "/checkpoint")  # fails if a stopped try has left one
 print(sys.argv, file=open("started", "a"))
 while sys.argv[1:] == ["3", "--other"] and os.path.exists("armed"):
     os.makedirs("held", exist_ok=True)
@@ -84,6 +85,8 @@ def test_a_stopped_job_is_never_a_crash_or_a_result(project, number, whole_job, 
     finish(process)
     assert statuses(project) == ["finished"] * 8 and project.comparison()["interval"] == [1, 1]
     assert len((project.folder / "started").read_text().splitlines()) == 8 + 2
+    left = {path.suffix for path in project.folder.glob(".seedtrial/scratch/**/*")}
+    assert ".out" in left and not left & {".pkl", ".journal", ".txt"}  # these may hold secrets
     assert "FAILED" not in str(project.logged()) and not project.processes()
 
 

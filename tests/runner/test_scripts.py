@@ -303,3 +303,13 @@ def test_inputs_leave_out_our_own_files_and_more_seeds_are_peeking(project):
     project.trial(*RUN, "task.inputs=.")
     project.trial(*RUN, "task.inputs=.", "seed=range(3)", "fresh=true")
     assert "extends one of 2 seeds" in str(project.comparison()["warnings"])
+
+
+@pytest.mark.slow
+def test_a_script_with_a_module_called_runner_that_reads_our_variables(project, monkeypatch):
+    monkeypatch.delenv("MLFLOW_DISABLE_TELEMETRY")
+    project.write("runner.py", "import os\nOFF = os.environ['MLFLOW_DISABLE_TELEMETRY']")
+    project.edit("train.py", "# before the model", "import runner; print('off:', runner.OFF)")
+    project.trial(*RUN)
+    assert project.comparison()["diff"]["class"] == "different"
+    assert "off: true" in project.run("diff", *RUN).err

@@ -328,3 +328,13 @@ def test_a_large_file_that_the_model_reads(project):
         large_file("big", last_byte)
         project.trial(*MINE, "seed=0", *QUICK)
         assert project.counts() == counts
+
+
+@pytest.mark.slow
+def test_each_run_of_a_network_has_its_own_process_whatever_it_leaves_running(project):
+    own_model(project)
+    leaving = "print('built', len(seen)); seen.append(1); Thread(target=Event().wait).start()"
+    project.edit("net.py", "    first,", f"    {leaving}\n    first,")
+    project.edit("net.py", "import os", "import os\nfrom threading import Event, Thread\nseen = []")
+    project.trial(*MINE, "seed=0,1", *QUICK, "timeout=60")
+    assert [path.read_text() for path in project.folder.rglob("output.txt")] == ["built 0\n"] * 4

@@ -31,7 +31,9 @@ def set_up(run: Run) -> Batches:
     configure(tf32=task.train.tf32, deterministic=task.train.deterministic)
     with unrecorded():
         found = cache.data_fingerprint(task, run.cache_key.get("data files"))
-        key = fingerprint([task.segments, task.data.model_dump(), task.train.crop, found])
+        key = fingerprint(
+            [task.segments, task.data.model_dump(), task.train.crop, found, run.device]
+        )
         if key not in _batches:
             if len(_batches) == _DATA_SETS_KEPT:
                 del _batches[next(iter(_batches))]

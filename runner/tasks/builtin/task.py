@@ -50,7 +50,9 @@ class LoopTask(LoopSettings, Task):
     def needs(self, variant: Variant) -> Needs:
         names = (name for r in variant.rewrites for name in (r.target, r.replacement))
         all_ours = all(name.startswith((OUR_MODELS, "torch.")) for name in names)
-        return Needs(own_process=self.users_model or not all_ours, stack=self.stack)
+        return Needs(
+            own_process=self.users_model or not all_ours, stack=self.stack, opening_seeds=0
+        )
 
     def cache_key(self, files: KeySources) -> dict[str, str]:
         # Runs read the copy that was decoded under the earlier fingerprint, not the files.

@@ -61,7 +61,9 @@ class CommandTask(Task):
     def needs(self, variant: Variant) -> Needs:
         undeclared = "its data is not declared; name it with task.inputs, and runs are reused"
         return Needs(
-            opening_seeds=soundness.OPENING_SEEDS, no_reuse=None if self.inputs else undeclared
+            whole_program=True,
+            opening_seeds=soundness.OPENING_SEEDS,
+            no_reuse=None if self.inputs else undeclared,
         )
 
     def review(self, runs: PairedRuns) -> Review:

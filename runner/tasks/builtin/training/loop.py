@@ -24,15 +24,16 @@ class Learner:
     """An arm's model for one seed, with the rewrites in force whenever it is called."""
 
     def __init__(
-        self, arm: Arm, batches: Batches, seed: int, model: nn.Module | None = None
+        self, arm: Arm, batches: Batches, seed: int, loaded: nn.Module | None = None
     ) -> None:
-        """`model` is one with weights to evaluate. Without it a new one is built."""
-        self.task, self.batches, self.seed = LoopSettings.of(arm), batches, seed
-        task = self.task
-        model = build_model(task, batches, seed) if model is None else model
+        """`loaded` has its weights, and its modules swapped. Without it a new model is built."""
+        task = self.task = LoopSettings.of(arm)
+        self.batches, self.seed = batches, seed
+        model = build_model(task, batches, seed) if loaded is None else loaded
         self.initial_weights = weights_fingerprint(model)
         self.swaps = Swaps(arm.variant.rewrites)
-        self.model = self.swaps.adopt(model).to(batches.device)
+        model = self.swaps.adopt(model) if loaded is None else self.swaps.attach(model)
+        self.model = model.to(batches.device)
         self._layout = torch.contiguous_format
         # Many networks call view() on activations, and vmap cannot convert them.
         wanted = (
