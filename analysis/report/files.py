@@ -7,7 +7,7 @@ from pathlib import Path
 import jinja2
 
 from ..statistics import wording
-from . import plots, text
+from . import text
 from .findings import Findings
 from .tables import scores_csv
 
@@ -15,9 +15,9 @@ _MAX_PLOTTED = 40  # a comparison's plots take half a second
 _MAX_FAILURES_SHOWN = 50
 
 
-def render(findings: Findings) -> dict[str, bytes]:
-    """Each file's content by its name."""
-    pictures = _pictures(findings)
+def render(findings: Findings, pictures: dict[str, bytes] | None = None) -> dict[str, bytes]:
+    """Each file's content by its name. Give `pictures` if these findings have been drawn."""
+    pictures = pictures or _pictures(findings)
     return {
         "verdict.json": json.dumps(findings.to_dict(), indent=2, allow_nan=False).encode(),
         "scores.csv": scores_csv(findings.rows),
@@ -28,6 +28,8 @@ def render(findings: Findings) -> dict[str, bytes]:
 
 
 def _pictures(findings: Findings) -> dict[str, bytes]:
+    from . import plots  # matplotlib is slow to import
+
     several = len(findings.evidence) > 1
     drawn = {"forest": plots.forest(findings.comparisons) if several else None}
     for number, found in enumerate(findings.evidence[:_MAX_PLOTTED], 1):
@@ -52,7 +54,7 @@ def _page(findings: Findings, pictures: dict[str, bytes]) -> str:
     return templates.get_template("report.html").render(
         findings=findings,
         pictures={name: base64.b64encode(picture).decode() for name, picture in pictures.items()},
-        colours=plots.COLOURS,
+        colours=text.COLOURS,
         max_failures=_MAX_FAILURES_SHOWN,
         text=text,
         wording=wording,

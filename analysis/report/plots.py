@@ -16,13 +16,8 @@ from ..statistics.comparison import Comparison
 from ..statistics.stopping import looks
 from .example import Example
 from .findings import Curve, Evidence
+from .text import COLOURS
 
-COLOURS = {
-    "worse": "#b3261e",
-    "better": "#1b6e3c",
-    "equivalent": "#1f5fa8",
-    "inconclusive": "#6b6b6b",
-}
 _BASELINE, _VARIANT, _BAND = "#555555", "#d9730d", "#dfe9f5"
 _STYLE: Any = {
     "font.size": 9,

@@ -7,6 +7,12 @@ from ..statistics import wording
 from ..statistics.comparison import Comparison, Requirement
 from .findings import Findings
 
+COLOURS = {
+    "worse": "#b3261e",
+    "better": "#1b6e3c",
+    "equivalent": "#1f5fa8",
+    "inconclusive": "#6b6b6b",
+}
 _MEANINGS = {
     "worse": "scores worse than {baseline}, by more than chance explains",
     "better": "scores better than {baseline}, by more than chance explains",

@@ -9,7 +9,7 @@ from scipy import special
 
 from ..errors import InputError
 from . import rule
-from .comparison import ArmSummary, Comparison, Labels, Verdict
+from .comparison import ArmSummary, Comparison, Labels, Support, Verdict
 from .design import Design
 from .rule import Decision, Estimate, Floats
 from .stopping import anytime_multiplier
@@ -61,8 +61,14 @@ def compare(
     return judge(baseline, variant, design, Labels(metric=metric))
 
 
-def judge(baseline: Floats, variant: Floats, design: Design, labels: Labels) -> Comparison:
-    """`compare` for checked scores, with all that a trial knows about them."""
+def judge(
+    baseline: Floats,
+    variant: Floats,
+    design: Design,
+    labels: Labels,
+    support: Support | None = None,
+) -> Comparison:
+    """`compare` for checked scores. `support` may be given if it is known for these very scores."""
     decision = rule.decide(
         design.sign * baseline[None],
         design.sign * variant[None],
@@ -105,7 +111,7 @@ def judge(baseline: Floats, variant: Floats, design: Design, labels: Labels) -> 
         guards=tuple(guard for guard in _GUARDS if getattr(decision, guard)[0]),
         baseline_scores=arms[0],
         variant_scores=arms[1],
-        support=supporting_figures(baseline, variant, paired=design.paired),
+        support=support or supporting_figures(baseline, variant, paired=design.paired),
         step=design.step or (_finite(decision.step[0]) or None if step_unknown else None),
         test_items=design.test_items,
         seeds_needed=_seeds_needed(decision, design) if verdict is Verdict.INCONCLUSIVE else None,

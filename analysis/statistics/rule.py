@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import scipy  # scipy.stats takes a second to load, which it does when first used
 from numpy.typing import NDArray
-from scipy import special, stats
+from scipy import special
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
@@ -207,5 +208,7 @@ def _failures(baseline: Flags, variant: Flags, paired: bool) -> tuple[Flags, NDA
         tail[more] = special.bdtrc(alone[more] - 1, discordant[more], 0.5)
     elif more.any():  # Fisher's test
         total = counts[0] + counts[1]
-        tail[more] = stats.hypergeom.sf(counts[1][more] - 1, sum(sizes), total[more], sizes[1])
+        tail[more] = scipy.stats.hypergeom.sf(
+            counts[1][more] - 1, sum(sizes), total[more], sizes[1]
+        )
     return more, np.minimum(2 * tail, 1)

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import optimize, special
+import scipy
+from scipy import special
 
 from .rule import Decision, Flags, Floats, decide
 
@@ -49,7 +50,7 @@ def lan_demets(fractions: Sequence[float], spent: Sequence[float]) -> list[float
     points, mass = np.zeros(1), np.ones(1)
     bounds = []
     for fraction, sd, budget in zip(fractions, increments, np.diff(spent, prepend=0), strict=True):
-        edge = optimize.brentq(_overspend, 0, 40, args=(points, mass, sd, budget))
+        edge = scipy.optimize.brentq(_overspend, 0, 40, args=(points, mass, sd, budget))
         bounds.append(edge / math.sqrt(fraction))
         count = 2 * math.ceil(4 * edge / increments.min()) + 1
         grid, spacing = np.linspace(-edge, edge, max(count, 101), retstep=True)

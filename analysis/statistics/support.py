@@ -4,7 +4,7 @@ import math
 import warnings
 
 import numpy as np
-from scipy import stats
+import scipy
 
 from .comparison import Support
 from .rule import Floats
@@ -30,16 +30,16 @@ def _paired(baseline: Floats, variant: Floats) -> dict[str, float]:
     untied = len(np.unique(np.abs(gaps))) == len(gaps) <= 50 and gaps.all()
     method = "exact" if untied else "asymptotic"  # scipy's own choice takes seconds on ties
     return {
-        "wilcoxon_pvalue": stats.wilcoxon(gaps, method=method).pvalue if gaps.any() else 1.0,
+        "wilcoxon_pvalue": scipy.stats.wilcoxon(gaps, method=method).pvalue if gaps.any() else 1.0,
         "permutation_pvalue": _permutation_pvalue((gaps,)),
         "probability_higher": float(np.mean(np.sign(gaps) + 1) / 2),
         "correlation": np.corrcoef(baseline, variant)[0, 1],
-        "skew": stats.skew(gaps, bias=False),
+        "skew": scipy.stats.skew(gaps, bias=False),
     }
 
 
 def _unpaired(baseline: Floats, variant: Floats) -> dict[str, float]:
-    ranks = stats.mannwhitneyu(variant, baseline)
+    ranks = scipy.stats.mannwhitneyu(variant, baseline)
     return {
         "wilcoxon_pvalue": ranks.pvalue,
         "permutation_pvalue": _permutation_pvalue((variant, baseline)),
@@ -56,7 +56,7 @@ def _permutation_pvalue(samples: tuple[Floats, ...]) -> float:
         mean: Floats = first.mean(axis) - sum(sample.mean(axis) for sample in second)
         return mean
 
-    test = stats.permutation_test(
+    test = scipy.stats.permutation_test(
         samples,
         gap,
         permutation_type="samples" if len(samples) == 1 else "independent",

@@ -1,5 +1,7 @@
 """The command line: choosing the command, and turning its errors into exit statuses."""
 
+import atexit
+import gc
 import importlib
 import io
 import signal
@@ -81,6 +83,9 @@ def _dispatch(arguments: list[str]) -> int:
         return Exit.DONE
     if first.isidentifier():
         raise InputError(f"There is no command {first}. {suggest(first, _COMMANDS)} See --help.")
+    # Collecting while MLflow is imported, and again at the exit, would take seconds.
+    gc.set_threshold(1_000_000)
+    atexit.register(gc.freeze)
     from runner.cli import trial
 
     return trial.main(arguments)

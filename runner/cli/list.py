@@ -59,7 +59,9 @@ def _trial(record: TrialRecord) -> dict[str, Any]:
         "state": record.state.value,
         "command": record.command,
         "out": record.out,
-        "comparisons": [c.model_dump(exclude={"pvalue", "margin"}) for c in record.comparisons],
+        "comparisons": [
+            c.model_dump(exclude={"pvalue", "margin", "support"}) for c in record.comparisons
+        ],
     }
 
 

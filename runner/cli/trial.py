@@ -1,7 +1,5 @@
 """The main job: train the arms over the seeds, and give a verdict."""
 
-import atexit
-import gc
 from collections.abc import Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING
@@ -19,9 +17,6 @@ if TYPE_CHECKING:
 
 
 def main(arguments: Sequence[str]) -> Exit:
-    # Collecting while MLflow and scipy are imported, and again at the exit, would take seconds.
-    gc.set_threshold(1_000_000)
-    atexit.register(gc.freeze)
     plan = plan_for(arguments)
     with Interrupts() as interrupts, closing(Progress()) as progress:
         findings = run_trial(plan, _Terminal(plan, interrupts, progress))

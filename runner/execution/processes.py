@@ -49,6 +49,11 @@ class ForkServer:
                 send_handle(self._control, theirs.fileno(), self.process.pid)
         return work, status
 
+    def preload(self, modules: Sequence[str]) -> None:
+        """Have it import these now, without waiting for that."""
+        for connection in self.fork(modules):
+            connection.close()
+
     def close(self) -> None:
         self.process.kill()
         self.process.wait()

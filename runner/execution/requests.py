@@ -78,6 +78,8 @@ class Check(Request[CheckedArm]):
         reply = worker.call(
             check, arm, placement, arm.resources.timeout, own_process=arm.needs.own_process
         )
+        if not arm.needs.own_process:  # the next check needs no fork, so this holds nothing up
+            worker.host.server(arm.resources.threads).preload(arm.task.imports)
         yield CheckedArm(arm, identity, placement, contents, _value(reply))
 
 

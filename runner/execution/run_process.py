@@ -45,7 +45,8 @@ def main(connection: Connection) -> None:
             if setup.whole_program:
                 return
             if setup.output:
-                os._exit(0)  # a thread that the user's network has left running must not hold it up
+                break
+    os._exit(0)  # a thread that the user's network has left running must not hold it up
 
 
 def end_with(function: Callable[[], object]) -> NoReturn:

@@ -46,6 +46,10 @@ def write(folder: Path, rendered: Mapping[str, bytes], spare: Path | None = None
             write_whole(path, rendered[name])
 
 
+def pictures(folder: Path) -> dict[str, bytes]:
+    return {path.stem: path.read_bytes() for path in (folder / _PLOTS).glob("*.png")}
+
+
 def is_output(path: Path) -> bool:
     named = path.name in (*_OTHERS, _VERDICT) and _is_ours(path.with_name(_VERDICT))
     return named or path.parent.name == _PLOTS

@@ -11,6 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 from pydantic import Field
 
+from runner.analysis.statistics.comparison import Support
 from runner.store import files
 from runner.store.files import Stored
 
@@ -39,6 +40,7 @@ class StoredComparison(Stored):
     sentence: str
     pvalue: float | None
     margin: float | None
+    support: Support
 
 
 class TrialRecord(Stored):

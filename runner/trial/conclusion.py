@@ -9,13 +9,13 @@ import runner
 from runner.analysis.errors import listed
 from runner.analysis.report.findings import Evidence, FailedRun, Findings, ScoreRow
 from runner.analysis.statistics.compare import judge
-from runner.analysis.statistics.comparison import Labels
+from runner.analysis.statistics.comparison import Labels, Support
 from runner.analysis.statistics.design import Design
 from runner.analysis.statistics.unit import Unit
 from runner.config.settings import Settings
 from runner.secrets import redact
 from runner.store.results import Result, Status
-from runner.store.trials import TrialRecord
+from runner.store.trials import State, TrialRecord
 from runner.tasks.interface import PairedRuns, Review
 from runner.trial.closing import StoredDiff
 from runner.trial.pairs import CheckedPair
@@ -33,8 +33,11 @@ def conclude(
     diffs: Mapping[tuple[str, str], StoredDiff],
 ) -> tuple[Findings, list[Result]]:
     """The findings, and the results that they rest on."""
-    evidence, rows, used = [], {}, {}
-    for pair in table.pairs:
+    planned = ((c, seed) for p in table.pairs for c in p.arms for seed in schedule.seeds(p))
+    used = {result.id: result for run in planned if (result := table.get(*run))}
+    same = same_runs(earlier, record, list(used))
+    evidence, rows = [], {}
+    for number, pair in enumerate(table.pairs):
         seeds = schedule.seeds(pair)
         runs, missing = table.paired(pair, seeds)
         found = review(runs)
@@ -53,12 +56,12 @@ def conclude(
             precision=found.precision,
             test_items=found.test_items,
         )
-        evidence.append(_evidence(pair, runs, found, design, diffs.get(pair.keys, StoredDiff())))
+        diff = diffs.get(pair.keys, StoredDiff())
+        support = same.comparisons[number].support if same else None
+        evidence.append(_evidence(pair, runs, found, design, diff, support))
         for checked in pair.arms:
             for seed in seeds:
                 result = table.get(checked, seed) or table.crashes.get((checked.key, seed))
-                if result and result.status is not Status.CRASHED:
-                    used[result.id] = result
                 rows[checked.key, seed, str(pair.planned.swept)] = ScoreRow(
                     task=checked.identity.task,
                     variant=checked.identity.variant,
@@ -84,8 +87,21 @@ def conclude(
     return findings, list(used.values())
 
 
+def same_runs(
+    earlier: Sequence[TrialRecord], record: TrialRecord, used: list[str]
+) -> TrialRecord | None:
+    """The last trial of this plan that had these very results. Its plots and support are reused."""
+    finished = (trial for trial in reversed(earlier) if trial.state is State.FINISHED)
+    return next((t for t in finished if (t.plan, t.used) == (record.plan, used)), None)
+
+
 def _evidence(
-    pair: CheckedPair, runs: PairedRuns, found: Review, design: Design, diff: StoredDiff
+    pair: CheckedPair,
+    runs: PairedRuns,
+    found: Review,
+    design: Design,
+    diff: StoredDiff,
+    support: Support | None,
 ) -> Evidence:
     mode, metric = pair.planned.mode, found.metric
     scores = mode.scores(runs.baseline, runs.variant)
@@ -100,7 +116,7 @@ def _evidence(
             design, unit=mode.unit, step=None, test_items=None, precision=hidden, extends_seeds=0
         )
         metric = found.item_metric or metric
-    comparison = judge(scores.baseline, scores.variant, design, _labels(pair, metric))
+    comparison = judge(scores.baseline, scores.variant, design, _labels(pair, metric), support)
     changed = [m for r in runs.variant if (m := r.metrics.get("predictions_changed")) is not None]
     return Evidence(
         comparison=replace(

@@ -1,6 +1,7 @@
 """A trial, as a function from a plan to its findings."""
 
 import importlib
+import json
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -47,7 +48,7 @@ def run_trial(plan: Plan, listener: Listener | None = None) -> "Findings":
             if not launcher.local:
                 listener.note("Checking the arms on the launcher's first job.")
             checking = pool.start(checks(plan))
-            # MLflow and scipy are slow to import, and so is torch in the workers meanwhile.
+            # MLflow is slow to import, and so is torch in the workers meanwhile.
             logger = MlflowLogger(settings.experiment, trials, results, listener.note)
             from runner.trial.closing import Closing
             from runner.trial.conclusion import conclude
@@ -71,7 +72,8 @@ def run_trial(plan: Plan, listener: Listener | None = None) -> "Findings":
                 logger.begin(record)
                 training.finish()
                 closing.start(table, pool)
-                importlib.import_module("runner.analysis.report.files")  # while the workers run
+                for slow in ("scipy.stats", "runner.analysis.report.plots") if table.new else ():
+                    importlib.import_module(slow)  # while the workers are busy
                 closing.wait(pool)
             except (StoppedError, KeyboardInterrupt) as reason:
                 stopped = True
@@ -85,7 +87,7 @@ def run_trial(plan: Plan, listener: Listener | None = None) -> "Findings":
         findings, used = conclude(table, schedule, settings, record, earlier, closing.diffs)
         findings = replace(findings, troubled=bool(stopped or table.crashes or table.edited))
         listener.concluded(findings)
-        record = _store(findings, used, record, trials)
+        record = _store(findings, used, record, trials, earlier)
         verb = "Trained" if any(p.planned.mode.trains_variant for p in pairs) else "Scored"
         listener.note(f"{verb} {findings.trained} runs and reused {findings.reused}.")
         listener.note(f"Report: {Path(record.out, 'report.html')}")
@@ -127,18 +129,28 @@ def _refuse(
 
 
 def _store(
-    findings: "Findings", used: Sequence[Result], record: TrialRecord, trials: Trials
+    findings: "Findings",
+    used: Sequence[Result],
+    record: TrialRecord,
+    trials: Trials,
+    earlier: Sequence[TrialRecord],
 ) -> TrialRecord:
     from runner.analysis.report.files import render
+    from runner.trial.conclusion import same_runs
 
-    rendered = render(findings)
+    names, verdict = [result.id for result in used], json.loads(json.dumps(findings.to_dict()))
+    same = same_runs(earlier, record, names)
+    drawn = same and same.verdict and same.verdict["comparisons"] == verdict["comparisons"]
+    rendered = render(
+        findings, outputs.pictures(trials.outputs(same.id)) if same and drawn else None
+    )
     outputs.write(trials.outputs(record.id), rendered)
     outputs.write(Path(record.out), rendered)
     ending = {
         "state": State.PARTIAL if findings.partial else State.FINISHED,
         "ended": time.time(),
-        "used": [result.id for result in used],
-        "verdict": findings.to_dict(),
+        "used": names,
+        "verdict": verdict,
     }
     record = record.model_copy(update=ending)
     trials.save(record)

@@ -1,5 +1,6 @@
 """Whole trials of the built-in tasks, at a tiny size."""
 
+import base64
 import csv
 import os
 from pathlib import Path
@@ -72,6 +73,23 @@ def test_no_run_is_trained_or_logged_twice(project):
     assert len(project.finished_runs()) == len(set(project.finished_runs())) == 9
     newest = max(Path("mlruns").rglob("runs.csv"), key=os.path.getmtime)
     assert sum(bool(row["run_id"]) for row in csv.DictReader(newest.read_text().splitlines())) == 6
+
+
+@pytest.mark.slow
+def test_a_repeat_keeps_its_plots_only_for_the_same_results_and_question(project):
+    def drawn(*settings):
+        project.trial(V, "seed=range(5)", *QUICK, *settings)
+        plot = Path("out/seedtrial-plots/1-evidence.png").read_bytes()
+        assert base64.b64encode(plot).decode() in Path("out/report.html").read_text()
+        return plot, project.comparison()["support"]
+
+    first = drawn()
+    assert drawn() == first
+    plot, support = drawn("margin=0.5")
+    assert plot != first[0] and support == first[1]
+    project.before_training("learner.model.classify.weight.data *= 2")
+    plot, support = drawn("fresh=true")
+    assert plot != first[0] and support != first[1]
 
 
 def test_fresh_trains_again_and_keeps_the_old_runs(project):

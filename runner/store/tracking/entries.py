@@ -85,13 +85,14 @@ def trial_entry(record: TrialRecord, summary: str) -> Entry:
     }
     # Params cannot be changed, and a trial may be resumed under another margin.
     tags |= {"command": record.command} | {f"setting.{k}": v for k, v in record.settings.items()}
+    name = f"{label}: {record.title}"[:250]
     statuses = {State.FINISHED: "FINISHED", State.UNFINISHED: "KILLED"}
     return Entry(
-        name=f"{label}: {record.title}",
+        name=name,
         status=statuses.get(record.state, "FAILED"),
         started=record.started,
         ended=record.ended or record.started,
-        tags=_texts(tags | {DESCRIPTION: summary}),
+        tags=_texts(tags | {DESCRIPTION: summary, "mlflow.runName": name}),
         params={"planned_seeds": str(len(record.seeds))},
         metrics=[(name, _or_nan(value), 0) for name, value in metrics.items()],
     )

@@ -4,6 +4,7 @@ import itertools
 import tempfile
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -220,6 +221,7 @@ class MlflowLogger:
         if result.id not in known:
             parent = self._parent(record)
             tags = {KIND: "run", TRIAL: result.trial, RESULT: result.id, _PARENT: parent}
+            tags, entry = entry.tags | tags, replace(entry, tags={})  # far quicker now than later
             run = self._client.create_run(self._experiment, _ms(entry.started), tags, entry.name)
             known[result.id] = run.info.run_id, False
         run_id, complete = known[result.id]
@@ -253,7 +255,7 @@ class MlflowLogger:
             run_id,
             [Metric(name, value, _ms(entry.ended), step) for name, value, step in entry.metrics],
             [Param(*item) for item in entry.params.items()],
-            [RunTag(*item) for item in (entry.tags | {"mlflow.runName": entry.name[:250]}).items()],
+            [RunTag(*item) for item in entry.tags.items()],
             synchronous=True,
         )
         self._client.set_terminated(run_id, entry.status, _ms(entry.ended))
