@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from contextlib import closing
-from typing import TYPE_CHECKING
 
+from runner.analysis.report.findings import Findings
+from runner.analysis.report.text import as_text
 from runner.cli.console import answer, say
 from runner.cli.exits import Exit
 from runner.cli.interrupts import Interrupts
@@ -11,9 +12,6 @@ from runner.cli.progress import Progress
 from runner.config.plan import Plan, plan_for
 from runner.trial.engine import run_trial
 from runner.trial.listener import Listener
-
-if TYPE_CHECKING:
-    from runner.analysis.report.findings import Findings
 
 
 def main(arguments: Sequence[str]) -> Exit:
@@ -39,9 +37,7 @@ class _Terminal(Listener):
     def progress(self, done: int, total: int) -> None:
         self._progress.show(done, total)
 
-    def concluded(self, findings: "Findings") -> None:
-        from runner.analysis.report.text import as_text
-
+    def concluded(self, findings: Findings) -> None:
         self._progress.close()
         answer(as_text(findings, self._plan.settings.require))
 

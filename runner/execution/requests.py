@@ -73,12 +73,12 @@ class Check(Request[CheckedArm]):
             config=key_settings(arm),
             environment=placement.environment | contents,
         )
-        run = replace(_trying(arm, 0, placement, contents, worker), baseline=self.baseline)
+        run = replace(_scratch_run(arm, 0, placement, contents, worker), baseline=self.baseline)
         check = partial(arm.task.check, run)
         reply = worker.call(
             check, arm, placement, arm.resources.timeout, own_process=arm.needs.own_process
         )
-        if not arm.needs.own_process:  # the next check needs no fork, so this holds nothing up
+        if not arm.needs.own_process:  # the driver is busy, and the next check needs no fork
             worker.host.server(arm.resources.threads).preload(arm.task.imports)
         yield CheckedArm(arm, identity, placement, contents, _value(reply))
 
@@ -106,7 +106,7 @@ class Inspect(Request[T]):
 
     def answers(self, worker: Worker) -> Iterator[T]:
         arm, placement = self.variant, worker.place(self.variant)
-        run = replace(_trying(arm, self.seed, placement, {}, worker), baseline=self.baseline)
+        run = replace(_scratch_run(arm, self.seed, placement, {}, worker), baseline=self.baseline)
         seconds = arm.resources.timeout + _SECONDS_TO_INSPECT
         reply = worker.call(partial(self._ask, run), arm, placement, seconds, own_process=True)
         if self.echo and not isinstance(reply.value, Failure):
@@ -168,7 +168,7 @@ class Train(Request[str]):
             placement = _placed_as_checked(checked, worker)
             _refuse_edits(checked, worker)
             run = replace(
-                _trying(arm, seeds[0], placement, checked.contents, worker),
+                _scratch_run(arm, seeds[0], placement, checked.contents, worker),
                 seeds=seeds,
                 folders=folders,
                 stack=() if source else self.stack,
@@ -220,7 +220,7 @@ def _sources(worker: Worker, earlier: Mapping[str, str]) -> KeySources:
     return KeySources(worker.host.hashes, worker.context.results, earlier)
 
 
-def _trying(
+def _scratch_run(
     arm: Arm, seed: int, placement: Placement, contents: Mapping[str, str], worker: Worker
 ) -> Run:
     """A run whose files are not kept."""

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from runner.analysis.errors import InputError, listed
+from runner.analysis.report.files import render
+from runner.analysis.report.findings import Findings
 from runner.config.plan import Plan, edited_arms
 from runner.execution.context import Context
 from runner.execution.launchers import launcher_for
@@ -20,16 +21,17 @@ from runner.store.results import Result, Results
 from runner.store.tracking.logger import MlflowLogger
 from runner.store.trials import State, TrialRecord, Trials
 from runner.tasks.interface import ContaminatedError
+from runner.trial.closing import Closing
+from runner.trial.conclusion import conclude, same_runs
 from runner.trial.listener import Listener
 from runner.trial.pairs import CheckedPair, checked_pairs, checks
 from runner.trial.resume import begin
 from runner.trial.runs import RunTable
+from runner.trial.schedule import Schedule
+from runner.trial.training import StoppedError, Training
 
-if TYPE_CHECKING:
-    from runner.analysis.report.findings import Findings
 
-
-def run_trial(plan: Plan, listener: Listener | None = None) -> "Findings":
+def run_trial(plan: Plan, listener: Listener | None = None) -> Findings:
     """Run what the plan lacks, store the verdict and its report, and log them to MLflow.
 
     Raises `InputError` if no verdict could be trusted. A trial that is cut short gives partial
@@ -50,11 +52,6 @@ def run_trial(plan: Plan, listener: Listener | None = None) -> "Findings":
             checking = pool.start(checks(plan))
             # MLflow is slow to import, and so is torch in the workers meanwhile.
             logger = MlflowLogger(settings.experiment, trials, results, listener.note)
-            from runner.trial.closing import Closing
-            from runner.trial.conclusion import conclude
-            from runner.trial.schedule import Schedule
-            from runner.trial.training import StoppedError, Training
-
             pairs = checked_pairs(plan, pool.answers(checking), listener.note)
             pool.workers = _workers(plan, pairs, pool, listener)
             hashes = Host.of(context).hashes
@@ -129,21 +126,17 @@ def _refuse(
 
 
 def _store(
-    findings: "Findings",
+    findings: Findings,
     used: Sequence[Result],
     record: TrialRecord,
     trials: Trials,
     earlier: Sequence[TrialRecord],
 ) -> TrialRecord:
-    from runner.analysis.report.files import render
-    from runner.trial.conclusion import same_runs
-
     names, verdict = [result.id for result in used], json.loads(json.dumps(findings.to_dict()))
-    same = same_runs(earlier, record, names)
-    drawn = same and same.verdict and same.verdict["comparisons"] == verdict["comparisons"]
-    rendered = render(
-        findings, outputs.pictures(trials.outputs(same.id)) if same and drawn else None
-    )
+    same, pictures = same_runs(earlier, record, names), None
+    if same and same.verdict and same.verdict["comparisons"] == verdict["comparisons"]:
+        pictures = outputs.pictures(trials.outputs(same.id))
+    rendered = render(findings, pictures)
     outputs.write(trials.outputs(record.id), rendered)
     outputs.write(Path(record.out), rendered)
     ending = {

@@ -1,9 +1,6 @@
 """How a trial tells its caller what is happening."""
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from runner.analysis.report.findings import Findings
+from runner.analysis.report.findings import Findings
 
 
 class Listener:
@@ -15,7 +12,7 @@ class Listener:
     def progress(self, done: int, total: int) -> None:
         """Counts this command's runs. The total falls when a variant stops early."""
 
-    def concluded(self, findings: "Findings") -> None:
+    def concluded(self, findings: Findings) -> None:
         """Called before the findings are stored, which may fail."""
 
     def interrupted(self) -> bool:

@@ -85,6 +85,7 @@ def test_a_target_names_offenders_and_their_remedies(folder):
     }
 
 
+@pytest.mark.slow
 def test_a_target_that_is_met(folder):
     folder.write("npu.yaml", "supported: ['aten.*']\nunsupported: [upsample_bilinear2d]")
     assert folder.run("ops", *QUICK, "--target", "npu.yaml", "variant=matmul_interp").status == 0

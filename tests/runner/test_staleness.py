@@ -68,6 +68,7 @@ def test_data_files_count_by_content(project):
     assert project.counts() == (2, 0)
 
 
+@pytest.mark.slow
 def test_the_users_rewrite_model_file_and_variable(project, monkeypatch):
     def trained(expected, reason):
         assert reason in project.trial(*MINE, "seed=0", *QUICK).err
@@ -106,6 +107,7 @@ def test_an_edit_while_the_trial_runs_gives_no_verdict(project, edited):
     assert project.counts()[0] >= 3 and not project.verdict()["partial"]
 
 
+@pytest.mark.slow
 def test_a_module_that_can_be_imported_only_once(project):
     own_model(project)
     project.edit(
@@ -115,6 +117,7 @@ def test_a_module_that_can_be_imported_only_once(project):
     assert project.counts() == (4, 0)
 
 
+@pytest.mark.slow
 def test_a_damaged_result_or_data_cache_is_made_again(project):
     project.trial(*V, *QUICK)
     before, [first, second] = project.scores(), project.result_files()
@@ -193,6 +196,7 @@ def test_code_is_tracked_wherever_it_lives(path):
     assert is_local(path) and not is_local(torch.__file__)
 
 
+@pytest.mark.slow
 def test_a_trial_that_fails_early_leaves_no_old_verdict(project, monkeypatch):
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "chained_interp")  # a name, and no secret
     assert "***" not in str(project.trial(*V, *QUICK)) + str(project.verdict())
@@ -200,6 +204,7 @@ def test_a_trial_that_fails_early_leaves_no_old_verdict(project, monkeypatch):
     assert not (project.folder / "out/verdict.json").exists()
 
 
+@pytest.mark.slow
 def test_a_file_that_the_model_only_asks_about(project):
     own_model(project)
     project.edit("net.py", "    first,", "    width += os.path.exists('wide')\n    first,")

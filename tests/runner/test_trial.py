@@ -92,6 +92,7 @@ def test_a_repeat_keeps_its_plots_only_for_the_same_results_and_question(project
     assert plot != first[0] and support != first[1]
 
 
+@pytest.mark.slow
 def test_fresh_trains_again_and_keeps_the_old_runs(project):
     project.trial(V, "seed=0", *QUICK)
     before = project.scores()
@@ -152,6 +153,7 @@ def test_stacks_are_fixed_blocks_and_resume_bit_for_bit(project):
     assert project.counts() == (4, 4)
 
 
+@pytest.mark.slow
 def test_inference_trains_only_the_baseline(project):
     project.before_training("print(learner.seed, end='', file=open('trained', 'a'))")
     trained = (project.folder / "trained").read_text
