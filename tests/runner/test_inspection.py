@@ -10,6 +10,7 @@ from tests.project import QUICK, ROOT, TINY
 PAIRS = ROOT / "tests/analysis/numerics/pairs"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "kind", "words"),
     [
@@ -39,12 +40,14 @@ def test_the_explicit_norm_fails_in_float16(folder):
     assert found["trigger"]["reached"] is False
 
 
+@pytest.mark.slow
 def test_a_place_that_was_not_probed_says_so(folder):
     found = folder.run("diff", "--json", *TINY, "variant=batchnorm_divide").json()
     assert [place["probed"] for place in found["places"]] == [True] * 3 + [False] * 2
     assert found["text"].count("rounding on this batch") == 2
 
 
+@pytest.mark.slow
 def test_the_difference_is_followed_from_the_first_layer_that_shows_it(folder):
     layers = folder.run("diff", "--json", *TINY, "variant=manual_linear").json()["layers"]
     assert [layers[n]["name"] for n in (0, -1)] == ["context.0", "(model)"]

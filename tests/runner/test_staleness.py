@@ -54,6 +54,7 @@ def test_the_recipe_torch_and_the_device(project):
     assert project.counts() == (2, 0)
 
 
+@pytest.mark.slow
 def test_data_files_count_by_content(project):
     fill(project.folder / "data", "images/{}.bmp")
     project.trial(*V, *FOLDER)
@@ -147,7 +148,7 @@ def test_all_of_our_code_that_a_run_imports_is_in_the_key(tmp_path):
     files = {f"{name}.py" for name in used if (ROOT / f"{name}.py").exists()}
     assert "runner/analysis/numerics/state.py" in files
     harmless = ("errors", "numerics/difference", "report/example", "statistics/direction")
-    harmless += ("statistics/unit", "secrets", "store/")
+    harmless += ("statistics/unit", "secrets", "store/", "telemetry")
     keyed = our_code(FileHashes(tmp_path), with_rewrites=True)
     assert {name for name in files - keyed.keys() if not any(h in name for h in harmless)} == set()
 

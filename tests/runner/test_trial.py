@@ -61,6 +61,7 @@ def test_from_a_command_to_a_verdict_in_mlflow(project):
     assert listed["comparisons"][0]["verdict"] == found["verdict"]
 
 
+@pytest.mark.slow
 def test_no_run_is_trained_or_logged_twice(project):
     project.trial(V, "seed=range(2)", *QUICK)
     project.trial(V, "seed=range(2)", *QUICK, "margin=0.5", "alpha=0.1", "workers=3", "out=other")
@@ -200,6 +201,7 @@ class Trap:
         return os.mkdir, ("sprung",)
 
 
+@pytest.mark.slow
 def test_weights_are_loaded_safely_and_whole(project):
     torch.save({"weight": Trap()}, "net.pt")
     project.trial(V, "weights=net.pt", *QUICK, status=None).refused("could run code")
