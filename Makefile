@@ -18,7 +18,7 @@ test: $(VENV)/has-dev
 	$(PYTHON) -m pytest -q -n 2 -m 'not slow and not ray'
 
 test-slow: $(VENV)/has-all
-	$(PYTHON) -m pytest -q -n 2 -m slow
+	$(PYTHON) -m pytest -q -n 3 -m slow
 
 test-ray: $(VENV)/has-all
 	.ci/loopback $(PYTHON) -m pytest -q -m ray
