@@ -94,7 +94,8 @@ def test_a_run_that_outlasts_every_job_is_missing_and_not_crashed(project):
     """submitit's own clock sends the signal, 30 seconds before the limit."""
     project.before_training("__import__('time').sleep(999 * learner.seed)")
     settings = ("variant=chained_interp", "seed=0,1", *QUICK, "hydra.launcher.timeout_min=1")
-    ended = project.spawn(*settings, *LAUNCHER, status=3)
+    as_on_slurm = "+hydra.launcher.max_num_timeout=0"
+    ended = project.spawn(*settings, as_on_slurm, *LAUNCHER, status=3)
     assert "raise hydra.launcher.timeout_min" in ended.err and "crashed" not in ended.err
     assert statuses(project) == ["finished"] * 2 and project.verdict()["failures"] == []
     assert [row["status"] for row in project.rows()] == ["finished", "missing"] * 2

@@ -343,4 +343,5 @@ def test_each_run_of_a_network_has_its_own_process_whatever_it_leaves_running(pr
     project.edit("net.py", "    first,", f"    {leaving}\n    first,")
     project.edit("net.py", "import os", "import os\nfrom threading import Event, Thread\nseen = []")
     project.trial(*MINE, "seed=0,1", *QUICK, "timeout=60")
-    assert [path.read_text() for path in project.folder.rglob("output.txt")] == ["built 0\n"] * 4
+    outputs = project.folder.glob(".seedtrial/**/output.txt")
+    assert [path.read_text() for path in outputs] == ["built 0\n"] * 4
