@@ -13,6 +13,7 @@ defaults:
 # The question. Changing these trains nothing again.
 baseline: baseline  # the arm to compare against
 seed: range(50)
+budget: null        # a time such as 8h: plan only the seeds that fit
 margin: null        # the gap that matters, in the metric's units; null is one seed SD
 alpha: 0.05
 stop: all           # or early

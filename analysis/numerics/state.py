@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -56,9 +56,10 @@ def buffers_kept() -> Iterator[None]:
                 module._buffers[name] = buffer
 
 
-def weights_fingerprint(model: nn.Module) -> str:
+def weights_fingerprint(model: nn.Module | Iterable[Tensor]) -> str:
     """A fingerprint of the parameters' values, whatever their names, order and memory layout."""
-    weights = (p for p in model.parameters() if not is_lazy(p) and not p.is_meta)
+    given = model.parameters() if isinstance(model, nn.Module) else model
+    weights = (getattr(p, "_local_tensor", p) for p in given if not is_lazy(p) and not p.is_meta)
     tensors = (p.detach().cpu().contiguous().flatten().view(torch.uint8) for p in weights)
     parts = sorted(hashlib.sha256(tensor.numpy().data).digest() for tensor in tensors)
     return hashlib.sha256(b"".join(parts)).hexdigest()[:24]

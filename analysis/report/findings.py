@@ -15,6 +15,17 @@ Curve = Sequence[tuple[int, float]]
 
 
 @dataclass(frozen=True)
+class Cost:
+    """Of one run of an arm: the median of the times, and the largest of the peaks."""
+
+    seconds: float
+    overhead_seconds: float | None = None
+    """The estimated part of those that seedtrial's watching and swapping took."""
+    peak_bytes: int | None = None
+    peak_gpu_bytes: int | None = None
+
+
+@dataclass(frozen=True)
 class Evidence:
     """A comparison, and what lies behind it."""
 
@@ -25,6 +36,9 @@ class Evidence:
     baseline: Floats
     variant: Floats
     curves: tuple[Sequence[Curve], Sequence[Curve]] = ((), ())
+    score_curves: tuple[Sequence[Sequence[float]], Sequence[Sequence[float]]] = ((), ())
+    """The metric each time that a run reported it."""
+    costs: tuple[Cost, Cost] | None = None
     examples: Sequence[Example] = ()
     fired: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
     diff: Difference | None = None
@@ -92,6 +106,15 @@ class Findings:
             "comparisons": [
                 evidence.comparison.to_dict()
                 | {"fired": evidence.fired, "diff": _brief(evidence.diff)}
+                | (
+                    {
+                        "cost": dict(
+                            zip(("baseline", "variant"), map(vars, evidence.costs), strict=True)
+                        )
+                    }
+                    if evidence.costs
+                    else {}
+                )
                 for evidence in self.evidence
             ],
             "failures": [vars(failure) for failure in self.failures],

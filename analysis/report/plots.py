@@ -31,6 +31,7 @@ _STYLE: Any = {
     "axes.formatter.useoffset": False,
 }
 _WIDTH_INCHES = 9.6
+_MOST_CURVES = 50
 
 
 @rc_context(_STYLE)
@@ -96,6 +97,8 @@ def evidence(found: Evidence) -> bytes | None:
     panels = [_scores, _gaps, _accrual] if paired else [_scores]
     if any(found.curves[0]):
         panels.append(_curves)
+    if any(map(all, zip(*found.score_curves, strict=True))):
+        panels += [_score_curves, _score_gaps]
     rows = -(-len(panels) // 2)
     figure = Figure((_WIDTH_INCHES, 3.0 * rows))
     grid = figure.add_gridspec(
@@ -177,6 +180,32 @@ def _curves(axes: Axes, found: Evidence) -> None:
             axes.plot(steps, middle, color=colour, label=name, lw=1.2)
     axes.set(title="Training loss", xlabel="step", ylabel="median, and middle 80% of seeds")
     _legend(axes)
+
+
+def _score_curves(axes: Axes, found: Evidence) -> None:
+    for curves, name, colour in zip(
+        found.score_curves, ("baseline", "variant"), (_BASELINE, _VARIANT), strict=True
+    ):
+        _fan(axes, [np.array(curve) for curve in curves if curve], colour, name)
+    axes.set(title="The score during training", ylabel="each seed, and the median")
+    _legend(axes)
+
+
+def _score_gaps(axes: Axes, found: Evidence) -> None:
+    pairs = [(old, new) for old, new in zip(*found.score_curves, strict=True) if old and new]
+    axes.axhline(0, color="black", lw=0.8)
+    _fan(axes, [np.subtract(new[: len(old)], old[: len(new)]) for old, new in pairs], _VARIANT)
+    axes.set(title="The gap during training", ylabel="variant minus baseline")
+
+
+def _fan(axes: Axes, curves: Sequence[rule.Floats], colour: str, label: str | None = None) -> None:
+    for curve in curves[:_MOST_CURVES]:
+        axes.plot(range(1, len(curve) + 1), curve, color=colour, lw=0.5, alpha=0.3)
+    shared = min(map(len, curves))
+    middle = np.median([curve[:shared] for curve in curves], axis=0)
+    axes.plot(range(1, shared + 1), middle, color=colour, lw=1.5, label=label)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.set_xlabel("reported values, in order")
 
 
 def _whole(curves: Sequence[Curve]) -> list[Curve]:

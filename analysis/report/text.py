@@ -36,7 +36,9 @@ def headline(findings: Findings) -> str:
     [c] = findings.comparisons
     margin = "the usual spread between seeds" if c.margin_is_default else f"{c.margin:g}"
     meaning = _MEANINGS[c.verdict].format(baseline=c.labels.baseline, margin=margin)
-    return f"{partial}{c.labels.variant} {meaning}."
+    side = "lower" if c.lower_is_better else "higher"
+    guess = f", if {side} is better" if c.guessed_direction else ""
+    return f"{partial}{c.labels.variant} {meaning}{guess}."
 
 
 def as_text(findings: Findings, requirement: Requirement | None) -> str:
@@ -54,7 +56,8 @@ def as_text(findings: Findings, requirement: Requirement | None) -> str:
     if requirement:
         unmet = [label(c) for c in findings.comparisons if not c.meets(requirement)]
         outcome = f"not met by {'; '.join(unmet)}" if unmet else "met"
-        lines += ["", f"require={requirement} is {outcome}."]
+        guesses = {wording.guess(c): None for c in findings.comparisons if c.guessed_direction}
+        lines += ["", f"require={requirement} is {', '.join([outcome, *guesses])}."]
     return "\n".join(lines[1:])
 
 
@@ -80,10 +83,15 @@ def as_markdown(findings: Findings) -> str:
         lines += [""] + [
             f"- {_plain(label(c))}: {_plain(warning)}"
             for c in findings.comparisons
-            for warning in c.warnings
+            for warning in (*reservations(c), *c.warnings)
         ]
     fence = "`" * max(3, *(len(ticks) + 1 for ticks in re.findall("`*", findings.command)))
     return "\n".join([*lines, "", fence, findings.command, fence, ""])
+
+
+def reservations(c: Comparison) -> list[str]:
+    """What a table's row leaves out of the verdict's sentence."""
+    return [*([f"This rests {wording.guess(c)}."] if c.guessed_direction else []), *c.caveats]
 
 
 def label(c: Comparison) -> str:

@@ -13,7 +13,7 @@ from ..report.findings import Evidence, Findings, ScoreRow
 from ..statistics.compare import judge
 from ..statistics.comparison import Labels
 from ..statistics.design import Design
-from ..statistics.direction import lower_is_usually_better
+from ..statistics.direction import usual_direction
 from ..statistics.rule import MIN_SEEDS, Floats
 from ..statistics.stopping import looks
 from .layout import Group, Reading, Score
@@ -117,7 +117,7 @@ def _direction(
         if stated is not None:
             return stated
     names = arms if group.metric == "score" else [group.metric]
-    lower = all(map(lower_is_usually_better, names))
+    lower = all(usual_direction(name) == "min" for name in names)
     if lower:
         said[
             f"By its name, lower is better for {' and '.join(names)}. If not, pass "

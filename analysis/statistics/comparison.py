@@ -96,6 +96,10 @@ class Comparison:
     missing_runs: int = 0
     predictions_changed: float | None = None
     """The share of predictions that the rewrite changed, where both arms had the same weights."""
+    guessed_direction: str | None = None
+    """The grounds, where `lower_is_better` is only a guess."""
+    caveats: tuple[str, ...] = ()
+    """Sentences that the verdict must never be read without."""
     warnings: tuple[str, ...] = ()
 
     def meets(self, requirement: Requirement) -> bool:

@@ -1,17 +1,35 @@
-"""Guessing from a metric's name which way is better. Every guess is announced to the user."""
+"""Telling from a metric's name which way is better."""
 
 import re
+from typing import Literal
 
 _LOWER = re.compile(
-    r"(loss(es)?|errors?|perplexity|entropy)\b|\b(bce|bpb|bpc|brier|ce|cer|cost|distance|ece|eer"
-    r"|epe|err|fid|fpr|hausdorff|hd|kl|latency|lpips|mae|mape|mse|nll|ppl|regret|rmse|rmsle|smape"
-    r"|time|wer|xent)\b"
+    r"(loss(es)?|errors?|perplexity|entropy)\b|\b(bce|bpb|bpc|bpd|brier|ce|cer|cost|distance|ece"
+    r"|eer|epe|err|fid|fnr|fpr|hausdorff|hd|kl|latency|lpips|mae|mape|mse|nll|ppl|regret|rmse"
+    r"|rmsle|smape|time|wer|xent|(bits|nats) per)\b"
 )
+_HIGHER = re.compile(
+    r"(accuracy|iou)\b|\b(acc|ap|auc|auprc|auroc|bleu|chrf|cider|correct|corr|correlation|dice|dsc"
+    r"|em|exact match|f measure|hits?|jaccard|kappa|likelihood|map|matthews|mcc|meteor|mrr|ndcg"
+    r"|pass|pearsonr?|pesq|precision|psnr|recall|return|reward|rouge[a-z]*|sacrebleu|sdr"
+    r"|sensitivity|snr|spearmanr?|specificity|ssim|success|tpr)\b"
+)
+_HIGHER_WITH_DIGITS = re.compile(r"(?<![a-z])(f1|r2|top[ _-]?\d)", re.I)
+_TURNS_IT_ROUND = re.compile(r"\b(drop|gap|delta|diff|decrease|reduction|minus|inverse|inv)\b")
 
 
-def lower_is_usually_better(metric: str) -> bool:
-    spaced = re.sub(r"\\[A-Za-z]|(?<=[a-z])(?=[A-Z])", " ", metric)  # also \s+ in a pattern
+def usual_direction(metric: str) -> Literal["min", "max"] | None:
+    spaced = re.sub(
+        r"\\[A-Za-z]|(?<=[a-z])(?=[A-Z])",
+        " ",
+        re.sub("IoU|mAP|nDCG", lambda m: f" {m[0].lower()}", metric),
+    )
     words = " ".join(re.findall(r"[a-z]+", spaced.lower()))
     if re.search(r"\bneg(ative)?\b", words):  # a negated error rises; a negated likelihood falls
-        return "likelihood" in words
-    return bool(_LOWER.search(words))
+        return "min" if "likelihood" in words else "max" if _LOWER.search(words) else None
+    if _LOWER.search(words):  # also dice_loss, and top1_error
+        return "min"
+    higher = _HIGHER.search(words)
+    if (higher or _HIGHER_WITH_DIGITS.search(metric)) and not _TURNS_IT_ROUND.search(words):
+        return "max"
+    return None

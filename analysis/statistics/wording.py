@@ -41,9 +41,17 @@ def title(comparison: Comparison) -> str:
 
 def sentence(c: Comparison) -> str:
     """Answers the noise question first, then whether the gap matters."""
-    text = _finding(c)
-    return (
+    text = _finding(c) + (f", {guess(c)}" if c.guessed_direction else "")
+    text = (
         f"On {c.labels.subject}, {text}." if c.labels.subject else f"{text[0].upper()}{text[1:]}."
+    )
+    return " ".join([text, *c.caveats])
+
+
+def guess(c: Comparison) -> str:
+    return (
+        f"on the guess that {'lower' if c.lower_is_better else 'higher'} is better for "
+        f"{metric_name(c.labels.metric)} ({c.guessed_direction}; set task.direction)"
     )
 
 

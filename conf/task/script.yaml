@@ -2,8 +2,12 @@
 task:
   name: script
   path: null
-  args: ""         # {seed} and {run_dir} are filled in
-  metric: null     # the key in the last JSON line that it prints
-  pattern: null    # or a regular expression, whose last match is the score
-  direction: null  # max or min; null goes by the metric's name
-  inputs: null     # globs for its data, which let other trials reuse its runs
+  args: ""  # {seed} and {run_dir} are filled in
+  # The rest are as in command.yaml.
+  metric: null
+  score_file: null
+  pattern: null
+  direction: null
+  inputs: null
+  override_seed: false
+  gpus: null

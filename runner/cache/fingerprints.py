@@ -32,6 +32,12 @@ def file_fingerprint(path: Path | str) -> str | None:
     return hashed.hexdigest()[:LENGTH]
 
 
+def path_kind(path: str) -> str:
+    """A folder counts as no file: runs make their own, and what is in one is read by name."""
+    kind = "a file" if os.path.isfile(path) else "no file"
+    return f"{kind} at {os.readlink(path)}" if os.path.islink(path) else kind
+
+
 class FileHashes:
     """`file_fingerprint` for one command, which reads a file again only once it has been touched.
 

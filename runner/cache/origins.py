@@ -27,10 +27,10 @@ def is_users(frame: FrameType | None) -> bool:
     return not file.startswith("<") and is_local(os.path.abspath(file))
 
 
-def loaded_packages() -> dict[str, str]:
+def loaded_packages() -> dict[Package, str]:
     """The fingerprint of each installed package that this process has imported."""
     packages = (package for module, package in _installed().items() if module in sys.modules)
-    return dict(sorted((package.name, _as_loaded(package)) for package in packages))
+    return {package: _as_loaded(package) for package in packages}
 
 
 def local_modules() -> dict[str, ModuleType]:

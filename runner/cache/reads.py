@@ -1,12 +1,49 @@
 """What a user's code depended on in one run, and whether all of it is still the same."""
 
+import base64
 import functools
 import os
+import stat
+import zlib
+from collections.abc import Sequence
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from runner.cache.fingerprints import FileHashes, fingerprint
+from runner.cache.fingerprints import FileHashes, fingerprint, path_kind
 from runner.cache.packages import installed_packages
+
+
+class ManyFiles(BaseModel):
+    """More files than can each be hashed and stored, as a data set has."""
+
+    model_config = ConfigDict(frozen=True)
+
+    names: str
+    """Compressed."""
+    stamp: str
+    """A fingerprint of their sizes and times."""
+
+    @classmethod
+    def of(cls, paths: Sequence[str]) -> "ManyFiles":
+        packed = zlib.compress(b"\0".join(map(os.fsencode, paths)))
+        return cls(
+            names=base64.b64encode(packed).decode(), stamp=fingerprint(list(map(_stamp, paths)))
+        )
+
+    def changed(self) -> list[str]:
+        paths = os.fsdecode(zlib.decompress(base64.b64decode(self.names))).split("\0")
+        if ManyFiles.of(paths).stamp == self.stamp:
+            return []
+        newest = max(paths, key=lambda path: (_stamp(path) or (0, 0))[1])
+        return [f"{newest}, or another of the {len(paths):,} files that it read last"]
+
+
+def _stamp(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return (status.st_size, status.st_ctime_ns) if stat.S_ISREG(status.st_mode) else None
 
 
 class Reads(BaseModel):
@@ -14,6 +51,7 @@ class Reads(BaseModel):
 
     files: dict[str, str | None] = Field(default_factory=dict)
     """By path from the current folder. None is a file that it looked for and did not find."""
+    more_files: ManyFiles | None = None
     paths: dict[str, str] = Field(default_factory=dict)
     """What stood at each path that it only asked about, or followed as a link."""
     variables: dict[str, str | None] = Field(default_factory=dict)
@@ -22,6 +60,8 @@ class Reads(BaseModel):
     """Files that it wrote and then read back."""
     rewritten: list[str] = Field(default_factory=list)
     """Files that it read and then changed, as a script does that resumes from a checkpoint."""
+    from_other_runs: dict[str, str] = Field(default_factory=dict)
+    """Files that it used and another run had computed, each with that run's name."""
     complete: bool = True
     """If not, other trials do not reuse the run."""
 
@@ -31,6 +71,7 @@ class ChangeDetector:
 
     def __init__(self, hashes: FileHashes) -> None:
         self._fingerprint = functools.cache(hashes.of)
+        self._many = functools.cache(ManyFiles.changed)
         self._kind = functools.cache(path_kind)
         self._package = functools.cache(self._package_fingerprint)
         self._installed = functools.cache(
@@ -42,6 +83,7 @@ class ChangeDetector:
             return []
         return [
             *(path for path, was in reads.files.items() if self._fingerprint(path) != was),
+            *(self._many(reads.more_files) if reads.more_files else ()),
             *(path for path, was in reads.paths.items() if self._kind(path) != was),
             *(f"${name}" for name, was in reads.variables.items() if variable(name) != was),
             *(name for name, was in reads.packages.items() if self._package(name) != was),
@@ -50,12 +92,6 @@ class ChangeDetector:
     def _package_fingerprint(self, name: str) -> str | None:
         package = self._installed().get(name)
         return package.fingerprint() if package else None
-
-
-def path_kind(path: str) -> str:
-    """A folder counts as no file: runs make their own, and what is in one is read by name."""
-    kind = "a file" if os.path.isfile(path) else "no file"
-    return f"{kind} at {os.readlink(path)}" if os.path.islink(path) else kind
 
 
 def variable(name: str) -> str | None:

@@ -1,171 +1,257 @@
-"""Recording the local files, variables and packages that a user's code reads."""
+"""Logging, in each process of a run, the files, variables and packages that it uses.
 
+A process may be killed at any moment, so each use is written down as it happens. Imports no torch.
+"""
+
+import atexit
 import functools
 import genericpath
+import json
 import os
 import re
+import stat
 import sys
+import sysconfig
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
-import torch
-
-from runner.cache.fingerprints import FileHashes
+from runner.cache.fingerprints import FileHashes, path_kind
+from runner.cache.imports import when_imported
 from runner.cache.origins import is_local, is_users, loaded_packages, local_modules
-from runner.cache.reads import Reads, path_kind
+from runner.cache.run_folder import RunFolder, append_line
 
 MAX_FILES = 2000
+"""Files beyond these are known by their size and time, and not by their content."""
+LOG = ".uses"
 _VARIABLE = re.compile(r"\b[A-Z][A-Z0-9_]+\b")
 _WRITES = os.O_WRONLY | os.O_TRUNC | os.O_EXCL | os.O_APPEND
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_SAVE_WHAT_THEY_ARE_GIVEN = ("numpy", "pandas", "scipy", "joblib", "yaml", "omegaconf", "PIL")
+
+
+@dataclass(frozen=True)
+class Recording:
+    results: str
+    """A folder to leave out."""
+    covered: list[str]
+    """Files whose content is in the cache key."""
+    hashes: str
+    written: str
+    """The run's list of the files that it writes, which later runs consult."""
+    python: str
+    """The `sys.prefix` whose packages the driver can check by name."""
+
+    def save(self, folder: RunFolder) -> None:
+        folder.recording.write_text(json.dumps(asdict(self)))
 
 
 class ReadRecorder:
-    """One run's reads. Reads by native code and by other processes cannot be seen."""
+    """Native code's reads cannot be seen, nor those of programs other than Python."""
 
     current: "ReadRecorder | None" = None
 
-    def __init__(self, results: Path, covered: Collection[str], hashes: FileHashes) -> None:
-        """It leaves out the `results` folder, and the files that the cache key has `covered`."""
-        self._skip = f"{os.path.abspath(results)}{os.sep}"
-        self._covered, self._hashes = covered, hashes
-        self._cwd, self._started = os.getcwd(), time.time_ns()
-        self._files: dict[str, str | None] = {}
-        self._written: set[str] = set()
-        self._reloaded: set[str] = set()
-        self._paths: dict[str, str] = {}
-        self._sources: set[str] = set()
-        self._variables = {"PYTHONPATH"}
-        self._libraries_variables: set[str] = set()
-        self._complete = True
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._settings = settings = Recording(**json.loads(folder.recording.read_text()))
+        self._skip = os.path.join(settings.results, "")
+        self._covered, self._hashes = set(settings.covered), FileHashes(Path(settings.hashes))
+        self._log, self._pid = folder.new_file(LOG), os.getpid()
+        self._seen: set[tuple[object, ...]] = set()
+        self._how_written: dict[str, str] = {}
+        self._hashed = self._looked = 0
         self._inside = threading.local()
+        self.downloading = False
+        """A request was made since the model last ran, so what is written is its answer."""
+        self.at_exit: list[Callable[[], None]] = [self.flush]
 
-    @contextmanager
-    def recording(self) -> Iterator[None]:
+    def start(self) -> None:
         _install()
         ReadRecorder.current = self
-        try:
-            yield
-        finally:
-            ReadRecorder.current = None
 
-    def reads(self, variables: Mapping[str, str | None]) -> Reads:
-        """`variables` has the fingerprints of the environment."""
-        files = dict(self._files)
-        for module in local_modules().values():  # such as a compiled extension
-            if (path := vars(module).get("__file__")) and os.path.isabs(path) and path not in files:
-                files[path] = self._hashes.of(path)
-        written = (path for path in self._written & files.keys() if not path.endswith(".py"))
-        changed = [path for path in written if files[path] != self._hashes.of(path)]
-        rewritten = [path for path in changed if files.pop(path) is not None]
-        paths = {path: was for path, was in self._paths.items() if path not in self._written}
-        settled = {path: was for path, was in paths.items() if path_kind(path) == was}
-        return Reads(
-            files={self._name(path): content for path, content in sorted(files.items())},
-            paths={self._name(path): kind for path, kind in sorted(settled.items())},
-            variables={name: variables.get(name) for name in sorted(self._users_variables())},
-            packages=loaded_packages(),
-            reloaded=sorted(map(self._name, self._reloaded))[:MAX_FILES],
-            rewritten=sorted(map(self._name, rewritten)),
-            complete=self._complete and not rewritten and settled == paths,
-        )
+    def flush(self) -> None:
+        """Log what is known only by looking back."""
+        with self.paused():
+            for module in local_modules().values():  # such as a compiled extension
+                if (path := vars(module).get("__file__")) and os.path.isabs(path):
+                    self._read(path)
+            ours = sys.prefix == self._settings.python
+            for package, content in loaded_packages().items():
+                if ours:
+                    self._add("package", package.name, content)
+                else:
+                    self._add("read", str(package.record), self._hashes.of(package.record), None)
 
-    def opened(self, file: Any, *, writing: bool) -> None:
+    def opened(self, file: Any, *, writing: bool, how: str | None = None) -> None:
         if (path := self._local(file)) is None:
             return
-        if path.endswith(".py"):
-            self._sources.add(path)
-        if path in self._covered:
-            return
-        if writing:
-            self._written.add(path)
-        elif path in self._written:
-            self._reloaded.add(path)
-        elif path not in self._files and not os.path.isdir(path):
-            with self._own_reads():
+        with self.paused():
+            if writing:
+                self._write(path, how)
+            elif path in self._how_written:
+                self._add("reload", path)
+            else:
                 self._read(path)
+
+    def has_read(self, path: str) -> bool:
+        return ("read", path) in self._seen
+
+    def renamed(self, old: Any, new: Any) -> None:
+        how = self._how_written.get(self._local(old) or "")
+        self.opened(new, writing=True, how=how if how == "tensors" else None)
 
     def looked_at(self, file: Any) -> None:
         path = self._local(file)
-        if path is None or path in self._paths or path in self._covered:
+        if path is None or path in self._covered or ("look", path) in self._seen:
             return
-        if len(self._paths) >= MAX_FILES:
-            self._complete = False
-            return
-        with self._own_reads():
-            self._paths[path] = path_kind(path)
+        with self.paused():
+            self._looked += 1
+            if self._looked > MAX_FILES:
+                self._add("more", path)
+                self._seen.add(("look", path))
+            else:
+                self._add("look", path, path_kind(path), _modified(path))
 
     def asked(self, name: str, frame: FrameType | None) -> None:
         while frame and frame.f_globals.get("__name__") in ("os", "collections.abc", "posixpath"):
             frame = frame.f_back
         for_a_config = frame and str(frame.f_globals.get("__name__")).startswith("omegaconf.")
-        if for_a_config or is_users(frame):
-            self._variables.add(name)
-        else:
-            self._libraries_variables.add(name)
+        if not getattr(self._inside, "now", False):
+            with self.paused():
+                self._add("variable" if for_a_config or is_users(frame) else "library's", name)
 
-    def _users_variables(self) -> set[str]:
-        """Libraries read many that differ with each login; only those named in the code count."""
-        named: set[str] = set()
-        for path in self._sources:
-            with suppress(OSError):
-                named.update(_VARIABLE.findall(Path(path).read_text(errors="replace")))
-        return self._variables | (self._libraries_variables & named)
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        before, self._inside.now = getattr(self._inside, "now", False), True
+        try:
+            yield
+        finally:
+            self._inside.now = before
+
+    def _add(self, kind: str, name: str, *values: object) -> None:
+        if (kind, name) not in self._seen:
+            self._seen.add((kind, name))
+            if self._pid != os.getpid():
+                self._log, self._pid = self._folder.new_file(LOG), os.getpid()
+            with suppress(FileNotFoundError):  # the run has ended, and this process is about to
+                append_line(self._log, [time.time_ns(), kind, self._real(name), *values])
+
+    def _real(self, path: str) -> str:
+        """In a copy of the user's files, data is a link to theirs."""
+        return os.path.realpath(path) if path.startswith(f"{self._folder.copies}{os.sep}") else path
 
     def _local(self, file: Any) -> str | None:
         if not isinstance(file, str | bytes | os.PathLike) or getattr(self._inside, "now", False):
             return None
-        path = os.path.abspath(os.fsdecode(file))
-        with self._own_reads():
-            return path if is_local(path) and not path.startswith(self._skip) else None
-
-    @contextmanager
-    def _own_reads(self) -> Iterator[None]:
-        self._inside.now = True
-        try:
-            yield
-        finally:
-            self._inside.now = False
+        with self.paused():
+            path = os.path.abspath(os.fsdecode(file))
+            ours = path.startswith((self._skip, str(self._folder.path.parent)))
+            copied = path.startswith(f"{self._folder.copies}{os.sep}")
+            return path if is_local(path) and (copied or not ours) else None
 
     def _read(self, path: str) -> None:
-        if not path.endswith(".py"):
-            fresh = False
+        if ("read", path) in self._seen or os.path.isdir(path):
+            return
+        if path.endswith(".py") and ("source", path) not in self._seen:
             with suppress(OSError):
-                fresh = os.stat(path).st_mtime_ns > self._started
-            # A file made since the run began is its own work, or else an edit: there is no telling.
-            if fresh or len(self._files) >= MAX_FILES:
-                self._complete = False
-                return
-        self._files[path] = self._hashes.of(path)
+                names = _VARIABLE.findall(Path(path).read_text(errors="replace"))
+                self._add("source", path, sorted(set(names)))
+        self._hashed += not path.endswith(".py") and path not in self._covered
+        if self._real(path) in self._covered:
+            self._add("input", path, _modified(path))
+        elif self._hashed > MAX_FILES and not path.endswith(".py"):
+            self._add("more", path, _modified(path))
+        else:
+            self._add("read", path, self._hashes.of(path), _modified(path))
+        self._seen.add(("read", path))
 
-    def _name(self, path: str) -> str:
-        return os.path.relpath(path, self._cwd)
+    def _write(self, path: str, how: str | None) -> None:
+        if not how:
+            how = "download" if self.downloading else _writer(sys._getframe())
+        self._how_written[path] = how
+        computed = self._folder.model_ran.exists()
+        self._add("write", path)
+        if (path, how, computed) not in self._seen:
+            self._seen.add((path, how, computed))
+            with suppress(OSError):  # a full disk is reported when the result is stored
+                line = [os.path.realpath(path), time.time_ns(), how, computed]
+                append_line(self._settings.written, line)
 
 
 @contextmanager
 def unrecorded() -> Iterator[None]:
-    """For reading files whose content is in the cache key already."""
-    recorder, ReadRecorder.current = ReadRecorder.current, None
-    try:
+    """For our own files, and those whose content is in the cache key already."""
+    if ReadRecorder.current:
+        with ReadRecorder.current.paused():
+            yield
+    else:
         yield
-    finally:
-        ReadRecorder.current = recorder
+
+
+def _modified(path: str) -> int | None:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return status.st_mtime_ns if stat.S_ISREG(status.st_mode) else None
+
+
+def _writer(frame: FrameType | None) -> str:
+    """Whether the user's code asked for this file, or a library keeps it for its own ends."""
+    while frame:
+        file, package = frame.f_code.co_filename, str(frame.f_globals.get("__name__")).split(".")[0]
+        if is_users(frame):
+            return "user"
+        standard = file.startswith((_STANDARD_LIBRARY, "<frozen")) and "-packages" not in file
+        if not (standard or package in ("runner", *_SAVE_WHAT_THEY_ARE_GIVEN)):
+            break
+        frame = frame.f_back
+    return "library"
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if recorder := ReadRecorder.current:
+        if event == "open":
+            recorder.opened(arguments[0], writing=bool(arguments[2] & _WRITES))
+        elif event == "os.rename":
+            recorder.renamed(*arguments[:2])
+        elif event == "urllib.Request":
+            recorder.downloading = arguments[3] == "GET"
+        elif event == "http.client.send" and isinstance(arguments[1], bytes):
+            recorder.downloading = arguments[1].startswith(b"GET ")
+
+
+def _watch_file_argument(module: str, name: str, place: int, keyword: str, writing: bool) -> None:
+    """For functions that open a file from native code."""
+
+    def patch() -> None:
+        native = getattr(sys.modules[module], name)
+
+        @functools.wraps(native)
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            if ReadRecorder.current:
+                file = args[place] if len(args) > place else kwargs.get(keyword)
+                ReadRecorder.current.opened(
+                    getattr(file, "name", file) if hasattr(file, "write") else file,
+                    writing=writing,
+                    how="tensors",
+                )
+            return native(*args, **kwargs)
+
+        setattr(sys.modules[module], name, watched)
+
+    when_imported(module, patch)
 
 
 @functools.cache
 def _install() -> None:
     """Python cannot remove an audit hook, so all of these stay, and idle between recordings."""
-
-    def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and ReadRecorder.current:
-            ReadRecorder.current.opened(arguments[0], writing=bool(arguments[2] & _WRITES))
-        elif event == "os.rename" and ReadRecorder.current:
-            ReadRecorder.current.opened(arguments[1], writing=True)
 
     def get_code(loader: Any, name: str) -> Any:
         # Cached bytecode is trusted by size and whole seconds, which misses a quick edit.
@@ -178,12 +264,6 @@ def _install() -> None:
             ReadRecorder.current.asked(name, sys._getframe(1))
         return variable(environ, name)
 
-    @functools.wraps(torch.save)
-    def save(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-        if ReadRecorder.current:  # torch writes from native code
-            ReadRecorder.current.opened(f, writing=True)
-        native_save(obj, f, *args, **kwargs)
-
     def looking(look: Callable[..., Any], *, by_anyone: bool = False) -> Callable[..., Any]:
         @functools.wraps(look)
         def watched(*args: Any, **kwargs: Any) -> Any:
@@ -194,13 +274,25 @@ def _install() -> None:
 
         return watched
 
-    cached_code, variable = SourceFileLoader.get_code, type(os.environ).__getitem__
-    native_save = torch.save
-    sys.addaudithook(audit)
+    def end() -> None:
+        while ReadRecorder.current and ReadRecorder.current.at_exit:
+            ReadRecorder.current.at_exit.pop()()
+
+    def exit_now(status: int) -> None:  # as multiprocessing's forks do
+        try:
+            end()
+        finally:
+            native_exit(status)
+
+    cached_code, variable, native_exit = (
+        SourceFileLoader.get_code, type(os.environ).__getitem__, os._exit,
+    )  # fmt: skip
+    sys.addaudithook(_audit)
+    atexit.register(end)
     for owner, name, patch in (
         (SourceFileLoader, "get_code", get_code),
         (type(os.environ), "__getitem__", get_variable),
-        (torch, "save", save),
+        (os, "_exit", exit_now),
         (os, "readlink", looking(os.readlink, by_anyone=True)),
         (Path, "exists", looking(Path.exists)),
         (Path, "is_file", looking(Path.is_file)),
@@ -209,3 +301,6 @@ def _install() -> None:
     for name in ("exists", "isfile"):
         setattr(genericpath, name, looking(getattr(os.path, name)))  # where pickle looks for it
         setattr(os.path, name, getattr(genericpath, name))
+    _watch_file_argument("torch", "save", 1, "f", True)
+    _watch_file_argument("safetensors", "serialize_file", 1, "filename", True)
+    _watch_file_argument("safetensors", "safe_open", 0, "filename", False)

@@ -10,9 +10,9 @@ from runner.analysis.errors import InputError
 from runner.analysis.numerics.difference import Difference, Kind
 from runner.cli.console import answer, answer_json, say
 from runner.cli.exits import Exit
-from runner.cli.inspection import heading, names, plan_of
+from runner.cli.inspection import heading, names, parse_with_command
 from runner.cli.parser import Parser
-from runner.config.plan import ArmPair
+from runner.config.plan import ArmPair, plan_for
 from runner.inspection.questions import DiffQuestion
 from runner.trial.inspecting import inspect_pairs
 
@@ -20,20 +20,21 @@ from runner.trial.inspecting import inspect_pairs
 def main(arguments: Sequence[str]) -> Exit:
     parser = Parser("diff", __doc__)
     parser.add_argument(
-        "what", nargs="+", help="a pair file, or a trial's settings: variant=NAME ..."
+        "what", nargs="*", help="a pair file, or a trial's settings: variant=NAME ..."
     )
-    parser.add_argument("--config-dir", help="a folder with your own variants")
     parser.add_argument(
         "--require", choices=[kind.value for kind in Kind][:-1], help="exit 1 beyond this class"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    options = parser.parse_intermixed_args(arguments)
-    first, *rest = options.what
+    options = parse_with_command(parser, arguments)
+    if not (options.what or options.swap or options.against):
+        parser.error("name a pair file, variant=NAME or --swap OLD=NEW")
+    first, *rest = options.what or ["="]
     found: Sequence[tuple[ArmPair | None, Difference]]
     if "=" not in first or Path(first).is_file():
         found = [(None, _pair_file(Path(first), rest))]
     else:
-        found = inspect_pairs(plan_of(options.what, options.config_dir), DiffQuestion.of, say)
+        found = inspect_pairs(plan_for([*options.what, *options.rest]), DiffQuestion.of, say)
     ranks = [difference.kind.rank for _, difference in found]
     if options.json:
         entries = [(names(pair) if pair else {}) | one.to_dict() for pair, one in found]

@@ -8,6 +8,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Sequence
+from itertools import takewhile
 
 import runner
 from runner.analysis.errors import InputError, suggest
@@ -19,7 +20,19 @@ _COMMANDS = ("compare", "diff", "list", "ops", "ui")
 HELP = """\
 Is it the rewrite, or seed noise?
 
-  seedtrial variant=chained_interp seed='range(50)'    train both arms and give a verdict
+  seedtrial --swap torch.nn.ReLU=torch.nn.SiLU task.metric=accuracy -- python train.py
+  seedtrial --against main task.metric=val_loss budget=8h -- torchrun --nproc_per_node=2 train.py
+
+Each trains your unedited command with and without the change, on many seeds, and gives a verdict.
+In the command, {seed} is the run's seed and {run_dir} a new folder for it.
+  --swap OLD=NEW[@WHERE]   replace a function, method or module class; several make one variant
+  --against REV            compare the working tree with a git revision
+  task.metric              the score's name, as it is printed or as task.score_file has it
+  task.direction           max or min, where the name does not tell
+  task.override_seed       true, if the code hard-codes its seed
+  budget                   plan the seeds that fit in a time such as 8h
+
+  seedtrial variant=chained_interp seed='range(50)'    the same, on a built-in model
   seedtrial diff variant=chained_interp | diff PAIR.py   what the rewrite changes, in seconds
   seedtrial ops variant=l2norm_fused [--target FILE]   the ops that it lowers to
   seedtrial compare scores.csv | --experiment NAME     a verdict on scores that you have
@@ -75,14 +88,16 @@ def _dispatch(arguments: list[str]) -> int:
     if first in _COMMANDS:
         status: int = importlib.import_module(f"runner.cli.{first}").main(arguments[1:])
         return status
-    if first == "help" or {"-h", "--help"} & set(arguments):
+    if first == "help" or {"-h", "--help"} & set(takewhile("--".__ne__, arguments)):
         answer(HELP)
         return Exit.DONE
     if first == "--version":
         answer(f"seedtrial {runner.__version__}")
         return Exit.DONE
     if first.isidentifier():
-        raise InputError(f"There is no command {first}. {suggest(first, _COMMANDS)} See --help.")
+        raise InputError(
+            f"There is no command {first}. {suggest(first, _COMMANDS)} Your own goes after --."
+        )
     # Collecting while MLflow is imported, and again at the exit, would take seconds.
     gc.set_threshold(1_000_000)
     atexit.register(gc.freeze)

@@ -1,16 +1,27 @@
 """What the `diff` and `ops` commands share."""
 
+from argparse import SUPPRESS, Namespace
 from collections.abc import Sequence
 from typing import Any
 
-from runner.config.plan import ArmPair, Plan, plan_for
+from runner.cli.parser import Parser
+from runner.config.inline import split_command
+from runner.config.plan import ArmPair
 
 
-def plan_of(
-    settings: Sequence[str], config_dir: str | None, *, baseline_alone: bool = False
-) -> Plan:
-    folder = ["--config-dir", config_dir] if config_dir else []
-    return plan_for([*settings, *folder], baseline_alone=baseline_alone)
+def parse_with_command(parser: Parser, arguments: Sequence[str]) -> Namespace:
+    """Adds the flags that name a change. `rest` has them, and the command, for `plan_for`."""
+    parser.add_argument("--config-dir", help="a folder with your own variants")
+    parser.add_argument("--swap", action="append", default=[], metavar="OLD=NEW", help="a rewrite")
+    parser.add_argument("--against", help=SUPPRESS)
+    parser.epilog = "Your own command goes last, after --."
+    ours, command = split_command(arguments)
+    options = parser.parse_intermixed_args(ours)
+    options.rest = [f"--swap={swap}" for swap in options.swap]
+    options.rest += [f"--against={options.against}"] if options.against else []
+    options.rest += ["--config-dir", options.config_dir] if options.config_dir else []
+    options.rest += [] if command is None else ["--", *command]
+    return options
 
 
 def names(pair: ArmPair) -> dict[str, Any]:

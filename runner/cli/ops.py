@@ -11,9 +11,9 @@ from runner.analysis.numerics.difference import FORMAT
 from runner.analysis.numerics.target import read_target
 from runner.cli.console import answer, answer_json, say
 from runner.cli.exits import Exit
-from runner.cli.inspection import heading, names, plan_of
+from runner.cli.inspection import heading, names, parse_with_command
 from runner.cli.parser import Parser
-from runner.config.plan import ArmPair
+from runner.config.plan import ArmPair, plan_for
 from runner.config.sweep import BUILT_IN
 from runner.inspection.ops_report import OpsReport
 from runner.inspection.questions import OpsQuestion
@@ -28,11 +28,10 @@ _MODULES_SHOWN = 4
 def main(arguments: Sequence[str]) -> Exit:
     parser = Parser("ops", __doc__)
     parser.add_argument("settings", nargs="*", help="a trial's settings: variant=NAME ...")
-    parser.add_argument("--config-dir", help="a folder with your own variants")
     parser.add_argument("--target", type=Path, help="a YAML list of supported or unsupported ops")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    options = parser.parse_intermixed_args(arguments)
-    plan = plan_of(options.settings, options.config_dir, baseline_alone=True)
+    options = parse_with_command(parser, arguments)
+    plan = plan_for([*options.settings, *options.rest], baseline_alone=True)
     target = read_target(options.target) if options.target else None
 
     def question(baseline: Arm, variant: Arm) -> OpsQuestion:

@@ -19,7 +19,7 @@ _NAMES = (
     "task.path", "task.metric",
 )  # fmt: skip
 _PRESETS = ("ray", "submitit_slurm")  # in conf/launcher; they ask for GPUs
-_LITERAL = ("task.args", "task.pattern")
+_LITERAL = ("task.args", "task.pattern", "task.score_file")
 
 
 def for_hydra(arguments: Sequence[str]) -> list[str]:
@@ -34,7 +34,14 @@ def for_hydra(arguments: Sequence[str]) -> list[str]:
         elif argument.startswith("-"):
             raise InputError(
                 f"There is no flag {argument}. Settings are written key=value. "
-                + suggest(argument, [f for f in _FLAGS + _FLAGS_WITH_VALUE if f[1] == "-"])
+                + suggest(
+                    argument,
+                    [
+                        f
+                        for f in (*_FLAGS, *_FLAGS_WITH_VALUE, "--swap", "--against")
+                        if f[1] == "-"
+                    ],
+                )
             )
         else:
             overrides.append(_override(argument))
@@ -62,6 +69,11 @@ def literal(text: str) -> str:
 
 def _override(argument: str) -> str:
     key, equals, value = argument.partition("=")
+    if not equals and not argument.startswith("~"):
+        raise InputError(
+            f"Cannot read {argument!r}. Settings are written key=value, and your own command "
+            "goes after --, as in: -- python train.py"
+        )
     if equals and key.lstrip("+") in _LITERAL:
         return f"{key}={literal(value)}"
     if key == "task.inputs" and value != "null":

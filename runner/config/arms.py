@@ -45,8 +45,8 @@ def task_sections() -> set[str]:
     return {section for kind in task_kinds().values() for section in kind.sections}
 
 
-def build_arm(config: DictConfig, name: str) -> Arm:
-    """The arm for a composed config, with its variant's changes applied."""
+def build_arm(config: DictConfig, name: str, added: Tree) -> Arm:
+    """The arm for a composed config, with its variant's changes applied, and those `added`."""
     tree = cast(Tree, OmegaConf.to_container(config))
     del tree["hydra"]
     variant = tree.pop("variant", None) or {}
@@ -64,6 +64,11 @@ def build_arm(config: DictConfig, name: str) -> Arm:
     if own_task(config):
         del variant["task"]
     kind = _kind_of(tree)
+    if added["rewrites"]:
+        variant["rewrites"] = [*(variant.get("rewrites") or []), *added["rewrites"]]
+    if not added.get("task", {}).keys() <= kind.model_fields.keys():
+        raise InputError("--against compares your own code. Give its command: -- python train.py")
+    tree["task"] |= added.get("task", {})
     for change in CHANGES:
         try:
             change.configure(variant, tree, kind.sections)

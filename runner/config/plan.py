@@ -18,6 +18,7 @@ from runner.analysis.statistics.unit import Unit
 from runner.cache.fingerprints import file_fingerprint
 from runner.config.arguments import literal
 from runner.config.arms import build_arm, compose, own_task, task_sections
+from runner.config.inline import Inline, split_inline
 from runner.config.seeds import read_seeds, sweep_values
 from runner.config.settings import Settings
 from runner.config.sweep import BUILT_IN, config_errors, read_sweep
@@ -28,6 +29,7 @@ from runner.tasks.interface import Arm
 
 MAX_PAIRS = 500
 MAX_RUNS = 200_000
+MAX_SEEDS_IN_A_BUDGET = 1000
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,7 @@ class Plan:
     """The config that it came from, which names the launcher. Without one it runs here."""
     config_files: dict[Path, str | None] = field(default_factory=dict)
     """The fingerprints of the user's own."""
+    inline: Inline = field(default_factory=Inline)
 
     @property
     def arms(self) -> list[Arm]:
@@ -94,11 +97,14 @@ def refuse_skips(skips: Sequence[Skip], pairs: Sequence[ArmPair]) -> None:
 def plan_for(arguments: Sequence[str], *, baseline_alone: bool = False) -> Plan:
     """With `baseline_alone`, naming no variant pairs the baseline with itself."""
     command = shlex.join(["python", "-m", "runner", *arguments])
-    return _make_plan(read_sweep(arguments), command, baseline_alone=baseline_alone)
+    overrides, inline = split_inline(arguments)
+    return _make_plan(read_sweep(overrides), inline, command, baseline_alone=baseline_alone)
 
 
 @config_errors()
-def _make_plan(sweep: Sweep, command: str = "", *, baseline_alone: bool = False) -> Plan:
+def _make_plan(
+    sweep: Sweep, inline: Inline, command: str = "", *, baseline_alone: bool = False
+) -> Plan:
     _refuse_name_clashes(sweep)
     config_files = _read_config_files(sweep)
     config = sweep.config
@@ -110,16 +116,20 @@ def _make_plan(sweep: Sweep, command: str = "", *, baseline_alone: bool = False)
         if given[key].is_sweep_override():
             raise InputError(f"{given[key].input_line} cannot be swept: a trial has one {key}.")
     settings = parse(Settings, {key: config[key] for key in Settings.model_fields})
-    seed = given.pop("seed", config.seed)
+    seed = given.pop("seed", f"range({MAX_SEEDS_IN_A_BUDGET})" if settings.budget else config.seed)
     seeds = read_seeds(list(seed) if isinstance(seed, ListConfig) else seed)
     given.pop("launcher", None)  # it configures Hydra, and no arm
     named = given.pop("variant", None)
     globbed = named is not None and named.value_type == ValueType.GLOB_CHOICE_SWEEP
     variants = _variants(named, config.hydra.runtime.choices.variant, settings)
-    if not variants and not baseline_alone:
+    if variants and inline.rewrites:
         raise InputError(
-            f"Name a variant to compare with {settings.baseline}, such as variant=chained_interp. "
-            "See: seedtrial list"
+            f"--swap makes a variant, and variant={variants[0]} names another. Give one."
+        )
+    if not (variants or inline.variant_name or baseline_alone):
+        raise InputError(
+            f"Name a variant to compare with {settings.baseline}: --swap OLD=NEW, --against REV, "
+            "or a file such as variant=chained_interp. See: seedtrial list"
         )
     variants = variants or [settings.baseline]
 
@@ -149,9 +159,15 @@ def _make_plan(sweep: Sweep, command: str = "", *, baseline_alone: bool = False)
             kind = composed.task.name
             if kind not in baselines:
                 baseline = compose(sweep, overrides + task, settings.baseline)
-                baselines[kind] = build_arm(baseline, settings.baseline)
+                baselines[kind] = build_arm(
+                    baseline,
+                    inline.against or settings.baseline,
+                    inline.variant_file(is_baseline=True),
+                )
+            if name == settings.baseline:  # the flags change the baseline's own file
+                name = inline.variant_name or name
             try:
-                variant = build_arm(composed, name)
+                variant = build_arm(composed, name, inline.variant_file(is_baseline=False))
                 pair = ArmPair(baselines[kind], variant, swept, globbed and own not in (None, kind))
                 if name != settings.baseline:
                     _refuse_no_change(pair)
@@ -162,7 +178,7 @@ def _make_plan(sweep: Sweep, command: str = "", *, baseline_alone: bool = False)
     _refuse_unused(given, pairs)
     if any(pair.mode.unit is not Unit.SEED for pair in pairs):
         seeds = seeds[:1]
-    return Plan(tuple(pairs), seeds, settings, tuple(skips), command, sweep, config_files)
+    return Plan(tuple(pairs), seeds, settings, tuple(skips), command, sweep, config_files, inline)
 
 
 def edited_arms(plan: Plan) -> list[Arm]:
@@ -170,7 +186,7 @@ def edited_arms(plan: Plan) -> list[Arm]:
     if plan.sweep is None or _read_config_files(plan.sweep) == plan.config_files:
         return []
     try:
-        now = _make_plan(plan.sweep).arms
+        now = _make_plan(plan.sweep, plan.inline).arms
     except InputError:
         now = []
     return [arm for arm in plan.arms if arm not in now]

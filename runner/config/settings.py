@@ -1,10 +1,13 @@
 """The settings of a whole trial."""
 
+import re
 from typing import Annotated, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from runner.settings import Count, Positive, Section, Text
+
+_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
 class Settings(Section):
@@ -16,10 +19,22 @@ class Settings(Section):
     stop: Literal["all", "early"]
     require: Literal["equivalent", "not_worse"] | None
     workers: Annotated[Count, Field(le=4096)] | Literal["auto"]
+    budget: Positive | None = None
+    """In seconds."""
     fresh: bool
     out: Text | None
     results: Text
     experiment: Annotated[Text, Field(max_length=200)]
+
+    @field_validator("budget", mode="before")
+    @classmethod
+    def _in_seconds(cls, budget: object) -> float | None:
+        if budget is None:
+            return None
+        part = r"(\d+\.?\d*|\.\d+) ?(d|h|min|m|s) ?"
+        if not re.fullmatch(f"({part})+", str(budget)):
+            raise ValueError("give a time with its unit, such as 8h, 90m, 1h30m or 2d")
+        return sum(float(n) * _SECONDS[unit[0]] for n, unit in re.findall(part, str(budget)))
 
     @model_validator(mode="after")
     def _require_has_a_margin(self) -> "Settings":

@@ -1,7 +1,7 @@
 """Ending every process that a command started, even if the command is killed outright.
 
 The processes are known by a variable that they inherit. Run as a script, this waits for the other
-end of its standard input to close, and then ends them and removes their scratch folder.
+end of its standard input to close, and then ends them and removes their scratch folders.
 """
 
 import os
@@ -9,7 +9,7 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -19,7 +19,7 @@ _MARK = "SEEDTRIAL_ATTEMPT"
 
 
 @contextmanager
-def cleaned_up(attempt: str, scratch: Path | None = None) -> Iterator[None]:
+def cleaned_up(attempt: str, scratch: Sequence[Path] = ()) -> Iterator[None]:
     watcher = subprocess.Popen(
         [sys.executable, "-c", f"import runpy; runpy.run_path({__file__!r}, run_name='__main__')"],
         stdin=subprocess.PIPE,
@@ -29,31 +29,31 @@ def cleaned_up(attempt: str, scratch: Path | None = None) -> Iterator[None]:
         start_new_session=True,
     )
     assert watcher.stdin
-    watcher.stdin.write(os.fsencode(f"{attempt} {scratch or ''}"))
+    watcher.stdin.write(b"\0".join(map(os.fsencode, [attempt, *map(str, scratch)])))
     watcher.stdin.flush()
     os.environ[_MARK] = attempt
     try:
         yield
     finally:
         del os.environ[_MARK]
-        _end_processes(attempt, scratch)
+        end_processes(_MARK, attempt, scratch)
         watcher.kill()
         watcher.communicate()
 
 
-def _end_processes(attempt: str, scratch: Path | str | None) -> None:
-    while marked := [process for process in psutil.process_iter() if _marked(process, attempt)]:
+def end_processes(variable: str, value: str, scratch: Sequence[Path | str] = ()) -> None:
+    while marked := [p for p in psutil.process_iter() if _marked(p, variable, value)]:
         for process in marked:
             with suppress(psutil.Error):
                 process.kill()
         time.sleep(0.02)
-    if scratch:
-        shutil.rmtree(scratch, ignore_errors=True)
+    for folder in scratch:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
-def _marked(process: psutil.Process, attempt: str) -> bool:
+def _marked(process: psutil.Process, variable: str, value: str) -> bool:
     try:
-        if process.pid == os.getpid() or process.environ().get(_MARK) != attempt:
+        if process.pid == os.getpid() or process.environ().get(variable) != value:
             return False
         # These end by themselves, once they have removed the others' semaphores.
         return not any("resource_tracker" in word for word in process.cmdline())
@@ -62,7 +62,7 @@ def _marked(process: psutil.Process, attempt: str) -> bool:
 
 
 if __name__ == "__main__":
-    _attempt, _scratch = os.fsdecode(sys.stdin.buffer.read()).split(" ", 1)
+    _attempt, *_scratch = os.fsdecode(sys.stdin.buffer.read()).split("\0")
     for _ in range(2):  # one may have been between fork and exec, and not yet marked
-        _end_processes(_attempt, _scratch)
+        end_processes(_MARK, _attempt, _scratch)
         time.sleep(0.2)

@@ -25,8 +25,9 @@ class Placement:
     environment: dict[str, str]
     """The machine's part of a cache key. Devices of one kind run the same kernels."""
     gpu: str | None = None
+    """A run's CUDA_VISIBLE_DEVICES."""
     gpus: int = 0
-    """How many the workers take in turn."""
+    """How many such values the workers take in turn."""
     note: str | None = None
 
 
@@ -36,8 +37,11 @@ class Machine:
     cpu: str
     gpus: tuple[Gpu, ...]
 
-    def place(self, device: str, worker: int, kind: str | None = None) -> Placement:
-        """Workers take in turn the GPUs of one kind: `kind` if there are any, else the first's."""
+    def place(self, device: str, worker: int, kind: str | None = None, count: int = 1) -> Placement:
+        """Workers take in turn the GPUs of one kind: `kind` if there are any, else the first's.
+
+        Each takes `count` of them, or with 0 all.
+        """
         if device == "cpu" or (device == "auto" and not self.gpus):
             return Placement(self.versions | {"device": self.cpu})
         index = device.partition(":")[2]
@@ -54,8 +58,17 @@ class Machine:
                 f"GPUs of another kind round differently, and stay idle ({'; '.join(idle)}). To "
                 "use those instead, set CUDA_VISIBLE_DEVICES."
             )
-        gpu = alike[worker % len(alike)]
-        return Placement(self.versions | {"device": gpu.kind}, gpu.id, len(alike), note)
+        count = count or len(alike)
+        if count > len(alike):
+            raise InputError(
+                f"A run needs {count} GPUs, but device={device} offers {len(alike)}. Set task.gpus "
+                "to the number that a run uses, or use device=cpu."
+            )
+        groups = len(alike) // count
+        own = alike[worker % groups * count :][:count]
+        several = {"GPUs a run": str(count)} if count > 1 else {}
+        environment = self.versions | {"device": own[0].kind} | several
+        return Placement(environment, ",".join(gpu.id for gpu in own), groups, note)
 
 
 def survey() -> Machine:

@@ -1,5 +1,6 @@
 """What a launcher starts: one worker's share of a wave of requests."""
 
+import functools
 import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,7 +15,7 @@ from runner import secrets
 from runner.analysis.errors import InputError
 from runner.execution.context import Context
 from runner.execution.journal import Event, Journal, Stage
-from runner.execution.messages import Failure
+from runner.execution.messages import Failure, Note
 from runner.execution.requests import Request
 from runner.execution.worker import FailedError, Worker
 from runner.store.files import storing
@@ -75,6 +76,7 @@ class Job(Generic[T]):
                 if self.cancelled.exists() or worker.host.closed:
                     return
                 journal.add(Event(index, Stage.STARTED))
+                worker.say = functools.partial(_say, journal, index)
                 try:
                     for answer in self.requests[index].answers(worker):
                         journal.add(Event(index, answer))
@@ -83,6 +85,10 @@ class Job(Generic[T]):
                     journal.add(Event(index, Failure.refusal(error)))
                 except FailedError as error:
                     journal.add(Event(index, error.failure))
+
+
+def _say(journal: Journal[T], request: int, text: str) -> None:
+    journal.add(Event(request, Note(secrets.redact(text))))
 
 
 @contextmanager

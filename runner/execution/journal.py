@@ -7,7 +7,7 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from runner.execution.messages import Failure
+from runner.execution.messages import Failure, Note
 from runner.store.files import storing
 
 T = TypeVar("T")
@@ -21,7 +21,7 @@ class Stage(Enum):
 @dataclass(frozen=True)
 class Event(Generic[T]):
     request: int
-    what: T | Failure | Stage
+    what: T | Failure | Note | Stage
 
 
 class Journal(Generic[T]):

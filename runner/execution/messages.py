@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 from enum import Enum, auto
-from pathlib import Path
 from typing import Generic, TypeVar
 
 from runner.analysis.errors import InputError, NotApplicableError
 from runner.cache.reads import Reads
+from runner.cache.run_folder import RunFolder
 from runner.execution.context import Context
 from runner.secrets import redact
 
@@ -52,11 +52,9 @@ class Setup:
     threads: int
     gpus: str | None
     """Its CUDA_VISIBLE_DEVICES."""
-    output: Path | None = None
-    """Receives all that it prints. If given, it takes one call, records its reads, and ends."""
+    folder: RunFolder | None = None
+    """If given, it takes one call, records its reads and its output there, and ends."""
     whole_program: bool = False
-    inputs: str | tuple[str, ...] = ()
-    """Globs for files that are in the cache key, and so need no recording."""
 
 
 @dataclass(frozen=True)
@@ -64,3 +62,10 @@ class Reply(Generic[T]):
     value: T | Failure
     reads: Reads | None = None
     output: str = ""
+
+
+@dataclass(frozen=True)
+class Note:
+    """A line for the user from a run that is still going."""
+
+    text: str

@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from runner.analysis.errors import InputError
+from runner.cache.run_folder import local_scratch
 from runner.execution.cleanup import cleaned_up
 from runner.execution.context import Context
 from runner.execution.job import HEARTBEAT_SECONDS, Job
 from runner.execution.journal import Event, Stage
 from runner.execution.launchers import Launcher
-from runner.execution.messages import Cause, Failure
+from runner.execution.messages import Cause, Failure, Note
 from runner.execution.requests import Request
 from runner.execution.worker import Host
 from runner.store.files import StorageError, storing
@@ -115,7 +116,7 @@ class Pool:
         """For requests that have one answer each. Those that were stopped are launched again."""
         found: dict[int, T | Failure] = {}
         for event in itertools.chain.from_iterable(wave.follow()):
-            if not isinstance(event.what, Stage):
+            if not isinstance(event.what, Stage | Note):
                 found[event.request] = event.what
         lost = Failure(Cause.STOPPED, f"The launcher did not run it: {wave.problem}")
         answers = [found.get(index, lost) for index in range(len(wave.job.requests))]
@@ -157,7 +158,8 @@ def open_pool(
     with storing(context.scratch):
         context.scratch.mkdir(parents=True, mode=0o700)
     # A cluster's logs, and the sign to its jobs to stop, must stay.
-    with cleaned_up(context.attempt, context.scratch if launcher.local else None):
+    shared = [context.scratch] if launcher.local else []
+    with cleaned_up(context.attempt, [local_scratch(context.attempt), *shared]):
         Host.of(context)  # takes the environment as it is now, before MLflow adds to it
         pool = Pool(launcher, context, interrupted)
         try:

@@ -23,6 +23,7 @@ _START = (
 _SENT_FROM_OUTSIDE = (
     signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2,
 )  # fmt: skip
+_POLL_SECONDS = 0.25
 STOPPED = Failure(Cause.STOPPED, "Its job was stopped by a signal.")
 
 
@@ -63,6 +64,7 @@ class RunProcess:
     def __init__(self, server: ForkServer, setup: Setup, preload: Sequence[str]) -> None:
         self.setup = setup
         self._pid: int | None = None
+        self._answered: Callable[[], bool] = bool
         self._work, self._status = server.fork(preload)
         try:
             self._pid = self._work.recv()
@@ -72,17 +74,22 @@ class RunProcess:
                 if server.process.wait(5) > 0:
                     raise ChildProcessError("Starting torch failed; see its error above.") from None
 
-    def call(self, function: Callable[[], T], seconds: float) -> Reply[T]:
-        """A process with its own output has ended when this returns, and must have ended well."""
-        deadline = time.monotonic() + seconds
+    def call(
+        self, function: Callable[[], T], seconds: float, answered: Callable[[], bool] = bool
+    ) -> Reply[T]:
+        """A process with its own folder has ended when this returns, and must have ended well.
+
+        `answered` is asked several times a second. If so, the process is waited for no longer.
+        """
+        deadline, self._answered = time.monotonic() + seconds, answered
         reply: Reply[T] | None = None
         with suppress(EOFError, OSError):
             self._work.send(function)
             if self._wait([self._work, self._status], deadline) and self._work.poll():
                 reply = self._work.recv()
-        if reply and not self.setup.output:
+        if reply and not self.setup.folder:
             return reply
-        failure = self._wait_for_exit(deadline, seconds)
+        failure = self._wait_for_exit(deadline, seconds, replied=bool(reply))
         if reply and failure != STOPPED and (not failure or isinstance(reply.value, Failure)):
             return reply
         return Reply(failure or Failure(Cause.CRASH, "It left through os._exit, with no report."))
@@ -103,13 +110,18 @@ class RunProcess:
             if self._pid:
                 os.killpg(self._pid, signal.SIGKILL)
 
-    def _wait_for_exit(self, deadline: float, seconds: float) -> Failure | None:
+    def _wait_for_exit(self, deadline: float, seconds: float, *, replied: bool) -> Failure | None:
         if not self._wait([self._status], deadline):
+            if self._answered():
+                return None
             with suppress(OSError):
                 if self._pid:
                     os.kill(self._pid, signal.SIGURG)
             time.sleep(0.3)  # for its traceback
-            return Failure(Cause.CRASH, f"It was still running after timeout={seconds:g} seconds.")
+            how = f"It was still running after timeout={seconds:g} seconds"
+            if replied:
+                how += ", though its main code had ended: it left a thread or a process running"
+            return Failure(Cause.CRASH, f"{how}.")
         try:
             code: int = self._status.recv()
         except (EOFError, OSError):
@@ -120,9 +132,8 @@ class RunProcess:
             return Failure(cause, f"Its worker died of a signal ({signal.strsignal(-code)}).")
         return Failure(Cause.CRASH, f"It exited with status {code}.") if code else None
 
-    @staticmethod
-    def _wait(connections: list[Connection], deadline: float) -> bool:
-        while (left := deadline - time.monotonic()) > 0:
-            if wait(connections, min(left, 3600)):  # poll() takes no more than some weeks
+    def _wait(self, connections: list[Connection], deadline: float) -> bool:
+        while (left := deadline - time.monotonic()) > 0 and not self._answered():
+            if wait(connections, min(left, _POLL_SECONDS)):
                 return True
         return False

@@ -6,6 +6,7 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,13 +15,15 @@ from typing import Any, Generic, NoReturn, TypeVar
 from runner.analysis.errors import InputError, listed
 from runner.cache.fingerprints import file_fingerprint
 from runner.cache.keys import Identity, differences
+from runner.cache.reads import Reads
+from runner.execution.answering import end_with
 from runner.execution.devices import Placement
 from runner.execution.messages import Cause, Failure, Reply
 from runner.execution.worker import FailedError, Worker
 from runner.secrets import redact
 from runner.store.files import write_whole
 from runner.store.results import OUTPUT, WEIGHTS, Outcome, Result, Results, Status, result_id
-from runner.tasks.interface import Arm, KeySources, Preview, Run, Sample
+from runner.tasks.interface import Arm, Ending, KeySources, Preview, Restart, Run, Sample
 from runner.tasks.keys import key_contents, key_settings
 
 T = TypeVar("T")
@@ -74,10 +77,8 @@ class Check(Request[CheckedArm]):
             environment=placement.environment | contents,
         )
         run = replace(_scratch_run(arm, 0, placement, contents, worker), baseline=self.baseline)
-        check = partial(arm.task.check, run)
-        reply = worker.call(
-            check, arm, placement, arm.resources.timeout, own_process=arm.needs.own_process
-        )
+        with _in_folder(run, worker, arm.needs.own_process) as run:
+            reply = worker.call(partial(arm.task.check, run), run, placement, arm.resources.timeout)
         if not arm.needs.own_process:  # the driver is busy, and the next check needs no fork
             worker.host.server(arm.resources.threads).preload(arm.task.imports)
         yield CheckedArm(arm, identity, placement, contents, _value(reply))
@@ -108,19 +109,20 @@ class Inspect(Request[T]):
         arm, placement = self.variant, worker.place(self.variant)
         run = replace(_scratch_run(arm, self.seed, placement, {}, worker), baseline=self.baseline)
         seconds = arm.resources.timeout + _SECONDS_TO_INSPECT
-        reply = worker.call(partial(self._ask, run), arm, placement, seconds, own_process=True)
+        with _in_folder(run, worker, own_process=True) as run:
+            reply = worker.call(partial(self._ask, run), run, placement, seconds)
         if self.echo and not isinstance(reply.value, Failure):
             sys.stderr.write(redact(reply.output))
         yield _value(reply)
 
     def _ask(self, run: Run) -> T:
-        from runner.execution.run_process import end_with
-
-        def receive(sample: Sample) -> NoReturn:
-            end_with(partial(self.question, sample))
-
-        run.arm.task.sample(run, receive)
+        assert run.end
+        run.arm.task.sample(run, partial(_answer, run.end, self.question))
         raise AssertionError("the task neither gave a sample nor said why")
+
+
+def _answer(end: Ending, question: Callable[[Sample], object], sample: Sample) -> NoReturn:
+    end(partial(question, sample))
 
 
 @dataclass(frozen=True)
@@ -136,6 +138,8 @@ class Train(Request[str]):
     """The arms that are then evaluated on its weights."""
     source: str | None = None
     """A stored result whose weights stand in for the training."""
+    first: bool = False
+    """No run has yet shown that the arm works."""
 
     @property
     def runs(self) -> list[tuple[CheckedArm, int]]:
@@ -177,19 +181,16 @@ class Train(Request[str]):
             if source:
                 weights = run.weights or stored.attachments(source) / WEIGHTS
                 run = replace(run, weights=weights, baseline=self.checked.arm)
-            reply = worker.call(
-                partial(arm.task.run, run),
-                arm,
-                placement,
-                arm.resources.timeout * (len(run.stack) or 1),
-                own_process=arm.needs.own_process,
-                preload=arm.task.imports,
-            )
-            for folder in folders if reply.output else ():
-                write_whole(folder / OUTPUT, redact(reply.output).encode())
-            outcomes = [arm.task.finish(outcome, reply.output) for outcome in _value(reply)]
+            outcomes, reads = _finished(replace(run, first=self.first), placement, worker)
+            if isinstance(outcomes, Restart):
+                trying = _scratch_run(arm, outcomes.seed, placement, checked.contents, worker)
+                _finished(replace(trying, compare_with=outcomes.start), placement, worker)
+                shutil.rmtree(folders[0], ignore_errors=True)
+                started = time.time()
+                outcomes, reads = _finished(run, placement, worker)
+            assert not isinstance(outcomes, Restart)
             _refuse_edits(checked, worker)
-            fields["reads"] = reply.reads
+            fields["reads"] = reads
         except (InputError, FailedError) as error:
             failure = error.failure if isinstance(error, FailedError) else Failure.refusal(error)
             if failure.from_outside:
@@ -214,6 +215,33 @@ class Train(Request[str]):
         for result in results:
             stored.save(result)
         return results
+
+
+def _finished(
+    run: Run, placement: Placement, worker: Worker
+) -> tuple[list[Outcome] | Restart, Reads | None]:
+    task, seconds = run.arm.task, run.arm.resources.timeout * (len(run.stack) or 1)
+    with _in_folder(run, worker, run.arm.needs.own_process) as run:
+        reply = worker.call(partial(task.run, run), run, placement, seconds, task.imports)
+        for folder in run.folders if reply.output else ():
+            write_whole(folder / OUTPUT, redact(reply.output).encode())
+        if isinstance(value := reply.value, Restart):
+            return value, None
+        if isinstance(value, Failure):
+            outcome = task.explain_crash(run, reply.output) if value.cause is Cause.CRASH else None
+            if outcome is None:
+                raise FailedError(value)
+            return [outcome], reply.reads
+        return [task.finish(run, outcome, reply.output) for outcome in value], reply.reads
+
+
+@contextmanager
+def _in_folder(run: Run, worker: Worker, own_process: bool) -> Iterator[Run]:
+    if own_process:
+        with worker.run_folder() as folder:
+            yield replace(run, shared=folder, end=partial(end_with, folder))
+    else:
+        yield run
 
 
 def _sources(worker: Worker, earlier: Mapping[str, str]) -> KeySources:

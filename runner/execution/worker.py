@@ -1,21 +1,38 @@
 """A job's means to get things run. It imports no torch, and so outlives any fault of a run."""
 
 import os
+import pickle
+import sys
 import threading
+import time
 import uuid
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import ClassVar, TypeVar
 
 from runner.cache.fingerprints import FileHashes
+from runner.cache.read_log import reads_of
+from runner.cache.recording import Recording
+from runner.cache.run_folder import (
+    OTHER_RANKS,
+    RANK_OUTPUT,
+    VARIABLE,
+    RunFolder,
+    local_scratch,
+    read_lines,
+)
+from runner.cache.written import Writer, WrittenFiles
+from runner.execution.cleanup import end_processes
 from runner.execution.context import Context
 from runner.execution.devices import Machine, Placement, survey
 from runner.execution.messages import Cause, Failure, Reply, Setup
 from runner.execution.processes import ForkServer, RunProcess
 from runner.secrets import redact
 from runner.store.files import storing
-from runner.tasks.interface import Arm
+from runner.tasks.inputs import input_files
+from runner.tasks.interface import Arm, Run
 from runner.telemetry import turn_off_telemetry
 
 T = TypeVar("T")
@@ -87,6 +104,7 @@ class Worker:
         self.context, self.host = context, Host.of(context)
         self._number, self._gpus = number, gpus
         self._process: RunProcess | None = None
+        self.say: Callable[[str], None] = lambda _: None
 
     def place(self, arm: Arm, kind: str | None = None) -> Placement:
         visible = "" if arm.resources.device == "cpu" else self._gpus
@@ -97,44 +115,87 @@ class Worker:
             if isinstance(machine, Failure):
                 raise FailedError(machine)
             self.host.machines[visible] = machine
-        return self.host.machines[visible].place(arm.resources.device, self._number, kind)
+        machine = self.host.machines[visible]
+        return machine.place(arm.resources.device, self._number, kind, arm.needs.gpus)
+
+    @contextmanager
+    def run_folder(self) -> Iterator[RunFolder]:
+        """For a run of the user's code. Every process of that run has ended afterwards."""
+        folder = RunFolder(local_scratch(self.context.attempt) / uuid.uuid4().hex[:16])
+        with storing(folder.path):
+            folder.path.parent.mkdir(mode=0o700, exist_ok=True)
+            folder.path.mkdir()
+        try:
+            yield folder
+        finally:
+            self.close()
+            end_processes(VARIABLE, str(folder.path), [folder.path])
 
     def call(
         self,
         function: Callable[[], T],
-        arm: Arm,
+        run: Run,
         placement: Placement,
         seconds: float,
-        *,
-        own_process: bool,
         preload: Sequence[str] = (),
     ) -> Reply[T]:
-        """Call `function` in a run process. Unless it is its own, that is kept for more."""
-        setup = Setup(self.context, arm.resources.threads, placement.gpu or "")
-        if not own_process:
+        """Call `function` in a run process. Unless the run has a folder, that is kept for more."""
+        arm, folder, context = run.arm, run.shared, self.context
+        setup = Setup(context, arm.resources.threads, placement.gpu or "")
+        if folder is None:
             return self._call(function, setup, seconds, preload)
-        path = self.context.scratch / f"{uuid.uuid4().hex}.txt"
-        with storing(path):
-            output = path.open("x+b")
+        inputs, started, said = arm.task.inputs or (), time.time_ns(), set[str]()
+        writer = Writer(f"{arm.variant.name}, seed {run.seeds[0]}", arm.needs.source)
+        declared = [inputs] if isinstance(inputs, str) else inputs
+        written = WrittenFiles(context.results, folder, writer, declared)
+
+        def answered() -> bool:
+            written.touch()
+            for note in set(read_lines(folder.notes)) - said:
+                said.add(note)
+                self.say(note)
+            return folder.answer.exists()
+
+        covered = input_files(inputs, context.results)
+        with storing(context.results):
+            written.open()
+            places = str(context.results), covered, str(context.scratch), str(written.path)
+            Recording(*places, sys.prefix).save(folder)
+            output = folder.output.open("x+b")
         with output:
-            setup = replace(setup, output=path, inputs=arm.task.inputs or ())
-            setup = replace(setup, whole_program=arm.needs.whole_program)
-            reply = self._call(function, setup, seconds, preload)
-            printed, value = output.read().decode(errors="replace"), reply.value
+            setup = replace(setup, folder=folder, whole_program=arm.needs.whole_program)
+            value = self._call(function, setup, seconds, preload, answered).value
+            end_processes(VARIABLE, str(folder.path))
+            printed = output.read().decode(errors="replace")
+        if others := b"".join(path.read_bytes() for path in folder.files(RANK_OUTPUT)):
+            printed += f"\n{OTHER_RANKS}{others.decode(errors='replace')}"
+        if answered():
+            value = pickle.loads(folder.answer.read_bytes())
+            value = (
+                replace(value, message=redact(value.message))
+                if isinstance(value, Failure)
+                else value
+            )
+        reads = reads_of(folder, started, context.variables, self.host.hashes, written)
         if isinstance(value, Failure) and value.cause in (Cause.CRASH, Cause.KILLED):
             tail = redact(printed)[-_TAIL_CHARACTERS:].rstrip()
             value = replace(value, message=f"{tail}\n{value.message}".lstrip())
-        return Reply(value, reply.reads, printed)
+        return Reply(value, reads, printed)
 
     def _call(
-        self, function: Callable[[], T], setup: Setup, seconds: float, preload: Sequence[str] = ()
+        self,
+        function: Callable[[], T],
+        setup: Setup,
+        seconds: float,
+        preload: Sequence[str] = (),
+        answered: Callable[[], bool] = bool,
     ) -> Reply[T]:
         if not (self._process and self._process.setup == setup):
             self.close()
             self._process = self.host.start(setup, preload)
-        reply = self._process.call(function, seconds)
+        reply = self._process.call(function, seconds, answered)
         # A fault may leave a process unfit, as a device assert does its CUDA context.
-        if setup.output or isinstance(reply.value, Failure):
+        if setup.folder or isinstance(reply.value, Failure):
             self.close()
         return reply
 

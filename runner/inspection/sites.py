@@ -37,6 +37,8 @@ class ForwardPasses:
     """Each module's output, in each mode."""
     fired: dict[str, dict[str, int]] = field(default_factory=dict)
     missed: list[str] = field(default_factory=list)
+    may_act_outside: Rewrite | None = None
+    """One that did not fire here, and that a trial also makes outside the model."""
 
 
 def run_forward(
@@ -97,4 +99,6 @@ def run_forward(
                 rewritten.model, functools.partial(rewritten, *args, **kwargs)
             )
     found.fired, found.missed = rewritten.swaps.fired, rewritten.swaps.missed
+    idle = (swap for swap in rewritten.swaps.all if not +swap.fired)
+    found.may_act_outside = next((s.rewrite for s in idle if s.is_loss or s.is_python), None)
     return found

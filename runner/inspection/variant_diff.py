@@ -24,6 +24,12 @@ def variant_diff(
     new = run_forward(sample.variant, variant, sample.batch, modes)
     for seen in (old, new):
         if reason := never_fired(seen.fired, seen.missed):
+            if seen.may_act_outside:
+                raise NotApplicableError(
+                    f"The rewrite {seen.may_act_outside} never fires in the model's forward, which "
+                    "is all that diff looks at. If it acts outside it, as a loss does, compare "
+                    "the two forms in a pair file."
+                )
             raise NotApplicableError(reason)
     found = list(_at_each_place(old, new))
     if sample.baseline is not sample.variant:

@@ -38,6 +38,11 @@ def build_replacement(
                 like.device, like.dtype if tensor.is_floating_point() else None
             )
     _keep_weights(before, new, _derived(pristine, build))
+    if (weights := list(old.parameters())) and not any(w.requires_grad for w in weights):
+        new.requires_grad_(False)
+    if old not in set(new.modules()):  # as a script sets them, to collect features
+        new._forward_hooks.update(old._forward_hooks)
+        new._forward_hooks_with_kwargs.update(old._forward_hooks_with_kwargs)
     existing = set(old.modules())
     for module in new.modules():
         if module not in existing:

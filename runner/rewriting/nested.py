@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 
+from runner.rewriting.interception import as_written, copy_function
 from runner.rewriting.spellings import Function
 
 _DISPATCH_CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
@@ -20,14 +21,11 @@ def body(function: FunctionType) -> Function | None:
     A mode is off inside a function that it lets through, so it would miss the linear maps in
     `multi_head_attention_forward`. The copy can be called with the mode on.
     """
+    function = as_written(function)
     if not set(_DISPATCH_CHECKS) & set(function.__code__.co_names):
         return None
-    namespace = function.__globals__ | dict.fromkeys(_DISPATCH_CHECKS, lambda *_: False)
-    copy = FunctionType(
-        function.__code__, namespace, function.__name__, function.__defaults__, function.__closure__
-    )
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
+    never = dict.fromkeys(_DISPATCH_CHECKS, lambda *_: False)
+    return copy_function(function, function.__globals__ | never)
 
 
 def wrap_checkpointed(wrap: Callable[[Function], Function]) -> None:

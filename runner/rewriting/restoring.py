@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from runner.analysis.errors import InputError, listed
 from runner.analysis.numerics.state import copy_module
+from runner.rewriting.resolved import swaps_a_module
 from runner.rewriting.rewrite import Rewrite
 from runner.rewriting.swaps import Swaps
 
@@ -23,7 +24,7 @@ def load_trained(
     load: Callable[[nn.Module, Weights], None],
 ) -> nn.Module:
     """`model`, which has no rewrite yet, with the `wanted` module swaps and the weights."""
-    old, new = ([r for r in rewrites if r.module] for rewrites in (trained_with, wanted))
+    old, new = (list(filter(swaps_a_module, rewrites)) for rewrites in (trained_with, wanted))
     same = itertools.takewhile(lambda both: both[0] == both[1], zip(old, new, strict=False))
     shared = len(list(same))
     model = Swaps(old[:shared]).adopt(model)

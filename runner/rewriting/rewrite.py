@@ -1,8 +1,9 @@
 """One op or module, and what replaces it. Imports no torch."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from runner.settings import Section, Text
 
@@ -10,22 +11,31 @@ from runner.settings import Section, Text
 class Rewrite(Section):
     function: Text | None = None
     module: Text | None = None
+    either: Text | None = Field(None, alias="replace")
+    """A function or a module, whichever it turns out to be."""
     replacement: Text = Field(alias="with")
     where: Text | tuple[Text, ...] | None = None
+    when: Literal["always", "grad", "no_grad"] | None = None
+    """By default `grad` for a loss, and otherwise `always`."""
 
     @model_validator(mode="after")
     def _names_one_target(self) -> "Rewrite":
-        if (self.function is None) == (self.module is None):
-            raise ValueError("a rewrite names exactly one of function and module")
+        if [self.function, self.module, self.either].count(None) != 2:
+            raise ValueError("a rewrite names exactly one of function and module, or replace")
         return self
+
+    @model_serializer(mode="wrap")
+    def _without_unused_options(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {k: v for k, v in dump(self).items() if v or k not in ("either", "replace", "when")}
 
     @property
     def target(self) -> str:
-        return self.function or self.module or ""
+        return self.function or self.module or self.either or ""
 
     @property
     def label(self) -> str:
-        return f"{self} in {self.where}" if self.where else str(self)
+        where = f" in {self.where}" if self.where else ""
+        return f"{self}{where} when {self.when}" if self.when else f"{self}{where}"
 
     def __str__(self) -> str:
         return f"{self.target} -> {self.replacement}"

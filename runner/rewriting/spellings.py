@@ -54,6 +54,16 @@ def spellings(function: Function) -> set[Function]:
     return set(filter(callable, family)) if function in family else {function}
 
 
+def in_place_spellings(function: Function) -> set[Function]:
+    """Those that write the same result into their first argument: `x.relu_()`, `a += b`."""
+    name = getattr(function, "__name__", "").removeprefix("special_")
+    names = next((group for group in _SYNONYMS if name in group), (name,))
+    writing = [f"__i{n[2:]}" if n.startswith("__") else f"{n}_" for n in names]
+    writing += ["__idiv__"] if "div" in names else []
+    spaces = [s for s in (torch, torch.Tensor, F) if getattr(s, name, None) in spellings(function)]
+    return {getattr(space, n) for space in spaces for n in writing if hasattr(space, n)}
+
+
 def out_of_reach(function: Function) -> set[Function]:
     """The functions that also compute this op, and that its swap leaves as they are."""
     name = getattr(function, "__name__", "")
@@ -66,6 +76,4 @@ def out_of_reach(function: Function) -> set[Function]:
     for space in (torch, torch.Tensor):
         if name in _METHOD_TAKES_OTHER_ARGUMENTS and hasattr(space, name):
             found.add(getattr(space, name))
-        if hasattr(space, f"{name}_") and name not in ("add", "mul", "sub"):
-            found.add(getattr(space, f"{name}_"))
     return found - spellings(function)

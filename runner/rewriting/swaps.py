@@ -2,47 +2,46 @@
 
 import functools
 import sys
-from collections import Counter
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
+from dataclasses import dataclass
 from types import FrameType, FunctionType
-from typing import Any
+from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from runner.analysis.errors import InputError
 from runner.analysis.numerics.difference import ROOT
 from runner.rewriting import nested
-from runner.rewriting.calling import call_replacement
+from runner.rewriting.calling import CallArguments, call_replacement, in_place
+from runner.rewriting.constructing import factory_for, record_arguments
+from runner.rewriting.interception import intercept
 from runner.rewriting.modules import build_replacement
-from runner.rewriting.names import resolve
+from runner.rewriting.resolved import Swap
 from runner.rewriting.rewrite import Rewrite
-from runner.rewriting.spellings import Function, out_of_reach, spellings
+from runner.rewriting.spellings import Function, in_place_spellings, out_of_reach, spellings
 
+OUTSIDE = "(outside the model)"
 _MODULE_CALL = nn.Module._call_impl.__code__
+Computation = Callable[[], Any]
 
 
-@dataclass
-class _Swap:
-    rewrite: Rewrite
-    target: Any
-    replacement: Function
-    fired: Counter[str] = field(default_factory=Counter)
+class _Running(threading.local):
+    def __init__(self) -> None:
+        self.swaps: list[Swap] = []
+        """Those whose replacement is running. It may call the original."""
+        self.passed: dict[Function, CallArguments] = {}
+        """What the caller passed to a torch function, before torch filled in the defaults."""
+        self.entered: list[Function] = []
+        self.inside = 0
+        self.recomputing: list[str] | None = None
 
-    def covers(self, scope: Sequence[str]) -> bool:
-        """Whether `where` matches one of these modules, or one that holds them."""
-        where = self.rewrite.where
-        if where is None:
-            return True
-        paths = [name.split(".") for name in scope]
-        names = {".".join(path[: end + 1]) for path in paths for end in range(len(path))}
-        patterns = [where] if isinstance(where, str) else where
-        return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
+
+_running = _Running()
 
 
 @dataclass(frozen=True)
@@ -52,11 +51,28 @@ class _Count:
     rewrite: Rewrite
     place: str
 
-    def __call__(self, *_: Any) -> None:
-        if (swaps := active()) and swaps._recomputing is None:
-            for swap in swaps._swaps:
+    def __call__(self, module: nn.Module, *_: Any) -> None:
+        if (swaps := current()) and not isinstance(module, _Either):
+            for swap in swaps.all:
                 if swap.rewrite == self.rewrite:
-                    swap.fired[self.place] += 1
+                    swaps.count(swap, self.place)
+
+
+class _Either(nn.Module):
+    """Stands for a module whose rewrite is in force only with gradients, or only without."""
+
+    def __init__(self, old: nn.Module, new: nn.Module, rewrite: Rewrite, place: str) -> None:
+        super().__init__()
+        self.old, self.new, self._rewrite, self._place = old, new, rewrite, place
+        self.training = old.training
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        old, new = (functools.partial(module, *args, **kwargs) for module in (self.old, self.new))
+        swaps, output = current(), NotImplemented
+        for swap in swaps.all if swaps else ():
+            if swaps and swap.rewrite == self._rewrite and swap.applies_now():
+                output = swaps.fire(swap, self._place, new, old)
+        return old() if output is NotImplemented else output
 
 
 class Swaps(TorchFunctionMode):
@@ -66,43 +82,74 @@ class Swaps(TorchFunctionMode):
     paths, and both arms must lose them alike.
     """
 
-    def __init__(self, rewrites: Sequence[Rewrite]) -> None:
+    everywhere: ClassVar["Swaps | None"] = None
+    """Its losses and plain Python functions are swapped outside the model too."""
+
+    def __init__(self, rewrites: Sequence[Rewrite], *, look_up: bool = True) -> None:
+        """Without `look_up`, each rewrite waits for `put_in_force`."""
         super().__init__()
-        self._swaps = [_resolved(rewrite) for rewrite in rewrites]
-        self._by_function: dict[Function, list[_Swap]] = {}
-        self._unreached: dict[Function, _Swap] = {}
-        for swap in self._swaps:
-            if swap.rewrite.function:
-                for spelling in spellings(swap.target):
-                    self._by_function.setdefault(spelling, []).append(swap)
-                self._unreached |= dict.fromkeys(out_of_reach(swap.target), swap)
+        self.all = [Swap(rewrite) for rewrite in rewrites]
+        self.by_function: dict[Function, list[Swap]] = {}
+        self._by_python_function: dict[Function, list[Swap]] = {}
+        self._in_place: set[Function] = set()
+        self._unreached: dict[Function, Swap] = {}
         self._names: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
-        self.replaced: dict[nn.Module, nn.Module] = {}
-        """Each swapped module's replacement."""
+        self.replaced: WeakKeyDictionary[nn.Module, nn.Module] = WeakKeyDictionary()
+        """Each swapped module's replacement, for as long as something holds the old one."""
+        self.on_replaced: Callable[[Swap, nn.Module, nn.Module, nn.Module], None] = lambda *_: None
+        """Is given the old module, the new one and the model."""
         self.before_call: Callable[..., Callable[[], None]] = lambda *_: lambda: None
         """Sees each call before a replacement does. What it returns is called if that fires."""
+        self.after_call: Callable[[Swap, str, Any, Computation], Any] = lambda _, __, out, ___: out
+        """Is given the place, the output and the original's computation. Returns the output."""
+        self.on_bad_input: Callable[[InputError], None] = lambda _: None
+        self.ops = 0
         self._missed: dict[str, None] = {}
-        self._entered: list[Function] = []
-        self._recomputing: list[str] | None = None
+        for swap in self.all if look_up else ():
+            self.put_in_force(swap)
+            _ = swap.replacement
 
-    def adopt(self, model: nn.Module) -> nn.Module:
-        """Swap the model's modules in place, and learn their names. Returns the model to call."""
-        for swap in self._swaps:
-            if swap.rewrite.module:
-                model = self._swap_modules(swap, model, "", model, {})
-        self._learn_names(model)
+    def put_in_force(self, swap: Swap) -> None:
+        swap.look_up()
+        if swap.is_module:
+            record_arguments(swap.target)
+        elif swap.is_python or (swap.is_loss and isinstance(swap.target, FunctionType)):
+            self._by_python_function.setdefault(swap.target, []).append(swap)
+            intercept(swap.target, functools.partial(_take_call, swap.target), "swap")
+        else:
+            self._in_place |= (writing := in_place_spellings(swap.target))
+            for spelling in spellings(swap.target) | writing:
+                self.by_function.setdefault(spelling, []).append(swap)
+                if isinstance(spelling, FunctionType):
+                    intercept(spelling, functools.partial(_take_call, spelling), "swap")
+            self._unreached |= dict.fromkeys(out_of_reach(swap.target), swap)
+
+    def adopt(self, model: nn.Module, *, place: str = "") -> nn.Module:
+        """Swap the model's modules in place, and learn their names. Returns the model to call.
+
+        With a `place` it is no model, but a loss or a layer that is called by itself.
+        """
+        for swap in self.all:
+            if swap.is_module:
+                model = self._swap_modules(swap, model, place, model, {})
+        if not place:
+            self.learn_names(model)
         return model
 
     def attach(self, model: nn.Module) -> nn.Module:
         """`adopt` for a model whose modules have been swapped already."""
         for rewrite, place, _ in self.replacements_in(model):
-            for swap in self._swaps:
+            for swap in self.all:
                 swap.fired.update({place: 0} if swap.rewrite == rewrite else {})
-        self._learn_names(model)
+        self.learn_names(model)
         return model
 
-    def _learn_names(self, model: nn.Module) -> None:
+    def learn_names(self, model: nn.Module) -> None:
         self._names.update({module: name or ROOT for name, module in model.named_modules()})
+
+    def forget_names(self, model: nn.Module) -> None:
+        for module in model.modules():
+            self._names.pop(module, None)
 
     def replacements_in(self, model: nn.Module) -> Iterator[tuple[Rewrite, str, nn.Module]]:
         for module in model.modules():
@@ -111,74 +158,124 @@ class Swaps(TorchFunctionMode):
                     yield hook.rewrite, hook.place, module
 
     def knows(self, module: nn.Module) -> bool:
-        return module in self._names or module in self.replaced
+        return module in self._names
 
     @property
     def fired(self) -> dict[str, dict[str, int]]:
         """For each rewrite, how many calls it took in each module."""
-        return {swap.rewrite.label: dict(+swap.fired) for swap in self._swaps}
+        return {swap.rewrite.label: dict(+swap.fired) for swap in self.all}
 
     @property
     def missed(self) -> list[str]:
         """Sentences on what the rewrites could not reach."""
         idle = [
             f"{swap.rewrite.target} was replaced at {place}, but its forward never ran there."
-            for swap in self._swaps
+            for swap in self.all
             for place, calls in swap.fired.items()
             if not calls
         ]
         return [*self._missed, *idle]
 
+    def count(self, swap: Swap, place: str) -> None:
+        swap.fired[place] += _running.recomputing is None
+
     def count_as(self, other: "Swaps") -> None:
         """Take the counts of the swaps under which this model was trained, as one of a stack."""
-        for own, others in zip(self._swaps, other._swaps, strict=True):
+        for own, others in zip(self.all, other.all, strict=True):
             own.fired = others.fired.copy()
         self._missed = dict(other._missed)
 
     def note_missed(self, sentence: str) -> None:
-        if self._swaps:
+        if self.all:
             self._missed[sentence] = None
+
+    @contextmanager
+    def outside_the_model(self) -> Iterator[None]:
+        before, Swaps.everywhere = Swaps.everywhere, self
+        try:
+            yield
+        finally:
+            Swaps.everywhere = before
+
+    def fire(self, swap: Swap, place: str, new: Computation, old: Computation) -> Any:
+        """The replacement's output, or NotImplemented if the original must run."""
+        _running.swaps.append(swap)
+        try:
+            output = new()
+            if output is not NotImplemented:
+                output = self.after_call(swap, place, output, old)
+        except InputError as error:
+            self.on_bad_input(error)
+            raise
+        finally:
+            _running.swaps.pop()
+        if output is not NotImplemented:
+            self.count(swap, place)
+        return output
+
+    def __enter__(self) -> "Swaps":
+        _running.inside += 1
+        super().__enter__()  # type: ignore[no-untyped-call]
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        _running.inside -= 1
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
 
     def __torch_function__(
         self, func: Function, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
-        if not self._by_function or (self._entered and self._entered[-1] is func):
+        kwargs, entered = kwargs or {}, _running.entered
+        self.ops += 1
+        if not self.by_function or (entered and entered[-1] is func):
             return func(*args, **kwargs)
-        if func in self._by_function:
-            scope = self._scope()
-            for swap in self._by_function[func]:
-                if swap.covers(scope):
-                    replacement = functools.partial(
-                        call_replacement, swap.rewrite, swap.replacement, func
-                    )
-                    fired = self.before_call(
-                        swap.rewrite, scope[0], func, replacement, args, kwargs
-                    )
-                    output = replacement(*args, **kwargs)
-                    if output is not NotImplemented:
-                        fired()
-                        swap.fired[scope[0]] += self._recomputing is None
-                        return output
+        if swaps := self.by_function.get(func):
+            passed = _running.passed.pop(func, None)
+            call, filled = (passed, (args, kwargs)) if passed else ((args, kwargs), None)
+            if (output := self._replace(swaps, func, call, filled)) is not NotImplemented:
+                return output
         elif (unreached := self._unreached.get(func)) and unreached.covers(scope := self._scope()):
-            if not any(
-                outer in self._unreached or outer in self._by_function for outer in self._entered
-            ):
+            if not any(outer in self._unreached or outer in self.by_function for outer in entered):
                 self.note_missed(
                     f"{func.__name__} in {scope[0]} also computes {unreached.rewrite.target}, and "
                     "the rewrite does not reach it. Give it a rewrite of its own."
                 )
-        plain = all(
-            kind in (torch.Tensor, nn.Parameter) or "Fake" in kind.__name__ for kind in types
-        )
+        plain = all(kind in (Tensor, nn.Parameter) or "Fake" in kind.__name__ for kind in types)
         if plain and isinstance(func, FunctionType) and (body := nested.body(func)):
-            self._entered.append(func)
+            entered.append(func)
             try:
                 with self:
                     return body(*args, **kwargs)
             finally:
-                self._entered.pop()
+                entered.pop()
         return func(*args, **kwargs)
+
+    def _replace(
+        self,
+        swaps: Sequence[Swap],
+        original: Function,
+        call: CallArguments,
+        filled: CallArguments | None = None,
+    ) -> Any:
+        args, kwargs = call
+        writes = original in self._in_place or bool(filled and filled[1].get("inplace"))
+        if writes and not (args and isinstance(args[0], Tensor) and args[0].is_floating_point()):
+            return NotImplemented  # a counter, such as BatchNorm's
+        scope = self._scope()
+        for swap in swaps:
+            if swap in _running.swaps or not (swap.applies_now() and swap.covers(scope)):
+                continue
+            if swap.only_for and not (args and isinstance(args[0], swap.only_for)):
+                continue
+            replacement = functools.partial(_call, swap, original, call, filled)
+            if writes:
+                replacement = functools.partial(in_place, replacement)
+            fired = self.before_call(swap.rewrite, scope[0], original, replacement, args, kwargs)
+            new, old = (functools.partial(f, *args, **kwargs) for f in (replacement, original))
+            if (output := self.fire(swap, scope[0], new, old)) is not NotImplemented:
+                fired()
+                return output
+        return NotImplemented
 
     def _scope(self) -> list[str]:
         """The names of the modules that are running, innermost first."""
@@ -188,11 +285,12 @@ class Swaps(TorchFunctionMode):
             if frame.f_code is _MODULE_CALL and (name := self._names.get(frame.f_locals["self"])):
                 names.append(name)
             frame = frame.f_back
-        return names + (self._recomputing or []) or [ROOT]
+        names += _running.recomputing or []
+        return names or [OUTSIDE if Swaps.everywhere is self and not _running.inside else ROOT]
 
     def _swap_modules(
         self,
-        swap: _Swap,
+        swap: Swap,
         module: nn.Module,
         name: str,
         model: nn.Module,
@@ -200,8 +298,7 @@ class Swaps(TorchFunctionMode):
     ) -> nn.Module:
         if module in done:  # one module that is used in two places stays one
             return done[module]
-        hooks = module._forward_pre_hooks.values()
-        if any(isinstance(hook, _Count) and hook.rewrite == swap.rewrite for hook in hooks):
+        if is_replacement(module, swap.rewrite):
             return module  # a copy of a model that was swapped before
         if isinstance(module, torch.jit.ScriptModule):
             self.note_missed(f"{name or ROOT} is TorchScript, which no rewrite can reach inside.")
@@ -212,40 +309,83 @@ class Swaps(TorchFunctionMode):
                 module._modules[child_name] = self._swap_modules(swap, child, path, model, done)
         place, new = name or ROOT, None
         if isinstance(module, swap.target) and swap.covers([place]):
-            new = build_replacement(module, swap.replacement, swap.rewrite.replacement, model)
-        if new is not None:
-            swap.fired[place] += 0
-            new.register_forward_pre_hook(_Count(swap.rewrite, place))
-            self.replaced[module] = new
+            known = self.replaced.get(module)  # it is part of another model too
+            new = known if known is not None and is_replacement(known, swap.rewrite) else None
+            if new is None and (new := replacement_for(swap, module, place, model)) is not None:
+                swap.fired[place] += 0
+                new.register_forward_pre_hook(_Count(swap.rewrite, place))
+                self.replaced[module] = new
+                self.on_replaced(swap, module, new, model)
         done[module] = module if new is None else new
         return done[module]
 
-    @contextmanager
-    def _recompute(self, scope: list[str]) -> Iterator[None]:
-        outer, self._recomputing = self._recomputing, scope
-        try:
-            with self:
-                yield
-        finally:
-            self._recomputing = outer
+
+def replacement_for(swap: Swap, old: nn.Module, place: str, model: nn.Module) -> nn.Module | None:
+    factory = factory_for(swap.replacement, old)
+    new = build_replacement(old, factory, swap.rewrite.replacement, model)
+    may_be_a_loss = swap.is_loss or place == OUTSIDE
+    when = swap.rewrite.when or ("grad" if may_be_a_loss else "always")
+    if new is not None and when != "always":
+        new = _Either(old, new, swap.rewrite, place)
+    for name, value in vars(old).items() if new is not None else ():  # such as fc.in_features
+        if isinstance(value, int | float | str | tuple) and not hasattr(new, name):
+            setattr(new, name, value)
+    return new
+
+
+def is_replacement(module: nn.Module, rewrite: Rewrite) -> bool:
+    hooks = module._forward_pre_hooks.values()
+    return any(isinstance(hook, _Count) and hook.rewrite == rewrite for hook in hooks)
 
 
 def active() -> Swaps | None:
     return next((m for m in _get_current_function_mode_stack() if isinstance(m, Swaps)), None)
 
 
-def _resolved(rewrite: Rewrite) -> _Swap:
-    target = resolve(rewrite.target, "The rewrite's target")
-    is_module = isinstance(target, type) and issubclass(target, nn.Module)
-    if is_module != bool(rewrite.module):
-        kind, key = ("a module", "module") if is_module else ("not a module", "function")
-        raise InputError(f"{rewrite.target} is {kind}: name it with {key}: in the variant.")
-    if isinstance(target, FunctionType) and not target.__module__.startswith("torch"):
-        raise InputError(
-            f"{rewrite.target} is plain Python, and only torch's functions can be swapped. Name "
-            "the torch function that it calls, or with module: the layer that calls it."
+def inside_the_model() -> bool:
+    return _running.inside > 0
+
+
+def running_replacements() -> list[Swap]:
+    return _running.swaps
+
+
+def current() -> Swaps | None:
+    return active() or Swaps.everywhere
+
+
+def _call(
+    swap: Swap,
+    original: Function,
+    call: CallArguments,
+    filled: CallArguments | None,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """`args` may hold other tensors than the `call`: a copy, or those that `diff` probes with."""
+    if filled:
+        pairs = zip((*call[0], *call[1].values()), (*args, *kwargs.values()), strict=False)
+        now = {id(old): new for old, new in pairs if isinstance(old, Tensor)}
+        filled = (
+            tuple(now.get(id(value), value) for value in filled[0]),
+            {name: now.get(id(value), value) for name, value in filled[1].items()},
         )
-    return _Swap(rewrite, target, resolve(rewrite.replacement, "The rewrite's replacement"))
+    return call_replacement(swap.rewrite, swap.replacement, original, filled, *args, **kwargs)
+
+
+def _take_call(
+    function: FunctionType, original: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    swaps = current()
+    if swaps and (own := swaps._by_python_function.get(function)):
+        output = swaps._replace(own, original, (args, kwargs))
+        return original(*args, **kwargs) if output is NotImplemented else output
+    _running.passed[function] = args, kwargs
+    try:
+        return original(*args, **kwargs)
+    finally:
+        _running.passed.pop(function, None)
 
 
 def _keep_in_force(function: Function) -> Function:
@@ -257,14 +397,18 @@ def _keep_in_force(function: Function) -> Function:
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
         if active():
             return function(*args, **kwargs)
-        with swaps._recompute(scope):
-            return function(*args, **kwargs)
+        outer, _running.recomputing = _running.recomputing, scope
+        try:
+            with swaps:
+                return function(*args, **kwargs)
+        finally:
+            _running.recomputing = outer
 
     return checkpointed
 
 
 def _note_torchscript(name: str) -> None:
-    if (swaps := active()) and swaps._by_function:
+    if (swaps := active()) and not all(swap.is_module for swap in swaps.all):
         swaps.note_missed(
             f"{name} in {swaps._scope()[0]} is TorchScript, which no rewrite can reach inside. "
             "PYTORCH_JIT=0 runs scripted code as Python."

@@ -14,8 +14,8 @@ from runner.cache.reads import Reads
 from runner.store import files
 from runner.store.files import Stored
 
-OUTPUT, WEIGHTS = "output.txt", "weights.pt"
-"""A run's attachments: what the user's code printed, and the weights kept for `apply=inference`."""
+OUTPUT, SCORE_FILES, WEIGHTS = "output.txt", "score_files", "weights.pt"
+"""A run's attachments: what it printed, what `task.score_file` named, and its trained weights."""
 
 
 class Status(str, Enum):
@@ -27,6 +27,16 @@ class Status(str, Enum):
 
 
 DetailsT = TypeVar("DetailsT", bound=Stored)
+
+
+class Usage(Stored):
+    processes: int = 1
+    """Those that ran a model."""
+    peak_bytes: int = 0
+    """The sum of their peaks of resident memory."""
+    peak_gpu_bytes: int = 0
+    overhead_seconds: float = 0.0
+    """An estimate of the time that watching and swapping took."""
 
 
 class Outcome(Stored):
@@ -49,6 +59,16 @@ class Outcome(Stored):
     warnings: list[str] = Field(default_factory=list)
     initial_weights: str | None = None
     """Their fingerprint, which shows whether the arms are paired."""
+    score_curve: list[float] = Field(default_factory=list)
+    """The metric each time that the run reported it, thinned if that was often."""
+    usage: Usage | None = None
+    reading: dict[str, str] = Field(default_factory=dict)
+    """The settings by which the score was read from the run's output."""
+    unread: bool = False
+    """The run ended well, but those settings found no score. Others may."""
+    error: str | None = None
+    refused: bool = False
+    """The error is bad input, which no other seed would escape."""
 
     def with_details(self, details: Stored) -> "Outcome":
         return Outcome.model_validate(dict(self) | details.model_dump(mode="json"))
@@ -75,9 +95,8 @@ class Result(Outcome):
     """The fingerprint of the weights kept for `apply=inference`."""
     source: str | None = None
     """The result whose weights this run evaluated."""
-    error: str | None = None
-    refused: bool = False
-    """The error is bad input, which no other seed would escape."""
+    reread: str | None = None
+    """The result whose stored output this one's score was read from."""
     outdated: bool = False
     """The error is that the run's key no longer describes what would be run."""
 
@@ -146,15 +165,20 @@ class Results:
         results = f"*/*/*.{attempt}"
         return [
             *self._folder.glob(f"{results}.files/{OUTPUT}"),
+            *self._folder.glob(f"{results}.files/{SCORE_FILES}/*"),
             *self._folder.glob(f"{results}.json"),
         ]
 
-    def nearest(self, identity: Identity) -> Identity | None:
-        """The most similar other identity under which this task and variant were trained."""
-        others = []
+    def relatives(self, identity: Identity) -> Iterator[Result]:
+        """One result from each other key under which this task and variant were trained."""
         for folder in (self._folder / identity.key).parent.glob("*"):
             key = folder.relative_to(self._folder).as_posix()
             if key != identity.key and (result := next(self.under(key), None)):
-                distance = len(identity.changes_since(result.identity))
-                others.append((distance, -result.started, result.identity))
-        return min(others, key=lambda other: other[:2])[2] if others else None
+                yield result
+
+    def nearest(self, identity: Identity) -> Identity | None:
+        def distance(result: Result) -> tuple[int, float]:
+            return len(identity.changes_since(result.identity)), -result.started
+
+        nearest = min(self.relatives(identity), key=distance, default=None)
+        return nearest.identity if nearest else None

@@ -53,6 +53,8 @@ class TrialRecord(Stored):
     pairs: list[tuple[str, str]]
     """The keys of each comparison's baseline and variant."""
     seeds: list[int]
+    budgeted_seeds: int | None = None
+    """How many were found to fit in the budget."""
     settings: dict[str, str]
     store: str
     """A fingerprint of the MLflow store and experiment that it is logged to."""

@@ -11,6 +11,7 @@ from pydantic import Field
 from runner.analysis.errors import InputError
 from runner.analysis.report.example import Example
 from runner.cache.fingerprints import FileHashes
+from runner.cache.run_folder import RunFolder
 from runner.changes import Variant
 from runner.modes import Mode
 from runner.settings import Count, Positive, Section, Text, flatten
@@ -58,9 +59,21 @@ class Task(Section):
         """Whatever could change a score, besides the settings, `inputs` and the code that runs."""
         return {}
 
-    def finish(self, outcome: Outcome, output: str) -> Outcome:
-        """Complete an outcome from all that its process printed, once that has ended."""
+    def finish(self, run: "Run", outcome: Outcome, output: str) -> Outcome:
+        """Complete an outcome from all that the run printed, once its processes have ended."""
         return outcome
+
+    def explain_crash(self, run: "Run", output: str) -> Outcome | None:
+        """The outcome of a run that failed, if it has one all the same: it had diverged."""
+        return None
+
+    def reading(self) -> dict[str, str]:
+        """The settings that say only how the score is read from a run's output, by their keys."""
+        return {}
+
+    def reread(self, outcome: Outcome, attachments: Path) -> Outcome | None:
+        """A stored outcome under this task's `reading`, or None if that needs a new run."""
+        return None
 
     def review(self, runs: "PairedRuns") -> "Review":
         """How a pair's scores must be read, and what is wrong with them."""
@@ -122,8 +135,14 @@ class Needs:
     """Seeds that run, and are reviewed, before the rest, for faults that `check` cannot find."""
     one_at_a_time: str | None = None
     """Why runs should not overlap unless the user asks for that."""
+    never_overlap: bool = False
+    """Not even then."""
     no_reuse: str | None = None
     """Why one trial's runs cannot serve another."""
+    gpus: int = 1
+    """For each run, where there are any. 0 is all of them."""
+    source: str = ""
+    """Which form of the user's code runs, where the arms have different ones."""
 
 
 @dataclass(frozen=True)
@@ -132,6 +151,18 @@ class KeySources:
     results: Path
     earlier: Mapping[str, str]
     """Around a run: the entries from when the trial began, for those too slow to work out again."""
+
+
+Ending = Callable[[Callable[[], object]], NoReturn]
+
+
+@dataclass(frozen=True)
+class Restart:
+    """A long run's early answer: try the first steps of another seed, and then start me again."""
+
+    seed: int
+    start: str
+    """A fingerprint of this run's first steps."""
 
 
 @dataclass(frozen=True)
@@ -154,6 +185,14 @@ class Run:
     """Where to save each seed's trained weights, if anywhere."""
     baseline: Arm | None = None
     """The arm that `weights` or a sample belongs to, if it is not this one."""
+    shared: RunFolder | None = None
+    """Where the run has its own process: the folder that it shares with those that it starts."""
+    end: Ending | None = None
+    """There, any of them can end the run with what a function returns or raises."""
+    first: bool = False
+    """It is the arm's first, and may end with a `Restart`."""
+    compare_with: str | None = None
+    """A `Restart.start`. The run ends after its first steps, and is refused if they are alike."""
 
 
 @dataclass(frozen=True)
@@ -207,6 +246,12 @@ class Review:
     """Both arms are meant to begin each seed from the same weights."""
     refusal: InputError | None = None
     """Why a verdict would look confident and mean nothing."""
+    doubt: str | None = None
+    """Why the variant must not be called harmless, though a gap would be real."""
+    guessed_direction: str | None = None
+    """The grounds, where `lower_is_better` is only a guess."""
+    caveats: Sequence[str] = ()
+    """Sentences that the verdict must never be read without."""
     warnings: Sequence[str] = ()
     examples: Sequence[Example] = ()
 

@@ -7,9 +7,9 @@ import numpy as np
 
 import runner
 from runner.analysis.errors import listed
-from runner.analysis.report.findings import Evidence, FailedRun, Findings, ScoreRow
+from runner.analysis.report.findings import Cost, Evidence, FailedRun, Findings, ScoreRow
 from runner.analysis.statistics.compare import judge
-from runner.analysis.statistics.comparison import Labels, Support
+from runner.analysis.statistics.comparison import Labels, Support, Verdict
 from runner.analysis.statistics.design import Design
 from runner.analysis.statistics.unit import Unit
 from runner.config.settings import Settings
@@ -41,7 +41,7 @@ def conclude(
         seeds = schedule.seeds(pair)
         runs, missing = table.paired(pair, seeds)
         found = review(runs)
-        found = replace(found, warnings=[*found.warnings, *_retries(runs, table)])
+        found = replace(found, warnings=[*found.warnings, *_retries(runs, table), *_reread(runs)])
         design = Design(
             margin=settings.margin,
             alpha=settings.alpha,
@@ -118,9 +118,19 @@ def _evidence(
         metric = found.item_metric or metric
     comparison = judge(scores.baseline, scores.variant, design, _labels(pair, metric), support)
     changed = [m for r in runs.variant if (m := r.metrics.get("predictions_changed")) is not None]
+    if found.doubt and (comparison.not_worse or comparison.verdict is Verdict.EQUIVALENT):
+        harmless = comparison.verdict is Verdict.EQUIVALENT
+        comparison = replace(
+            comparison,
+            verdict=Verdict.INCONCLUSIVE if harmless else comparison.verdict,
+            not_worse=False,
+            warnings=(*comparison.warnings, found.doubt),
+        )
     return Evidence(
         comparison=replace(
             comparison,
+            guessed_direction=found.guessed_direction,
+            caveats=tuple(map(redact, found.caveats)),
             warnings=(*comparison.warnings, *dict.fromkeys(map(redact, found.warnings))),
             predictions_changed=float(np.mean(changed))
             if changed and not mode.trains_variant
@@ -131,10 +141,25 @@ def _evidence(
         baseline=scores.baseline,
         variant=scores.variant,
         curves=([r.curve for r in runs.baseline], [r.curve for r in runs.variant]),
+        score_curves=(
+            [r.score_curve for r in runs.baseline],
+            [r.score_curve for r in runs.variant],
+        ),
+        costs=(_cost(runs.baseline), _cost(runs.variant)) if runs.baseline else None,
         examples=found.examples,
         fired=runs.baseline[0].fired | runs.variant[0].fired if runs.baseline else {},
         diff=diff.difference,
         why_no_diff=diff.why_not,
+    )
+
+
+def _cost(results: Sequence[Result]) -> Cost:
+    used = [result.usage for result in results if result.usage and result.usage.processes]
+    return Cost(
+        seconds=float(np.median([r.wall_seconds / (len(r.stack) or 1) for r in results])),
+        overhead_seconds=float(np.median([u.overhead_seconds for u in used])) if used else None,
+        peak_bytes=max((usage.peak_bytes for usage in used), default=None),
+        peak_gpu_bytes=max((usage.peak_gpu_bytes for usage in used), default=0) or None,
     )
 
 
@@ -165,6 +190,14 @@ def _retries(runs: PairedRuns, table: RunTable) -> Iterator[str]:
     if retried := [r for r in results if (r.identity.key, r.seed) in table.retried]:
         names = listed([f"{r.identity.variant} seed {r.seed}" for r in retried], 6)
         yield f"These runs were killed or lost their job, and were started again: {names}."
+
+
+def _reread(runs: PairedRuns) -> Iterator[str]:
+    if runs.arms[0].needs.no_reuse and any(r.reread for r in runs.baseline + runs.variant):
+        yield (
+            "Scores were read from the stored output of the trial before. If data that native "
+            "code reads has changed since, run this again with fresh=true."
+        )
 
 
 def _seeds_seen_before(

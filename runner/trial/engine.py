@@ -21,10 +21,12 @@ from runner.store.results import Result, Results
 from runner.store.tracking.logger import MlflowLogger
 from runner.store.trials import State, TrialRecord, Trials
 from runner.tasks.interface import ContaminatedError
+from runner.trial.budget import fit_note, seeds_that_fit
 from runner.trial.closing import Closing
 from runner.trial.conclusion import conclude, same_runs
 from runner.trial.listener import Listener
 from runner.trial.pairs import CheckedPair, checked_pairs, checks
+from runner.trial.rereading import reread
 from runner.trial.resume import begin
 from runner.trial.runs import RunTable
 from runner.trial.schedule import Schedule
@@ -38,6 +40,7 @@ def run_trial(plan: Plan, listener: Listener | None = None) -> Findings:
     findings, and the same plan resumes it.
     """
     settings, listener = plan.settings, listener or Listener()
+    began = time.monotonic()
     folder = Path(settings.results).absolute()
     outputs.check(Path(settings.out or "outputs/new"))
     if settings.out:
@@ -60,11 +63,21 @@ def run_trial(plan: Plan, listener: Listener | None = None) -> Findings:
             )
             outputs.clear(Path(record.out))  # a resumed trial has a partial verdict there
             table = RunTable(pairs, plan.seeds, results, record.id, hashes)
-            for reason in table.reuse(fresh=settings.fresh):
+            reasons = list(table.reuse(fresh=settings.fresh))
+            for result in () if settings.fresh else reread(table, context.attempt):
+                table.add_reread(result)
+            if table.reread:
+                reasons = [f"Read {len(table.reread)} stored runs again, and did not retrain them."]
+            for reason in reasons:
                 listener.note(reason)
             schedule, closing, stopped = Schedule(table, settings), Closing(), False
             training = Training(pool, table, schedule, listener, lambda r: logger.add(r, record))
             try:
+                training.first_seed(budgeted=settings.budget is not None)
+                if settings.budget:
+                    record = _fit(settings.budget, began, record, table, pool, listener)
+                    trials.save(record)
+                    schedule.plan_looks()
                 training.open()
                 logger.begin(record)
                 training.finish()
@@ -92,15 +105,32 @@ def run_trial(plan: Plan, listener: Listener | None = None) -> Findings:
     return findings
 
 
+def _fit(
+    seconds: float,
+    began: float,
+    record: TrialRecord,
+    table: RunTable,
+    pool: Pool,
+    listener: Listener,
+) -> TrialRecord:
+    """A resumed trial keeps the seeds that it planned."""
+    left = seconds - (time.monotonic() - began)
+    count = record.budgeted_seeds or seeds_that_fit(table, pool.workers, left)
+    listener.note(fit_note(count, seconds))
+    table.seeds = table.seeds[:count]
+    return record.model_copy(update={"seeds": list(table.seeds), "budgeted_seeds": count})
+
+
 def _workers(plan: Plan, pairs: Sequence[CheckedPair], pool: Pool, listener: Listener) -> int:
-    if plan.settings.workers != "auto":
-        return plan.settings.workers
-    arms = [checked for pair in pairs for checked in pair.arms]
-    for reason in filter(None, (checked.arm.needs.one_at_a_time for checked in arms)):
-        listener.note(reason)
-        return 1
+    arms, asked = [checked for pair in pairs for checked in pair.arms], plan.settings.workers
+    for needs in (checked.arm.needs for checked in arms):
+        if needs.one_at_a_time and (asked == "auto" or (needs.never_overlap and asked > 1)):
+            listener.note(needs.one_at_a_time)
+            return 1
+    if asked != "auto":
+        return asked
     room = [c.placement.gpus * c.preview.workers_a_gpu for c in arms if c.placement.gpus]
-    threads = max(checked.arm.resources.threads for checked in arms)
+    threads = max(checked.arm.resources.threads * (checked.arm.needs.gpus or 1) for checked in arms)
     return pool.launcher.capacity(threads, min(room, default=None))
 
 
@@ -119,7 +149,9 @@ def _refuse(
     error: InputError, table: RunTable, record: TrialRecord, trials: Trials, logger: MlflowLogger
 ) -> None:
     if isinstance(error, ContaminatedError):
-        table.stored.set_aside(r.id for r in table.results.values() if r.trial == record.id)
+        table.stored.set_aside(
+            name for key in table.arms for name in table.stored.ids(key, having=record.id)
+        )
     record = record.model_copy(update={"state": State.REFUSED, "ended": time.time()})
     trials.save(record)
     logger.refuse(record)

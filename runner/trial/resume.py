@@ -25,9 +25,9 @@ def begin(
 ) -> Iterator[TrialRecord]:
     """The trial's saved record. No other command can take the trial until this ends."""
     settings, keys = plan.settings, [pair.keys for pair in pairs]
-    planned = fingerprint([keys, plan.seeds, settings.stop, settings.fresh])
+    planned = fingerprint([keys, plan.seeds, settings.stop, settings.fresh, settings.budget])
 
-    def saved(trial: str, started: float) -> TrialRecord:
+    def saved(trial: str, started: float, budgeted_seeds: int | None = None) -> TrialRecord:
         record = TrialRecord(
             id=trial,
             title=_title(pairs),
@@ -36,6 +36,7 @@ def begin(
             plan=planned,
             pairs=keys,
             seeds=list(plan.seeds),
+            budgeted_seeds=budgeted_seeds,
             settings={key: redact(str(value)) for key, value in settings if value is not None},
             store=store,
             out=settings.out or f"outputs/{trial}",
@@ -49,7 +50,7 @@ def begin(
             with trials.claim(last.id) as mine:
                 if mine:
                     say(f"Resuming the unfinished trial {last.id}.")
-                    yield saved(last.id, last.started)
+                    yield saved(last.id, last.started, last.budgeted_seeds)
                     return
     trial = new_id()
     with trials.claim(trial):

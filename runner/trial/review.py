@@ -6,6 +6,7 @@ from pathlib import Path
 
 from runner.analysis.errors import InputError
 from runner.rewriting.rewrite import never_fired
+from runner.store.results import Result
 from runner.tasks.interface import PairedRuns, Review
 
 
@@ -13,10 +14,21 @@ def review(runs: PairedRuns) -> Review:
     found = runs.arms[0].task.review(runs)
     return replace(
         found,
-        metric=runs.baseline[0].metric if runs.baseline else found.metric,
+        metric=next((r.metric for r in runs.baseline if r.score is not None), found.metric),
         refusal=_idle_rewrite(runs) or found.refusal or _mixed_metrics(runs),
         warnings=[*_warnings(runs, found), *found.warnings],
     )
+
+
+def used_other_runs(name: str, result: Result) -> str | None:
+    for path, other in result.reads.from_other_runs.items() if result.reads else ():
+        return (
+            f"{name} used {path}, which another run computed ({other}), so its score is not its "
+            "own. Remove that file, and give each run its own folder, with {run_dir} in the "
+            "arguments or a temporary folder. If it is data that no rewrite affects, name that "
+            "very file in task.inputs."
+        )
+    return None
 
 
 def _idle_rewrite(runs: PairedRuns) -> InputError | None:
@@ -29,7 +41,9 @@ def _idle_rewrite(runs: PairedRuns) -> InputError | None:
 
 
 def _mixed_metrics(runs: PairedRuns) -> InputError | None:
-    metrics = sorted({result.metric for result in runs.baseline + runs.variant})
+    metrics = sorted(
+        {result.metric for result in runs.baseline + runs.variant if result.score is not None}
+    )
     if len(metrics) > 1:
         return InputError(f"The runs give different scores ({metrics}). Set task.metric.")
     return None

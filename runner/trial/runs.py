@@ -32,6 +32,8 @@ class RunTable:
         """This command's only: an earlier crash is trained again."""
         self.new: dict[str, Result] = {}
         """All that this command's workers gave, by id."""
+        self.reread: set[str] = set()
+        """The ids of the results that were scored from an earlier run's stored output."""
         self.retried: set[RunId] = set()
         """Those that were ended from outside, and started again."""
         self.edited: set[str] = set()
@@ -95,6 +97,13 @@ class RunTable:
             self.edited.update(self._detector.changed(result.reads))
             self._enter(result)
 
+    def add_reread(self, result: Result) -> None:
+        self.reread.add(result.id)
+        if result.status is Status.CRASHED:
+            self.crashes[result.identity.key, result.seed] = result
+        else:
+            self._enter(result)
+
     def stack(self, checked: CheckedArm, seed: int) -> tuple[int, ...]:
         """The fixed block of planned seeds that holds `seed`, padded with its last."""
         width = checked.arm.needs.stack
@@ -136,6 +145,8 @@ class RunTable:
     def _unusable(self, result: Result, checked: CheckedArm, source_key: str | None) -> str | None:
         if changes := self._detector.changed(result.reads):
             return _changed(changes)
+        if result.reads and result.reads.from_other_runs:
+            return "it used files that another run computed"
         if source_key:
             source = self.results.get((source_key, result.seed))
             return None if source and source.id == result.source else "its baseline runs again"

@@ -14,7 +14,12 @@ from runner.trial.runs import RunId, RunTable
 
 class Schedule:
     def __init__(self, table: RunTable, settings: Settings) -> None:
-        self._table, self._margin = table, settings.margin
+        self._table, self._settings, self._margin = table, settings, settings.margin
+        self.plan_looks()
+
+    def plan_looks(self) -> None:
+        """For the table's seeds as they are now."""
+        table, settings = self._table, self._settings
         level = settings.alpha / len(table.pairs)
         early = settings.stop == "early" and table.pairs[0].planned.mode.unit is Unit.SEED
         self._looks = looks(len(table.seeds), level) if early else ()
@@ -43,7 +48,7 @@ class Schedule:
                 review = pair.baseline.arm.task.review(runs)
                 scores = pair.planned.mode.scores(runs.baseline, runs.variant)
                 sign = -1 if review.lower_is_better else 1
-                if stops_at(
+                if not review.doubt and stops_at(
                     sign * scores.baseline,
                     sign * scores.variant,
                     look,

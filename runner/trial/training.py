@@ -2,15 +2,18 @@
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from runner.analysis.errors import InputError
 from runner.execution.journal import Stage
-from runner.execution.messages import Cause, Failure
+from runner.execution.messages import Cause, Failure, Note
 from runner.execution.pool import TRIES, Pool
 from runner.execution.requests import CheckedArm, Train
 from runner.store.results import Result, Status
+from runner.tasks.interface import ContaminatedError
+from runner.trial.budget import duration, seconds_by_seed
 from runner.trial.listener import Listener
-from runner.trial.review import review
+from runner.trial.review import review, used_other_runs
 from runner.trial.runs import RunId, RunTable
 from runner.trial.schedule import Schedule
 
@@ -34,25 +37,45 @@ class Training:
         self._killed: set[RunId] = set()
         self._echoed: set[str] = set()
 
-    def open(self) -> None:
-        """Run and review the first seeds alone, for tasks whose faults show only in whole runs."""
+    def first_seed(self, *, budgeted: bool) -> None:
+        """Run it alone where faults show only in whole runs, or where its time decides the plan."""
         table = self._table
-        self._take_looks()
-        if self._total:
+        self._stop_if_futile(first=True)  # stored runs may have been read again in vain
+        if not budgeted:
+            self._take_looks()
+        if self._schedule.runs_left():
             devices = {checked.placement.environment["device"] for checked in table.arms.values()}
-            most = "Up to " if self._schedule.look(table.pairs[0]) else ""
+            most = "Up to " if budgeted or self._schedule.look(table.pairs[0]) else ""
             self._listener.note(
-                f"{most}{self._total} runs to do and {len(table.results)} stored; "
+                f"{most}{self._schedule.runs_left()} runs to do and {len(table.results)} stored; "
                 f"workers={self._pool.workers} on {', '.join(sorted(devices))}."
             )
-        for seeds in range(1, 1 + max(c.arm.needs.opening_seeds for c in table.arms.values())):
-            while requests := [
-                request
-                for request in self._schedule.requests(seeds)
-                if request.checked.arm.needs.opening_seeds >= seeds
-            ]:
-                self._run(requests, first=any(r.checked.key not in table.working for r in requests))
-            self._refuse_unsound()
+        self._open(1, every_arm=budgeted)
+
+    def open(self) -> None:
+        """Say how long the rest will take, and run and review the other opening seeds alone."""
+        table = self._table
+        self._take_looks()
+        if table.new and (seconds := seconds_by_seed(table, self._pool.workers)[-1]):
+            most = "at most " if self._schedule.look(table.pairs[0]) else ""
+            self._listener.note(
+                f"The {len(table.seeds)} planned seeds will take {most}about {duration(seconds)} "
+                "more."
+            )
+        for seeds in range(2, 1 + max(c.arm.needs.opening_seeds for c in table.arms.values())):
+            self._open(seeds)
+
+    def _open(self, seeds: int, *, every_arm: bool = False) -> None:
+        working = self._table.working
+        while requests := [
+            replace(request, first=request.checked.key not in working)
+            for request in self._schedule.requests(seeds)
+            if every_arm or request.checked.arm.needs.opening_seeds >= seeds
+        ]:
+            # A fault in a rewrite should not wait for the baseline's run to end.
+            requests.sort(key=lambda r: not (r.first and r.checked.arm.variant.rewrites))
+            self._run(requests, first=any(request.first for request in requests))
+        self._refuse_unsound()
 
     def finish(self) -> None:
         while requests := self._schedule.wave(self._pool.workers):
@@ -85,6 +108,8 @@ class Training:
             for event in events:
                 if event.what is Stage.DONE:
                     unfinished.pop(event.request, None)
+                elif isinstance(event.what, Note):
+                    self._listener.note(event.what.text)
                 elif isinstance(event.what, Stage | Failure):
                     unfinished[event.request] = (
                         None if isinstance(event.what, Stage) else event.what
@@ -137,12 +162,14 @@ class Training:
         table, key, note = self._table, result.identity.key, self._listener.note
         name = _name(table.arms[key], result.seed)
         table.add(result)
-        self._listener.progress(len(table.new), self._total)
+        if reason := used_other_runs(name, result):
+            raise ContaminatedError(reason)
+        self._listener.progress(len(table.new), max(self._total, len(table.new)))
         if result.score_line and key not in self._echoed:
             self._echoed.add(key)
             note(f"{name}: read {result.score} from: {result.score_line}")
         stops_the_trial = result.outdated or (result.refused and self._is_opening(key))
-        if result.error and not stops_the_trial:
+        if result.status is Status.CRASHED and result.error and not stops_the_trial:
             whole = table.crash_counts[key] == 1
             note(f"{name} crashed: {result.error if whole else result.error.splitlines()[-1]}")
         self._log(result)
@@ -157,7 +184,8 @@ class Training:
                 raise StoppedError(crash.error)
             if first and self._is_opening(key):
                 if crash.refused:
-                    raise InputError(f"{name}: {crash.error}")
+                    kept = "\nThe run is kept: correcting that setting trains nothing again."
+                    raise InputError(f"{name}: {crash.error}{kept if crash.unread else ''}")
                 raise StoppedError(f"Stopped, since the first run of {name} crashed.")
         if self._table.edited:
             raise StoppedError("Stopped, since runs before and after an edit cannot be compared.")

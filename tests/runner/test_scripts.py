@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from runner.analysis.errors import InputError
-from runner.tasks.command.score import printed_score
+from runner.tasks.command.scores.output import printed_score
 from tests.project import ROOT
 
 SCRIPT = """

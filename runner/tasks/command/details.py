@@ -1,27 +1,76 @@
-"""What only a script's or a function's run reports."""
+"""What only the user's own command or function reports."""
 
+from pydantic import Field
+
+from runner.cache.run_folder import RunFolder
 from runner.store.files import Stored
-from runner.store.results import Outcome
+from runner.store.results import Outcome, Usage
+
+REPORT = ".report"
 
 
 class Observed(Stored):
-    """What was seen of it from outside."""
+    """What was seen of a run from outside."""
 
     random_state: str | None = None
     """A fingerprint of torch's generator at the first forward pass."""
+    start: str | None = None
+    """A fingerprint of that, the weights and the batches of the first steps."""
     ops: str | None = None
+    """A fingerprint of the ops of the first steps, sampled batches and the optimizers' settings."""
+    early_weights: str | None = None
+    """A fingerprint of the weights after those steps."""
     final_weights: str | None = None
     trained: bool | None = None
     """Whether any model's weights changed after its first forward pass."""
+    steps: int = 0
+    """Backward passes."""
+    items: list[int] = Field(default_factory=list)
+    """The least hashes of the items that were evaluated, whatever their order."""
+    diverged: str | None = None
+    """How, in words."""
+    rewrite_may_score: bool = False
+    changed_files_loaded: list[str] = Field(default_factory=list)
     label: str | None = None
     """The words printed before the score, which may tell its direction."""
     precision: float = 0.0
     """The unit of the score's last printed digit."""
+    out_of: int | None = None
+    """The denominator of a score that is a fraction."""
 
 
 class CommandDetails(Stored):
     observed: Observed = Observed()
 
 
+class ProcessReport(Stored):
+    """One process's part. It is written again as the process goes on."""
+
+    pid: int
+    rank: int = 0
+    world: int = 1
+    calls: int = 0
+    """Forward passes."""
+    first_call: float = 0.0
+    ended: bool = False
+    fired: dict[str, dict[str, int]] = Field(default_factory=dict)
+    warnings: list[str] = Field(default_factory=list)
+    initial_weights: str | None = None
+    observed: Observed = Observed()
+    usage: Usage = Usage()
+    error: str | None = None
+    """The last line of the exception that ended it."""
+
+
 def observed(outcome: Outcome) -> Observed:
     return outcome.details(CommandDetails).observed
+
+
+def with_observed(outcome: Outcome, **changes: object) -> Outcome:
+    return outcome.with_details(
+        CommandDetails(observed=observed(outcome).model_copy(update=changes))
+    )
+
+
+def reports_in(folder: RunFolder) -> list[ProcessReport]:
+    return [ProcessReport.model_validate_json(path.read_bytes()) for path in folder.files(REPORT)]

@@ -1,43 +1,96 @@
-"""Starting the user's script or function, seeded, in a run process."""
+"""Starting the user's command or function from a run process."""
 
 import os
 import runpy
+import shutil
+import signal
+import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from contextlib import suppress
 from typing import Any
 
 from runner.analysis.errors import InputError
 from runner.analysis.numerics.state import seed_everything
-from runner.cache.code import PACKAGE
+from runner.cache.recording import ReadRecorder, unrecorded
 from runner.rewriting.names import resolve
+from runner.tasks.command.inside.joining import release_our_name
 from runner.tasks.interface import RunFailedError
 
 
-def run_script(path: str, arguments: Sequence[str], seed: int, run_dir: Path) -> None:
-    if any("{run_dir}" in argument for argument in arguments):
-        run_dir.mkdir(parents=True, exist_ok=True)
-    filled = (a.replace("{seed}", str(seed)).replace("{run_dir}", str(run_dir)) for a in arguments)
-    sys.argv = [path, *filled]
-    sys.path[:1] = dict.fromkeys([os.path.dirname(os.path.realpath(path)), os.getcwd()])
-    _release_our_name()
-    seed_everything(seed)
+def find_program(name: str) -> str:
+    """As a shell would, and failing that beside our own Python."""
+    with unrecorded():
+        folders = [*os.get_exec_path(), os.path.dirname(sys.executable)]
+        os.environ["PATH"] = os.pathsep.join(dict.fromkeys(folders))
+        if found := shutil.which(name):
+            return found
+        runner = "python" if name.endswith(".py") else "bash"
+        advice = f"Write: -- {runner} {name}" if os.path.isfile(name) else "Check its spelling."
+    raise InputError(f"The command {name} is not found, or is not executable. {advice}")
+
+
+def run_command(words: Sequence[str]) -> None:
+    """In this very process if the command is our own Python, which saves importing torch."""
+    program = find_program(words[0])
+    with unrecorded():
+        rest = list(words[2:] if words[1:2] == ["-u"] else words[1:])
+        ours = all(map(os.path.samefile, *(_with_folder(p) for p in (program, sys.executable))))
+        here = ours and bool(rest) and (rest[0] == "-m" or os.path.isfile(rest[0]))
+        unseen = [word for word in words if word.endswith((".sh", ".bash"))]  # a shell reads them
+        unseen += [program] if os.sep in words[0] and not ours else []
+    assert ReadRecorder.current
+    for path in unseen:
+        ReadRecorder.current.opened(path, writing=False)
+    if here:
+        _run_python(rest, [])
+    else:
+        status = subprocess.call(words, executable=program)
+        if status < 0:  # die alike, so that the job can tell a kill from a crash
+            with suppress(OSError):
+                signal.signal(-status, signal.SIG_DFL)
+            os.kill(os.getpid(), -status)
+        _check_status(os.path.basename(words[0]), status)
+
+
+def run_script(path: str, arguments: Sequence[str]) -> None:
+    _run_python([path, *arguments], [os.getcwd()])
+
+
+def _with_folder(program: str) -> tuple[str, str]:
+    """Environments share one program, and differ in the folder that links to it."""
+    return program, os.path.dirname(os.path.abspath(program))
+
+
+def _run_python(arguments: list[str], also_import: Sequence[str]) -> None:
+    is_module = arguments[0] == "-m"
+    sys.argv = arguments[1:] if is_module else arguments
+    name = sys.argv[0]
+    folder = os.getcwd() if is_module else os.path.dirname(os.path.realpath(name))
+    sys.path[:1] = dict.fromkeys([folder, *also_import])
+    release_our_name(folder)
     try:
-        runpy.run_path(os.path.abspath(path), run_name="__main__")
+        if is_module:
+            runpy.run_module(name, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(os.path.abspath(name), run_name="__main__")
     except SystemExit as end:
-        if end.code not in (None, 0):
-            how = f"status {end.code}" if isinstance(end.code, int) else f"the message {end.code}"
-            raise RunFailedError(
-                f"{path} exited with {how}. Check task.args, and that it runs by itself."
-            ) from None
+        _check_status(name, end.code)
+
+
+def _check_status(name: str, status: object) -> None:
+    if status not in (None, 0):
+        how = f"status {status}" if isinstance(status, int) else f"the message {status}"
+        raise RunFailedError(
+            f"{name} exited with {how}. Check its arguments, and that it runs by itself."
+        ) from None
 
 
 def call_function(name: str, seed: int) -> dict[str, float] | float:
-    sys.argv = [name]
-    _release_our_name()
-    seed_everything(seed)  # importing it may draw random numbers too
+    sys.argv, sys.path[0] = [name], os.getcwd()
+    release_our_name()
     train = resolve(name, "task.train")
-    seed_everything(seed)
+    seed_everything(seed)  # importing it may have drawn random numbers, or set a seed
     try:
         returned = train(seed)
     except TypeError as error:
@@ -64,11 +117,3 @@ def _number(value: Any) -> float | None:
         return None if isinstance(value, str | bytes | bool) else float(value)
     except (TypeError, ValueError, RuntimeError):
         return None
-
-
-def _release_our_name() -> None:
-    """Let the user's code import a module of its own that is also called runner."""
-    own = [Path(sys.path[0], name) for name in ("runner.py", "runner/__init__.py")]
-    if any(path.exists() and path.resolve().parent != PACKAGE.resolve() for path in own):
-        for name in [name for name in sys.modules if name.partition(".")[0] == "runner"]:
-            del sys.modules[name]

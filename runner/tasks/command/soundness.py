@@ -1,40 +1,54 @@
-"""What the runs of a script or function show to be wrong with the trial itself."""
+"""What the runs of a command or function show to be wrong with the trial itself."""
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from runner.analysis.errors import InputError
-from runner.store.results import Result
+from runner.store.results import Result, Status
 from runner.tasks.command.details import observed
+from runner.tasks.command.merging import ITEMS_KEPT
 from runner.tasks.interface import ContaminatedError, PairedRuns
 
 OPENING_SEEDS = 2
+_KERNEL_NOISE = 0.05
+"""Gaps below this share of the seeds' own difference, between equal ops, are the kernels' noise."""
 
 
-def refusal(runs: PairedRuns) -> InputError | None:
-    baseline, variant = runs.arms
-    for results in (runs.baseline, runs.variant):
-        if len(results) >= OPENING_SEEDS and _ignores_the_seed(results):
-            return InputError(
-                f"The {baseline.task.name} fixes its own seed: seeds {results[0].seed} and "
-                f"{results[1].seed} began from the same weights, or gave the very same result. "
-                "Pass the seed, as in task.args='--seed {seed}', or remove the fixed one."
-            )
+def refusal(runs: PairedRuns, fixed_seed: str, same_command: bool) -> InputError | None:
+    """With `same_command`, the arms can differ only through the files that they read."""
     if reason := _contamination(runs):
         return ContaminatedError(
-            f"{reason} Give each run its own folder, with {{run_dir}} in task.args or a temporary "
-            "folder, and remove the checkpoints that are there."
+            f"{reason} Give each run its own folder, with {{run_dir}} in the arguments or a "
+            "temporary folder, and remove what runs have left."
         )
-    if (
-        len(runs.variant) >= OPENING_SEEDS
-        and baseline.variant.rewrites == variant.variant.rewrites
-        and all(map(_same_run, runs.baseline, runs.variant))
-    ):
+    for results in (runs.baseline, runs.variant):
+        if len(results) >= OPENING_SEEDS and _ignores_the_seed(results):
+            trains = any(observed(result).trained for result in results)
+            return InputError(fixed_seed if trains else f"{fixed_seed} {_TRAINS_NOTHING}")
+        if len(results) >= OPENING_SEEDS and _only_reorders(results):
+            return InputError(
+                "Every seed ends on the same weights and evaluates the same items, so the seeds "
+                f"are no evidence: reordering a test set does not make a new one. {_TRAINS_NOTHING}"
+            )
+    if len(runs.variant) >= OPENING_SEEDS and (how := _same_code(runs, same_command)):
+        baseline, variant = (arm.variant.name for arm in runs.arms)
         return InputError(
-            f"variant={variant.variant.name} changes nothing: it ran the same ops as "
-            f"{baseline.variant.name} and got the same scores, so it would be reported as "
-            f"harmless. Check that the script acts on its args ({variant.shown()['variant.args']})."
+            f"{variant} changes nothing: both arms ran the same code. It {how} as {baseline}, so "
+            "it would be reported as harmless. Check that the command acts on its arguments, "
+            "imports the changed files, and takes the changed path."
+        )
+    return None
+
+
+_TRAINS_NOTHING = "If it only evaluates a trained model, see seedtrial diff."
+
+
+def doubt(runs: PairedRuns) -> str | None:
+    if runs.variant and _same_ops(runs) and _kernels_are_noisy(runs):
+        return (
+            "The arms ran the same ops as far as could be seen, on kernels that do not repeat bit "
+            "for bit. So nothing shows that the change was in force, and it is not called harmless."
         )
     return None
 
@@ -54,9 +68,6 @@ def _contamination(runs: PairedRuns) -> str | None:
                 "One arm trained, and the other began from other weights and did not: from its "
                 "checkpoint?"
             )
-        resumed = all(any(r.reads and r.reads.rewritten for r in both) for both in seeds)
-        if resumed and len(seeds) >= OPENING_SEEDS:
-            return "The arms begin from different weights, and read files that runs write."
     clashes = defaultdict(set)
     results = sorted(runs.baseline + runs.variant, key=lambda result: result.started)
     for one, other in itertools.pairwise(results):
@@ -68,15 +79,71 @@ def _contamination(runs: PairedRuns) -> str | None:
     return f"Runs at the same time each wrote and read back {shared[0]}." if shared else None
 
 
-def _ignores_the_seed(results: list[Result]) -> bool:
+def _ignores_the_seed(results: Sequence[Result]) -> bool:
     """Equal weights alone are no proof: a fine-tuning starts every seed from one checkpoint."""
     starts = {result.initial_weights for result in results}
     if None in starts or len(starts) > 1:
         return False
-    states = {observed(result).random_state for result in results}
-    return len(states) == 1 or all(_same_run(results[0], result) for result in results)
+    seen = [observed(result) for result in results]
+    if len({(one.start, one.random_state) for one in seen}) == 1:
+        return True
+    return all(_same_result(results[0], result) for result in results)
 
 
-def _same_run(one: Result, other: Result) -> bool:
+def _only_reorders(results: Sequence[Result]) -> bool:
+    first, second = (observed(result) for result in results[:2])
+    if not first.final_weights or first.final_weights != second.final_weights:
+        return False
+    if first.diverged or (first.steps and not first.trained):  # it trains something else
+        return False
+    least = sorted({*first.items, *second.items})[:ITEMS_KEPT]
+    return 2 * len(set(least) & set(first.items) & set(second.items)) >= len(least)
+
+
+def _same_code(runs: PairedRuns, same_command: bool) -> str | None:
+    if not _same_ops(runs):
+        return None
+    seeds = list(zip(runs.baseline, runs.variant, strict=True))
+    if all(_same_result(old, new) for old, new in seeds):
+        return "ran the same ops and got the same scores"
+    if same_command and all(_read_the_same(old, new) for old, new in seeds):
+        return "loaded the same source and ran the same ops"
+    scores = [(a.score, b.score) for a, b in seeds if a.score is not None and b.score is not None]
+    if len(scores) >= OPENING_SEEDS and _kernels_are_noisy(runs):
+        spread = max(old for old, _ in scores) - min(old for old, _ in scores)
+        if all(abs(new - old) <= _KERNEL_NOISE * spread for old, new in scores):
+            return "ran the same ops and, but for its kernels' noise, got the same scores"
+    return None
+
+
+def _same_ops(runs: PairedRuns) -> bool:
+    """A rewrite proves itself by firing. Any other change must show in what the runs did."""
+    baseline, variant = runs.arms
+    return baseline.variant.rewrites == variant.variant.rewrites and all(
+        (old.initial_weights, observed(old).ops, old.status)
+        == (new.initial_weights, observed(new).ops, new.status)
+        for old, new in zip(runs.baseline, runs.variant, strict=True)
+    )
+
+
+def _kernels_are_noisy(runs: PairedRuns) -> bool:
+    """Given equal ops on equal batches."""
+    return any(
+        observed(old).early_weights != observed(new).early_weights
+        for old, new in zip(runs.baseline, runs.variant, strict=True)
+    )
+
+
+def _read_the_same(old: Result, new: Result) -> bool:
+    if old.reads is None or new.reads is None or not observed(old).ops:
+        return False
+    if observed(old).changed_files_loaded or observed(new).changed_files_loaded:
+        return False
+    return set(old.reads.files.values()) - {None} == set(new.reads.files.values()) - {None}
+
+
+def _same_result(one: Result, other: Result) -> bool:
     old, new = observed(one), observed(other)
-    return (one.score, old.ops, old.final_weights) == (other.score, new.ops, new.final_weights)
+    if Status.DIVERGED in (one.status, other.status) and one.seed != other.seed:
+        return False
+    return (one.score, old.final_weights) == (other.score, new.final_weights)

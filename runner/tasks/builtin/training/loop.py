@@ -83,7 +83,8 @@ def train(learner: Learner) -> Tensor:
         range(recipe.steps), learner.training_batches(), strict=False
     ):
         optimizer.param_groups[0]["lr"] = learning_rate(recipe, step)
-        loss = cross_entropy(learner(inputs), targets)
+        with learner.swaps.outside_the_model():
+            loss = cross_entropy(learner(inputs), targets)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

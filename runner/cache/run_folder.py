@@ -1,0 +1,87 @@
+"""The folder through which the processes of one run, and its job, tell one another things.
+
+Every Python process of a run imports this as it starts, so it needs only the standard library.
+"""
+
+import json
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+VARIABLE = "SEEDTRIAL_RUN"
+RANK_OUTPUT = ".printed"
+OTHER_RANKS = "--- printed by ranks above 0 ---\n"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """It is on the machine's own disk, and is removed when the run has ended."""
+
+    path: Path
+
+    @classmethod
+    def current(cls) -> "RunFolder":
+        return cls(Path(os.environ[VARIABLE]))
+
+    @property
+    def output(self) -> Path:
+        """All that the run prints, but for ranks above 0, which each get a file."""
+        return self.path / "output"
+
+    @property
+    def answer(self) -> Path:
+        """Once this exists it stands for the whole run, which is ended."""
+        return self.path / "answer"
+
+    @property
+    def notes(self) -> Path:
+        """Lines for the user, which cannot wait for the run's end."""
+        return self.path / "notes"
+
+    @property
+    def model_ran(self) -> Path:
+        """Once this exists, what the run writes counts as computed."""
+        return self.path / "model_ran"
+
+    @property
+    def copies(self) -> Path:
+        """For a copy of the user's files that this run alone works in."""
+        return self.path / "copies"
+
+    @property
+    def recording(self) -> Path:
+        """The settings of every process's `ReadRecorder`."""
+        return self.path / "recording"
+
+    def new_file(self, suffix: str) -> Path:
+        """A name for this process alone. The names sort by time."""
+        return self.path / f"{time.time_ns()}-{os.getpid()}{suffix}"
+
+    def files(self, suffix: str) -> list[Path]:
+        return sorted(self.path.glob(f"*{suffix}"))
+
+
+def local_scratch(attempt: str) -> Path:
+    """Holds the run folders of one command on this machine."""
+    return Path(os.path.realpath(tempfile.gettempdir()), f"seedtrial-{attempt}")
+
+
+def append_line(path: Path | str, value: object) -> None:
+    """One write, so that it is whole even if the process is killed or others append too."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+    try:
+        os.write(descriptor, json.dumps(value).encode() + b"\n")
+    finally:
+        os.close(descriptor)
+
+
+def read_lines(path: Path) -> Iterator[Any]:
+    try:
+        *lines, _ = path.read_bytes().partition(b"\0")[0].split(b"\n")
+    except FileNotFoundError:
+        return iter(())
+    return map(json.loads, lines)

@@ -1,0 +1,116 @@
+"""The files that runs have written, so that no other run uses one unnoticed, now or next week.
+
+Each run has a list of its own in the results folder. Its first line names the run. The others are
+a path, a time, who wrote it, and whether a model had run by then. The list is touched for as long
+as the run lasts, so a file that is newer than the list is no longer that run's work.
+"""
+
+import os
+import time
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from runner.cache.run_folder import RunFolder, append_line, read_lines
+
+_FORMAT = 1
+_UNSEEN = "native code"
+_CLOCK_TICK_NS = 2_000_000_000
+_MOST_NAMED = 5
+
+
+@dataclass(frozen=True)
+class Writer:
+    name: str
+    source: str = ""
+    """Which form of the user's code it runs. Data that one form prepared cannot serve another."""
+
+
+class WrittenFiles:
+    def __init__(
+        self, results: Path, run: RunFolder, writer: Writer, declared: Collection[str]
+    ) -> None:
+        """The `declared` files may be used whoever wrote them: the user has named them as data."""
+        self.path = results / "written" / f"{run.path.name}.jsonl"
+        self._run, self._writer = run, writer
+        self._declared = set(map(os.path.realpath, declared))
+
+    def open(self) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        append_line(self.path, {"format": _FORMAT, **vars(self._writer)})
+
+    def touch(self) -> None:
+        with suppress(OSError):
+            os.utime(self.path)
+
+    def close(self, appeared: Iterable[str] = ()) -> None:
+        """`appeared` are files that the run looked for, and then made by means we cannot see."""
+        with suppress(OSError):
+            for path in appeared:
+                written_ns, model = os.stat(path).st_mtime_ns, self._run.model_ran
+                computed = model.exists() and model.stat().st_mtime_ns <= written_ns
+                append_line(self.path, [os.path.realpath(path), written_ns, _UNSEEN, computed])
+            if len(list(read_lines(self.path))) > 1:
+                append_line(self.path, "ended")
+            else:
+                self.path.unlink()
+
+    def among(
+        self, read: Mapping[str, int], looked_at: Mapping[str, int], changed: Collection[str]
+    ) -> dict[str, str]:
+        """The files that another run computed, each with that run's name.
+
+        `read` and `looked_at` have the time at which each file had last been modified.
+        """
+        used = {os.path.realpath(p): p for p in (*looked_at, *read) if not p.endswith(".py")}
+        found: dict[str, str] = {}
+        for head, (real, began_ns, how, computed), ended_ns in (
+            _writes(self.path.parent, self.path) if used else ()
+        ):
+            path = used.get(real)
+            if path is None or real in self._declared or (path not in read and how != _UNSEEN):
+                continue
+            if not began_ns - _CLOCK_TICK_NS <= (read.get(path) or looked_at[path]) <= ended_ns:
+                continue
+            if how == "download" or not (computed or head["source"] != self._writer.source):
+                continue
+            text = how != "tensors" and _is_text(real)
+            a_log = text and path in changed  # each run adds its line to the others'
+            librarys_own = how == "library" and (text or not Path(real).is_relative_to(Path.cwd()))
+            if not (a_log or librarys_own):
+                found[os.path.relpath(path)] = head["name"]
+        return dict(sorted(found.items())[:_MOST_NAMED])
+
+
+def made_by_runs(results: Path) -> set[str]:
+    """The files that are as some run left them, downloads aside."""
+    found = set()
+    for _, (path, began_ns, how, _), ended_ns in _writes(results / "written"):
+        with suppress(OSError):
+            if (
+                how != "download"
+                and began_ns - _CLOCK_TICK_NS <= os.stat(path).st_mtime_ns <= ended_ns
+            ):
+                found.add(path)
+    return found
+
+
+def _writes(folder: Path, but: Path | None = None) -> Iterator[tuple[Any, list[Any], int]]:
+    for path in (path for path in folder.glob("*.jsonl") if path != but):
+        with suppress(OSError, ValueError):  # its run has just removed it
+            head, *lines = read_lines(path)
+            ended_ns = path.stat().st_mtime_ns
+            if lines and lines[-1] != "ended":  # it is running, or was killed between two touches
+                ended_ns = min(ended_ns + _CLOCK_TICK_NS, time.time_ns())
+            yield from ((head, line, ended_ns) for line in lines if line != "ended")
+
+
+def _is_text(path: str) -> bool:
+    try:
+        with open(path, "rb") as file:
+            start = file.read(4096)
+    except OSError:
+        return False
+    return b"\0" not in start and not start.startswith(b"\x80")  # a short pickle has no zero

@@ -1,0 +1,69 @@
+"""Answering for a whole run from the midst of the user's code, in any of its processes."""
+
+import os
+import pickle
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+from runner import secrets
+from runner.analysis.errors import InputError
+from runner.cache.recording import ReadRecorder
+from runner.cache.run_folder import RunFolder
+from runner.execution.messages import Cause, Failure
+from runner.tasks.interface import RunFailedError
+
+_MAX_CHARACTERS = 6000
+_OUR_MODULES = {name: m for name, m in sys.modules.items() if name.partition(".")[0] == "runner"}
+
+
+def end_with(folder: RunFolder, function: Callable[[], object]) -> NoReturn:
+    """The user's handlers must not go on to train or save. The first process to answer counts."""
+    ReadRecorder.current = None
+    restore_our_modules()
+    own = folder.new_file(".answer")
+    with suppress(FileExistsError, FileNotFoundError):
+        own.write_bytes(pickle.dumps(attempt(function)))
+        os.link(own, folder.answer)
+    os._exit(0)
+
+
+def remember_our_modules() -> None:
+    _OUR_MODULES.update((n, m) for n, m in sys.modules.items() if n.partition(".")[0] == "runner")
+
+
+def restore_our_modules() -> None:
+    """The user may have a module called runner, and pickle finds our classes by name."""
+    sys.modules.update(_OUR_MODULES)
+
+
+def attempt(function: Callable[[], object]) -> object:
+    try:
+        return function()
+    except BaseException as error:
+        return as_failure(error)
+
+
+def as_failure(error: BaseException) -> Failure:
+    if isinstance(error, InputError):
+        return Failure.refusal(error)
+    trace = error.__traceback__
+    while trace and trace.tb_next and _is_ours(trace.tb_frame.f_globals.get("__name__", "")):
+        trace = trace.tb_next
+    text = "".join(traceback.format_exception(type(error), error, trace)).rstrip()
+    if isinstance(error, RunFailedError):
+        text = str(error)
+    elif type(error).__name__.endswith("MemoryError") or "can't allocate" in str(error):
+        text += (
+            "\nOut of memory. Lower workers, or in our loop stack, train.batch_size or train.crop; "
+            "finished runs are kept."
+        )
+    elif "view size is not compatible" in text:
+        text += "\nIf view() fails on a channels-last tensor, set train.channels_last=false."
+    return Failure(Cause.CRASH, secrets.redact(text)[-_MAX_CHARACTERS:])
+
+
+def _is_ours(module: str) -> bool:
+    return module == "runpy" or module.startswith(("runner.execution.", "runner.tasks."))

@@ -1,0 +1,113 @@
+"""A rewrite whose names have been looked up, and the count of its calls."""
+
+import functools
+import inspect
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+
+from runner.analysis.errors import InputError
+from runner.analysis.numerics.state import random_state_kept
+from runner.rewriting.names import resolve
+from runner.rewriting.rewrite import Rewrite
+from runner.rewriting.spellings import Function
+
+_LOSS = re.compile(r"(loss(es|_?fn|_?func(tion)?)?|criterion|cross_?entropy\w*|kl_div)$", re.I)
+
+
+@dataclass(eq=False)
+class Swap:
+    rewrite: Rewrite
+    target: Any = None
+    """None until it has been looked up."""
+    only_for: type | None = None
+    """The class on which an inherited method was named. Its siblings keep theirs."""
+    is_loss: bool = False
+    fired: Counter[str] = field(default_factory=Counter)
+
+    def look_up(self) -> None:
+        name = self.rewrite.target
+        target = resolve(name, "The rewrite's target")
+        is_module = is_module_class(target)
+        if self.rewrite.either is None and is_module != bool(self.rewrite.module):
+            kind, key = ("a module", "module") if is_module else ("not a module", "function")
+            raise InputError(f"{name} is {kind}: name it with {key}: in the variant.")
+        self.target = target.__func__ if inspect.ismethod(target) else target
+        path, _, leaf = name.replace(":", ".").rpartition(".")
+        if self.is_python and "." in target.__qualname__ and not inspect.ismethod(target):
+            owner = resolve(path, "The rewrite's target", of_any_kind=True)
+            if isinstance(owner, type) and leaf not in vars(owner):
+                inherited = inspect.getattr_static(owner, leaf)
+                self.only_for = None if isinstance(inherited, staticmethod) else owner
+        self.is_loss = is_loss(target) or (leaf == "forward" and bool(_LOSS.search(path)))
+
+    @functools.cached_property
+    def replacement(self) -> Function:
+        with random_state_kept():
+            found: Function = resolve(self.rewrite.replacement, "The rewrite's replacement")
+            if self.is_module or not is_module_class(found):
+                return found
+            try:
+                module = found()
+            except TypeError:
+                module = None
+        if module is None or module.state_dict():
+            raise InputError(
+                f"{self.rewrite.replacement} needs arguments or has weights, so it cannot stand "
+                f"for the function {self.rewrite.target}. Swap the module that calls it."
+            )
+        return module  # type: ignore[no-any-return]
+
+    @property
+    def is_module(self) -> bool:
+        return is_module_class(self.target)
+
+    @property
+    def is_python(self) -> bool:
+        """A function whose calls torch does not dispatch."""
+        if not isinstance(self.target, FunctionType):
+            return False
+        torchs = str(self.target.__module__).partition(".")[0] == "torch"
+        return not (torchs and self.target in _dispatched())
+
+    def applies_now(self) -> bool:
+        when = self.rewrite.when or ("grad" if self.is_loss else "always")
+        return when == "always" or torch.is_grad_enabled() == (when == "grad")
+
+    def covers(self, scope: Sequence[str]) -> bool:
+        """Whether `where` matches one of these modules, or one that holds them."""
+        where = self.rewrite.where
+        if where is None:
+            return True
+        paths = [name.split(".") for name in scope]
+        names = {".".join(path[: end + 1]) for path in paths for end in range(len(path))}
+        patterns = [where] if isinstance(where, str) else where
+        return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
+
+
+def is_module_class(value: object) -> bool:
+    return isinstance(value, type) and issubclass(value, nn.Module)
+
+
+def is_loss(target: Any) -> bool:
+    if isinstance(target, type) and issubclass(target, nn.modules.loss._Loss):
+        return True
+    return bool(_LOSS.search(getattr(target, "__name__", "")))
+
+
+def swaps_a_module(rewrite: Rewrite) -> bool:
+    swap = Swap(rewrite)
+    swap.look_up()
+    return swap.is_module
+
+
+@functools.cache
+def _dispatched() -> set[Function]:
+    return {f for group in torch.overrides.get_overridable_functions().values() for f in group}

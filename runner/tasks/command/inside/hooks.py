@@ -1,0 +1,258 @@
+"""Finding the model in code that we do not control, and putting the rewrites in force in it.
+
+A model is any module with parameters that is called from outside every other model. So a metric
+or a transform is left alone, and a loss unless a rewrite names it.
+"""
+
+import os
+import sys
+import threading
+import time
+import traceback
+from contextlib import nullcontext, suppress
+from types import FunctionType
+from typing import Any, NoReturn
+from weakref import WeakKeyDictionary, ref
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from runner.analysis.errors import InputError
+from runner.cache.recording import ReadRecorder, unrecorded
+from runner.rewriting.resolved import Swap, is_loss
+from runner.rewriting.swaps import OUTSIDE, Computation, Swaps, active
+from runner.tasks.command.inside import ranks
+from runner.tasks.command.inside.first_steps import FirstSteps
+from runner.tasks.command.inside.methods import WRAPPERS, intercept_methods, running_owner
+from runner.tasks.command.inside.orders import Orders
+from runner.tasks.command.inside.patching import wrap
+from runner.tasks.command.inside.precision import precision_warnings
+from runner.tasks.command.inside.targets import Targets
+from runner.tasks.command.inside.traces import is_plain
+from runner.tasks.command.inside.watching import Watch
+from runner.tasks.command.inside.weights import ChangedWeights, weights_before_swaps
+from runner.tasks.interface import Sample
+
+_UNREGISTERED = "(no attribute of the model)"
+
+
+class _Where(threading.local):
+    in_model = in_method = in_stand_in = in_backward = False
+
+
+class Hooks:
+    def __init__(self, orders: Orders) -> None:
+        self._orders, self._where = orders, _Where()
+        self._swaps = Swaps(() if orders.receive else orders.rewrites, look_up=False)
+        self._watch = Watch(orders, self._swaps)
+        self._targets = Targets(self._swaps, orders)
+        self._weights = ChangedWeights(self._swaps, orders, lambda: self._watch.steps)
+        self._first_steps = FirstSteps(orders, self._swaps, self._watch)
+        self._native_call = nn.Module.__call__
+        self._roots: WeakKeyDictionary[nn.Module, nn.Module] = WeakKeyDictionary()
+        """The replacement of each module that the code itself calls."""
+        self._owners: WeakKeyDictionary[nn.Module, ref[nn.Module]] = WeakKeyDictionary()
+        """The whole model that each module is part of."""
+
+    def install(self) -> None:
+        torch.backends.cudnn.deterministic = True
+        ranks.take_turns_on_ports(self._orders.folder)
+        wrap(nn.Module, "__call__", self._call)
+        wrap(torch, "compile", self._compile_nothing)
+        if self._orders.receive:
+            return
+        wrap(torch.autograd, "backward", self._backward)
+        wrap(torch.amp.GradScaler, "scale", self._scale)
+        wrap(sys, "excepthook", self._report_error)
+        if torch.distributed.is_available():
+            wrap(torch.distributed.distributed_c10d, "_update_default_pg", self._join_group)
+        register_optimizer_step_pre_hook(self._watch.optimizer_step)
+        os.register_at_fork(after_in_child=self._watch.forked)
+        assert ReadRecorder.current
+        ReadRecorder.current.at_exit.append(self._end)
+        if self._swaps.all:
+            Swaps.everywhere, self._swaps.after_call = self._swaps, self._after_rewrite
+            self._swaps.on_bad_input = self._orders.refuse
+            self._weights.install()
+            wrap(nn.Module, "__init__", intercept_methods(self._method))
+            self._targets.watch()
+
+    def _call(self, native: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        where = self._where
+        inside = where.in_model or (not where.in_method and active() is not None)
+        if not inside and not where.in_stand_in and self._is_model(module):
+            where.in_model = True
+            try:
+                return self._forward(module, args, kwargs)
+            finally:
+                where.in_model = False
+        if isinstance(module, self._targets.classes) and not self._swaps.knows(module):
+            if not where.in_stand_in and (inside or self._takes_part(module, args)):
+                return self._stand_in(module, args, kwargs, _UNREGISTERED if inside else OUTSIDE)
+        return native(module, *args, **kwargs)
+
+    def _is_model(self, module: nn.Module) -> bool:
+        # Lightning's DDP runs a whole step, with its metrics, as the module's forward.
+        if isinstance(module, WRAPPERS) or (
+            "forward" in vars(module) and hasattr(module, "training_step")
+        ):
+            return False
+        if any(
+            weight is not None for part in module.modules() for weight in part._parameters.values()
+        ):
+            return True
+        scores = is_loss(type(module)) or (hasattr(module, "update") and hasattr(module, "compute"))
+        return getattr(module, "_is_replica", False) or (self._swaps.knows(module) and not scores)
+
+    def _takes_part(self, module: nn.Module, args: Any) -> bool:
+        """A transform gets no gradient, and a loss or a layer between two models does."""
+        learns = any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
+        return learns or module in self._swaps.replaced or is_loss(type(module))
+
+    def _stand_in(self, module: nn.Module, args: Any, kwargs: Any, place: str) -> Any:
+        if (new := self._swaps.replaced.get(module)) is None:
+            new = self._weights.adopt(module, place=place)
+        self._where.in_stand_in = True
+        try:
+            return self._native_call(new.train(module.training), *args, **kwargs)
+        finally:
+            self._where.in_stand_in = False
+
+    def _method(self, original: FunctionType, args: Any, kwargs: Any) -> Any:
+        where = self._where
+        outermost = not (where.in_model or where.in_method or where.in_stand_in or active())
+        if outermost and args and isinstance(args[0], nn.Module) and self._swaps.by_function:
+            if _tensors((args[1:], kwargs)) and self._is_model(args[0]):
+                where.in_method = True
+                try:
+                    with self._swaps:
+                        return original(*args, **kwargs)
+                finally:
+                    where.in_method = False
+        return original(*args, **kwargs)
+
+    def _forward(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        watch, swaps = self._watch, self._swaps
+        with watch.bookkeeping():
+            if not (watch.calls and (swaps.knows(module) or module in self._roots)):
+                self._first_call(module, args, kwargs)
+            model = self._roots.get(module, module)
+            if model.training != module.training:
+                model.train(module.training)
+            whole = self._owners[model]() if model in self._owners else None
+            watch.before_model(model if whole is None else whole, _tensors((args, kwargs)))
+            if ReadRecorder.current:
+                ReadRecorder.current.downloading = False
+            if watch.calls < 64:
+                watch.warnings.update(dict.fromkeys(precision_warnings()))
+        with watch.tracing(module), nullcontext() if self._where.in_method else swaps:
+            output = self._native_call(model, *args, **kwargs)
+        with watch.bookkeeping():
+            watch.after_model(model, _tensors(output))
+            self._first_steps.check(model)
+        return output
+
+    def _first_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        """Put the rewrites in force in a model that has not been seen before."""
+        if self._orders.receive:
+            self._hand_over(module, args, kwargs)
+        if getattr(module, "_is_replica", False):  # DataParallel's, made anew for each pass
+            self._swaps.learn_names(module)
+            return
+        if not self._watch.calls:
+            self._mark_computing()
+            self._targets.look_up_all(patient=True)
+            self._import_replacements()
+            ranks.separate_output(self._orders.folder)
+        model = owner if (owner := running_owner(module)) is not None else module
+        before = weights_before_swaps(model)
+        if any(weight.device.type == "mps" for weight in before):
+            self._orders.refuse(
+                "The model is on Apple's MPS, which seedtrial does not support: Metal is not "
+                "safe in a forked process. Have the code use the CPU."
+            )
+        adopted = self._weights.adopt(model) if self._swaps.all else self._swaps.adopt(model)
+        if (new := self._swaps.replaced.get(module)) is not None:
+            self._roots[module] = new
+        self._owners.update(dict.fromkeys(adopted.modules(), ref(adopted)))
+        self._watch.new_model(adopted, before)
+
+    def _import_replacements(self) -> None:
+        try:
+            for swap in self._swaps.all:
+                _ = swap.target and swap.replacement
+        except InputError as error:
+            self._orders.refuse(error)
+
+    def _hand_over(self, model: nn.Module, args: Any, kwargs: Any) -> NoReturn:
+        assert self._orders.receive
+        setattr(nn.Module, "__call__", self._native_call)  # noqa: B010
+        self._targets.make_importable()
+        backends: Any = torch.backends
+        if backends.fp32_precision == "none":  # or the older switch would clash with the code's
+            backends.cudnn.allow_tf32 = False
+        batch = tree_map_only(Tensor, Tensor.detach, (args, kwargs))
+        rank, world = ranks.rank_and_world()
+        if rank:
+            threading.Event().wait()
+        if world > 1:  # or a layer such as SyncBatchNorm would wait for the other ranks
+            torch.distributed.distributed_c10d._update_default_pg(None)
+        with torch._C._EnableTorchFunction():
+            self._orders.receive(Sample(model, model, batch))
+
+    def _mark_computing(self) -> None:
+        with unrecorded(), suppress(OSError):
+            self._orders.folder.model_ran.open("x").close()
+
+    def _after_rewrite(self, swap: Swap, place: str, output: Any, original: Computation) -> Any:
+        if not swap.fired:
+            self._mark_computing()
+            self._watch.write(firing=(swap.rewrite.label, place))  # it may never write again
+        return self._watch.losses.after_call(swap, place, output, original)
+
+    def _backward(self, native: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._where.in_backward or torch._C._current_graph_task_id() >= 0:
+            return native(tensors, *args, **kwargs)
+        with self._watch.bookkeeping():
+            if not self._watch.steps and self._watch.calls:
+                self._targets.look_up_all(patient=False)
+            self._watch.backward(_tensors(tensors))
+        self._where.in_backward = True
+        try:
+            return native(tensors, *args, **kwargs)
+        finally:
+            self._where.in_backward = False
+
+    def _scale(self, native: Any, scaler: Any, outputs: Any) -> Any:
+        if scaler.is_enabled():
+            with self._watch.bookkeeping():
+                self._watch.health.scaling(_tensors(outputs))
+        return native(scaler, outputs)
+
+    def _join_group(self, native: Any, group: Any) -> None:
+        native(group)
+        if group is not None:
+            ranks.separate_output(self._orders.folder)
+            self._watch.joined_group()
+        else:  # gloo's threads need the GIL to drop their last work, and its destructor holds it
+            time.sleep(0.1)
+
+    def _compile_nothing(self, native: Any, *args: Any, **kwargs: Any) -> Any:
+        self._watch.warnings["torch.compile was turned off: it may undo the op under test."] = None
+        return native(*args, **kwargs | {"disable": True})
+
+    def _report_error(self, native: Any, kind: Any, error: Any, trace: Any) -> None:
+        self._watch.error = traceback.format_exception_only(kind, error)[-1].strip()
+        native(kind, error, trace)
+
+    def _end(self) -> None:
+        self._watch.write(ended=True)
+        if self._watch.trained():
+            self._weights.check_trained()
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    leaves = [tree] if isinstance(tree, Tensor) else tree_leaves(tree)
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor) and is_plain(leaf)]

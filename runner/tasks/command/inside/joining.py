@@ -1,0 +1,112 @@
+"""Bringing each Python process of a command into its run. Imports nothing heavy until torch is."""
+
+import functools
+import json
+import os
+import pickle
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from runner.cache.code import PACKAGE
+from runner.cache.imports import when_imported
+from runner.cache.recording import ReadRecorder, unrecorded
+from runner.cache.run_folder import RunFolder
+from runner.tasks.command.inside import redirecting, seeding
+from runner.tasks.command.inside.ranks import separate_output
+
+_STARTUP = Path(__file__).parent.parent / "startup"
+_SETTINGS, _ORDERS = "joining.json", "orders.pickle"
+_ours = {name: module for name, module in sys.modules.items() if name.split(".")[0] == "runner"}
+
+
+@dataclass(frozen=True)
+class Joining:
+    """What a process must know before it has imported torch."""
+
+    seed: int
+    override_seed: bool
+    packages: str
+    """Ours, for a Python that lacks what seedtrial imports."""
+    moved: tuple[str, str] | None = None
+    """The user's repository, and the checkout that stands for it."""
+
+
+def invite(folder: RunFolder, joining: Joining, orders: object) -> None:
+    """Have every Python that this process starts join the run."""
+    with unrecorded():
+        (folder.path / _SETTINGS).write_text(json.dumps(asdict(joining)))
+        (folder.path / _ORDERS).write_bytes(pickle.dumps(orders))
+        os.environ["SEEDTRIAL_STARTUP"] = str(_STARTUP / "sitecustomize.py")
+        paths = [str(_STARTUP), os.environ.get("PYTHONPATH", "")]
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+
+
+def join_at_start() -> None:
+    if "resource_tracker" in str(getattr(sys, "orig_argv", "")):
+        return
+    folder = RunFolder.current()
+    joining = Joining(**json.loads((folder.path / _SETTINGS).read_text()))
+    ReadRecorder(folder).start()
+    join(folder, joining)
+    release_our_name(os.path.dirname(sys.argv[0]))
+
+
+def join(folder: RunFolder, joining: Joining) -> None:
+    with unrecorded():
+        kept = {name: value for name, value in os.environ.items() if name.startswith("SEEDTRIAL_")}
+    sys.addaudithook(functools.partial(_pass_on, kept))
+    separate_output(folder)
+    if joining.moved:
+        redirecting.redirect_imports(*joining.moved)
+    seeding.seed_when_imported(joining.seed, override=joining.override_seed)
+    when_imported("torch", functools.partial(_install_hooks, folder, joining))
+
+
+def release_our_name(*folders: str) -> None:
+    """Let the user's code import a module of its own that is also called runner."""
+    with unrecorded():
+        own = [Path(f, n) for f in (*folders, ".") for n in ("runner.py", "runner/__init__.py")]
+        if any(path.exists() and path.resolve().parent != PACKAGE.resolve() for path in own):
+            _ours.update(_take_modules())
+
+
+def _install_hooks(folder: RunFolder, joining: Joining) -> None:
+    try:
+        with unrecorded(), _our_modules(joining.packages):
+            from runner.tasks.command.inside.hooks import Hooks
+
+            orders = pickle.loads((folder.path / _ORDERS).read_bytes())
+    except Exception as error:
+        with (folder.path / "unreachable").open("a") as file:
+            print(f"{sys.executable} ({type(error).__name__}: {error})", file=file)
+        os._exit(1)  # or it would train for hours without the rewrite
+    Hooks(orders).install()
+
+
+@contextmanager
+def _our_modules(packages: str) -> Iterator[None]:
+    released = sys.modules.get("runner") is not _ours["runner"]
+    theirs = _take_modules() if released else {}
+    sys.modules.update(_ours if released else {})
+    sys.path.append(packages)
+    try:
+        yield
+    finally:
+        sys.path.pop()
+        if released:
+            _ours.update(_take_modules())
+            sys.modules.update(theirs)
+
+
+def _take_modules() -> dict[str, Any]:
+    return {n: sys.modules.pop(n) for n in list(sys.modules) if n.partition(".")[0] == "runner"}
+
+
+def _pass_on(variables: dict[str, str], event: str, arguments: tuple[Any, ...]) -> None:
+    """A process that is given an environment of its own must be found and rewritten too."""
+    if event == "subprocess.Popen" and isinstance(arguments[3], dict):
+        arguments[3].update(variables)

@@ -1,0 +1,44 @@
+"""What every process of a run is told."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NoReturn
+
+from runner.analysis.errors import InputError
+from runner.cache.run_folder import RunFolder
+from runner.rewriting.rewrite import Rewrite
+from runner.tasks.interface import Ending, Sample
+
+
+@dataclass(frozen=True)
+class Sources:
+    """The two copies of a repository that a trial against a revision has."""
+
+    own: str
+    other: str | None
+    changed: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Orders:
+    rewrites: tuple[Rewrite, ...]
+    seed: int
+    folder: RunFolder
+    end: Ending
+    cwd: str
+    override_seed: bool
+    is_first: bool
+    compare_with: str | None
+    fixed_seed: str
+    """The refusal for a seed that changes nothing."""
+    sources: Sources | None = None
+    receive: Callable[[Sample], NoReturn] | None = None
+    """If given, it gets the model at its first call, and nothing is trained."""
+
+    def refuse(self, error: InputError | str) -> NoReturn:
+        """Ends the whole run. An exception might be caught, or be lost in another process."""
+
+        def refusal() -> NoReturn:
+            raise error if isinstance(error, InputError) else InputError(error)
+
+        self.end(refusal)

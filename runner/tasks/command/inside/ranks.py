@@ -1,0 +1,76 @@
+"""What the ranks of a distributed run need from us."""
+
+import functools
+import os
+import sys
+import time
+from contextlib import suppress
+from typing import Any
+
+from runner.cache.recording import unrecorded
+from runner.cache.run_folder import RANK_OUTPUT, RunFolder
+
+_OUTPUT = "SEEDTRIAL_OUTPUT"
+
+
+def rank_by_environment() -> int:
+    with unrecorded():
+        text = os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or ""
+    return int(text) if text.isdecimal() else 0
+
+
+def rank_and_world() -> tuple[int, int]:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    return rank_by_environment(), 1
+
+
+def prepare_environment() -> None:
+    """A run has one machine, so its ranks meet on loopback. Call this in its first process."""
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    with unrecorded():
+        os.environ[_OUTPUT] = str(os.fstat(1).st_ino)
+        os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
+        for backend in ("GLOO", "NCCL"):
+            os.environ.setdefault(f"{backend}_SOCKET_IFNAME", loopback)
+
+
+def separate_output(folder: RunFolder) -> None:
+    """Ranks that print at once garble their lines, and chance would decide whose score is last."""
+    if rank_and_world()[0]:
+        with unrecorded(), suppress(OSError):
+            shared = [fd for fd in (1, 2) if str(os.fstat(fd).st_ino) == os.environ.get(_OUTPUT)]
+            own = os.open(folder.new_file(RANK_OUTPUT), os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+            for descriptor in shared:
+                os.dup2(own, descriptor)
+            os.close(own)
+
+
+def take_turns_on_ports(folder: RunFolder) -> None:
+    """Two runs at once on one fixed port would fail, or worse, join each other's ranks."""
+    store = getattr(sys.modules["torch.distributed"], "TCPStore", None)
+    if store is None:
+        return
+    connect = store.__init__
+
+    @functools.wraps(connect)
+    def connect_in_turn(self: Any, *args: Any, **kwargs: Any) -> None:
+        if port := args[1] if len(args) > 1 else kwargs.get("port"):
+            with unrecorded():
+                _wait_for_port(folder, port)
+        connect(self, *args, **kwargs)
+
+    store.__init__ = connect_in_turn
+
+
+def _wait_for_port(folder: RunFolder, port: int) -> None:
+    """Runs queue up by links to their folders, which dangle once they have ended."""
+    for place in range(sys.maxsize):
+        claim = folder.path.parent / f"port-{port}-{place}"
+        with suppress(FileExistsError):
+            claim.symlink_to(folder.path)
+        if claim.readlink() == folder.path:
+            return
+        while claim.exists():
+            time.sleep(0.1)

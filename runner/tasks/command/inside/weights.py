@@ -1,0 +1,262 @@
+"""Module swaps that add, drop or rename weights, in code that handles those weights itself.
+
+A module is swapped at the model's first call, when any pretrained weights are in place. But a list
+of parameters, a copy, a DDP wrapper or a checkpoint from before then would have the old weights.
+So such a swap is made as soon as one of those is asked for.
+"""
+
+import sys
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runner.analysis.errors import InputError
+from runner.analysis.numerics.state import copy_module, weights_fingerprint
+from runner.cache.origins import is_users
+from runner.rewriting.modules import named_tensors
+from runner.rewriting.resolved import Swap
+from runner.rewriting.swaps import Swaps, is_replacement, replacement_for
+from runner.tasks.command.inside.orders import Orders
+from runner.tasks.command.inside.patching import wrap
+
+_REPLACES, _MARK = "_seedtrial_replaces", "seedtrial"
+_KEEP_NAMES = (
+    "Have the replacement keep the old module's weights under their names, or make the change in "
+    "the source and use --against."
+)
+
+
+class ChangedWeights:
+    def __init__(self, swaps: Swaps, orders: Orders, steps: Callable[[], int]) -> None:
+        self._swaps, self._orders, self._steps = swaps, orders, steps
+        self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+        self._filled: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._swapped: dict[tuple[object, ...], str] = {}
+        """The structure of each model that was swapped, and its weights' fingerprint before."""
+        self._changes: dict[tuple[Swap, type], bool] = {}
+        self._new: list[tuple[Swap, nn.Module, nn.Module]] = []
+        self._unowned: list[tuple[Swap, list[nn.Parameter], str]] = []
+        self._busy = False
+
+    def install(self) -> None:
+        self._swaps.on_replaced = lambda swap, old, new, _: self._new.append((swap, old, new))
+        wrap(torch.optim.Optimizer, "__init__", self._make_optimizer)
+        wrap(nn.parallel.DistributedDataParallel, "__init__", self._make_ddp)
+        wrap(nn.Module, "__getstate__", self._copy)
+        wrap(nn.Module, "parameters", self._list_parameters)
+        wrap(nn.Module, "named_parameters", self._list_parameters)
+        wrap(nn.Module, "state_dict", self._save)
+        wrap(nn.Module, "load_state_dict", self._load)
+
+    def adopt(self, model: nn.Module, *, place: str = "", at_call: bool = True) -> nn.Module:
+        """`Swaps.adopt`, with all that follows from any change to the weights."""
+        with self._working():
+            structure, untouched = _structure(model), model not in self._filled
+            twin = self._swapped.get(structure)
+            before = weights_fingerprint(model) if self._would_change(model) else ""
+            adopted = self._swaps.adopt(model, place=place)
+            new, self._new = [entry for entry in self._new if _differ(*entry[1:])], []
+            for swap, old, module in new:
+                vars(module)[_REPLACES] = old
+                self._check_ties(swap, old, module, adopted)
+                self._add_to_optimizer(swap, old, module, adopted, late=at_call)
+            if new:
+                self._swapped.setdefault(structure, before)
+            evaluates = (
+                at_call and self._steps() and not (model.training and torch.is_grad_enabled())
+            )
+            if new and twin not in (None, before) and untouched and evaluates:
+                raise InputError(
+                    f"The rewrite {new[0][0].rewrite} changes the weights' names or shapes, and "
+                    f"the code evaluates a new {type(model).__name__} that seedtrial did not see "
+                    f"receive the trained weights. {_KEEP_NAMES}"
+                )
+            if at_call and not place:
+                self._check_places(adopted)
+        return adopted
+
+    def check_trained(self) -> None:
+        """For the end of a run in which other weights have changed."""
+        for swap, weights, before in self._unowned:
+            if weights_fingerprint(weights) == before:
+                self._orders.refuse(
+                    f"The weights that {swap.rewrite} adds were never trained: the code had "
+                    f"listed the parameters before the swap. {_KEEP_NAMES}"
+                )
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        before, self._busy = self._busy, True
+        try:
+            with torch._C.DisableTorchFunction():
+                yield
+        except InputError as error:
+            self._orders.refuse(error)
+        finally:
+            self._busy = before
+
+    def _swap_early(self, model: nn.Module, *, asked: bool) -> None:
+        """Unless the user's code `asked`, only a model like one that is swapped already."""
+        if self._busy or not vars(model).get("_modules") or self._swaps.knows(model):
+            return
+        with self._working():
+            if not (asked or (self._swapped and _structure(model) in self._swapped)):
+                return
+            if _being_built(model) or any(p.is_meta for p in model.parameters()):
+                return
+            if self._would_change(model):
+                self.adopt(model, at_call=False)
+                self._swaps.forget_names(model)  # it may yet become part of a larger one
+
+    def _would_change(self, model: nn.Module) -> bool:
+        for swap in (swap for swap in self._swaps.all if swap.is_module):
+            for name, module in _unswapped(model, swap):
+                if isinstance(module, swap.target) and name and swap.covers([name]):
+                    if (swap, type(module)) not in self._changes:
+                        old = copy_module(module)
+                        if (new := replacement_for(swap, old, name, model)) is None:
+                            continue
+                        self._changes[swap, type(module)] = _differ(old, new)
+                    if self._changes[swap, type(module)]:
+                        return True
+        return False
+
+    def _make_optimizer(self, original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        self._optimizers.add(optimizer)
+
+    def _make_ddp(self, original: Any, ddp: Any, module: nn.Module, *args: Any, **kw: Any) -> None:
+        self._swap_early(module, asked=True)
+        original(ddp, module, *args, **kw)
+
+    def _copy(self, original: Any, model: nn.Module) -> Any:
+        self._swap_early(model, asked=True)
+        return original(model)
+
+    def _list_parameters(self, original: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        self._swap_early(model, asked=not self._busy and is_users(sys._getframe(2)))
+        return original(model, *args, **kwargs)
+
+    def _save(self, original: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if args or "destination" in kwargs:
+            return original(model, *args, **kwargs)
+        self._swap_early(model, asked=False)
+        state = original(model, **kwargs)
+        if self._swapped and hasattr(state, "_metadata") and any(_replacements(model)):
+            state._metadata.setdefault("", {})[_MARK] = True
+        return state
+
+    def _load(
+        self, original: Any, model: nn.Module, state_dict: Mapping[str, Any], *args: Any, **kw: Any
+    ) -> Any:
+        if not self._busy and isinstance(state_dict, Mapping):
+            self._filled.update(model.modules())
+            marked = getattr(state_dict, "_metadata", {}).get("", {}).get(_MARK, False)
+            with self._working():
+                own = _shapes(model.state_dict())
+            self._swap_early(model, asked=marked or not _shapes(state_dict).items() <= own.items())
+            with self._working():
+                state_dict = state_dict if marked else self._converted(model, state_dict)
+        return original(model, state_dict, *args, **kw)
+
+    def _converted(self, model: nn.Module, state: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Weights that were saved without the rewrite, as the rewrite makes them."""
+        converted = OrderedDict(state)
+        vars(converted)["_metadata"] = getattr(state, "_metadata", None)
+        for name, new, old in _replacements(model):
+            prefix = f"{name}." if name else ""
+            given = {k[len(prefix) :]: v for k, v in state.items() if k.startswith(prefix)}
+            fits_old, fits_new = (_shapes(given) == _shapes(m.state_dict()) for m in (old, new))
+            if fits_old and not (fits_new and self._steps()):
+                [swap] = (s for s in self._swaps.all if is_replacement(new, s.rewrite))
+                old.load_state_dict(given)
+                fresh = replacement_for(swap, copy_module(old), name, model) if given else new
+                for key in given:
+                    del converted[prefix + key]
+                converted.update((fresh if fresh is not None else new).state_dict(prefix=prefix))
+        return converted
+
+    def _check_ties(self, swap: Swap, old: nn.Module, new: nn.Module, model: nn.Module) -> None:
+        dropped = set(old.parameters()) - set(new.parameters())
+        for name, weight in model.named_parameters() if dropped else ():
+            if weight in dropped:
+                raise InputError(
+                    f"The rewrite {swap.rewrite} replaces a weight that is tied to {name}, and "
+                    f"would untie them. {_KEEP_NAMES}"
+                )
+
+    def _check_places(self, model: nn.Module) -> None:
+        for name, new, _ in _replacements(model):
+            for swap in self._swaps.all:
+                if is_replacement(new, swap.rewrite) and name and not swap.covers([name]):
+                    raise InputError(
+                        f"The rewrite {swap.rewrite.label} had to be made before the model was "
+                        f"whole, and so reached {name} too. {_KEEP_NAMES}"
+                    )
+
+    def _add_to_optimizer(
+        self, swap: Swap, old: nn.Module, new: nn.Module, model: nn.Module, *, late: bool
+    ) -> None:
+        """An optimizer that was made before the swap lacks any weight that the swap added."""
+        groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
+        held = {weight for group in groups for weight in group["params"]}
+        own, everything = set(old.parameters()), set(model.parameters())
+        added = [p for p in new.parameters() if p.requires_grad and p not in held and p not in own]
+        for group in groups:
+            if not (own or everything).isdisjoint(group["params"]):
+                group["params"] += added
+                return
+        trains = model.training and torch.is_grad_enabled()
+        if added and late and trains and held.isdisjoint(everything) and not self._steps():
+            self._unowned.append((swap, added, weights_fingerprint(added)))
+
+
+def weights_before_swaps(model: nn.Module) -> set[Tensor]:
+    weights: set[Tensor] = {
+        p for m in model.modules() for p in m._parameters.values() if p is not None
+    }
+    for _, new, old in _replacements(model):
+        weights -= {p for m in new.modules() for p in m._parameters.values()}
+        weights |= weights_before_swaps(old) if old is not new else set()
+    return weights
+
+
+def _replacements(model: nn.Module) -> Iterator[tuple[str, nn.Module, nn.Module]]:
+    """Those with other weights than the modules that they replace, with names and those modules."""
+    return ((n, m, vars(m)[_REPLACES]) for n, m in model.named_modules() if _REPLACES in vars(m))
+
+
+def _unswapped(module: nn.Module, swap: Swap, name: str = "") -> Iterator[tuple[str, nn.Module]]:
+    if not is_replacement(module, swap.rewrite):
+        yield name, module
+        for child_name, child in module.named_children():
+            yield from _unswapped(child, swap, f"{name}.{child_name}" if name else child_name)
+
+
+def _differ(old: nn.Module, new: nn.Module) -> bool:
+    before, after = ({n: id(t) for n, t in named_tensors(m).items()} for m in (old, new))
+    return before != after
+
+
+def _shapes(state: Mapping[str, Any]) -> dict[str, object]:
+    tensors = ((n, t) for n, t in state.items() if isinstance(t, Tensor))
+    return {name: None if nn.parameter.is_lazy(t) else tuple(t.shape) for name, t in tensors}
+
+
+def _structure(model: nn.Module) -> tuple[object, ...]:
+    return tuple((name, type(module)) for name, module in model.named_modules())
+
+
+def _being_built(model: nn.Module) -> bool:
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if frame.f_code.co_name == "__init__" and frame.f_locals.get("self") is model:
+            return True
+        frame = frame.f_back
+    return False

@@ -1,0 +1,241 @@
+"""A command, a script and a function as kinds of task."""
+
+import json
+import os
+import pickle
+import re
+import shlex
+import shutil
+import textwrap
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+from pydantic import Field, field_validator
+
+from runner.analysis.errors import InputError
+from runner.analysis.statistics.direction import usual_direction
+from runner.cache.recording import unrecorded
+from runner.changes import Variant
+from runner.secrets import redact
+from runner.settings import Text
+from runner.store.files import Stored
+from runner.store.results import OUTPUT, SCORE_FILES, Outcome, Status
+from runner.tasks.command.direction import direction_of
+from runner.tasks.command.scores.files import keep_score_files, score_in_files, versions
+from runner.tasks.command.scores.found import ReportedScore
+from runner.tasks.command.scores.names import NoScoreError, returned_score
+from runner.tasks.command.scores.output import printed_score
+from runner.tasks.command.task import UsersTask
+from runner.tasks.interface import Needs, Preview, Run, Sample
+
+_RUN_DIR = "run"
+_RANKS = re.compile(r"--(?:nproc[-_]per[-_]node|num[-_]processes)[= ](\w+)")
+
+
+class ProgramTask(UsersTask):
+    """A program that prints its score, or writes it to a file."""
+
+    sections = ("variant_args",)
+
+    pattern: Text | None
+    score_file: Text | None = None
+    variant_args: str = Field("", exclude=True)
+
+    @property
+    @abstractmethod
+    def arguments(self) -> list[str]:
+        """With {seed} and {run_dir} still in them."""
+
+    @abstractmethod
+    def execute(self, arguments: list[str], place: Callable[[str], str]) -> None: ...
+
+    def start(self, run: Run, place: Callable[[str], str]) -> Outcome:
+        def filled(text: str) -> str:
+            run_dir = run.folders[0] / _RUN_DIR
+            if "{run_dir}" in text:
+                run_dir.mkdir(parents=True, exist_ok=True)
+            flag, equals, value = text.partition("=")
+            text = flag + equals + place(value) if equals else place(text)
+            return text.replace("{seed}", str(run.seeds[0])).replace("{run_dir}", str(run_dir))
+
+        with unrecorded():
+            arguments, score_file = list(map(filled, self.arguments)), filled(self.score_file or "")
+            assert run.shared
+            if score_file:
+                before = os.path.abspath(score_file), versions(os.path.abspath(score_file))
+                (run.shared.path / SCORE_FILES).write_bytes(pickle.dumps(before))
+        self.execute(arguments, place)
+        return Outcome(status=Status.FINISHED)
+
+    def finish(self, run: Run, outcome: Outcome, output: str) -> Outcome:
+        if self.score_file and run.shared:
+            pattern, before = pickle.loads((run.shared.path / SCORE_FILES).read_bytes())
+            keep_score_files(pattern, before, run.folders[0] / SCORE_FILES)
+        return super().finish(run, outcome, output)
+
+    def reread(self, outcome: Outcome, attachments: Path) -> Outcome | None:
+        if self.score_file and outcome.reading["task.score_file"] != self.score_file:
+            if not self.score_file.startswith("{run_dir}") or "{seed}" in self.score_file:
+                return None  # later runs may have written over it
+            shutil.rmtree(attachments / SCORE_FILES, ignore_errors=True)
+            pattern = self.score_file.replace("{run_dir}", str(attachments / _RUN_DIR))
+            keep_score_files(pattern, {}, attachments / SCORE_FILES)
+        return super().reread(outcome, attachments)
+
+    def score(self, outcome: Outcome, attachments: Path, output: str | None) -> ReportedScore:
+        if self.score_file:
+            files = sorted((attachments / SCORE_FILES).glob("*"))
+            return score_in_files(files, self.score_file, self.metric)
+        if output is None:
+            path = attachments / OUTPUT
+            output = path.read_text(errors="replace") if path.exists() else ""
+        try:
+            return printed_score(output, self.pattern, self.metric)
+        except NoScoreError as error:
+            last = "\n".join(redact(output)[-4000:].rstrip().splitlines()[-5:])
+            if not last:
+                raise InputError(
+                    "It exited with status 0, but printed no score and nothing else."
+                ) from None
+            raise InputError(f"Its last lines were:\n{last}\n{error}") from None
+
+    def needs(self, variant: Variant) -> Needs:
+        needs = super().needs(variant)
+        if self.gpus is None and (ranks := _RANKS.search(" ".join(self.arguments))):
+            needs = replace(needs, gpus=int(ranks[1]) if ranks[1].isdecimal() else 0)
+        if self.score_file and "{run_dir}" not in self.score_file:
+            reason = "Runs share task.score_file, so they go one at a time. See {run_dir}."
+            return replace(needs, one_at_a_time=reason, never_overlap=True)
+        if any("{run_dir}" in argument for argument in self.arguments):
+            return needs
+        reason = (
+            "Runs may share a checkpoint folder, so they go one at a time. To use every core, "
+            "pass {run_dir} in the arguments, or set workers."
+        )
+        return replace(needs, one_at_a_time=reason)
+
+    @field_validator("pattern")
+    @classmethod
+    def _can_be_compiled(cls, pattern: str | None) -> str | None:
+        try:
+            re.compile(pattern or "")
+        except re.error as error:
+            raise ValueError(f"it is no regular expression ({error})") from None
+        return pattern
+
+
+class CommandTask(ProgramTask):
+    description = "Your training command, unedited: seedtrial ... -- python train.py"
+    how_to_pass_the_seed = "Pass the seed, as in --seed {seed}."
+
+    command: tuple[str, ...] = Field(min_length=1)
+
+    @property
+    def arguments(self) -> list[str]:
+        return [*self.command, *shlex.split(self.variant_args)]
+
+    def execute(self, arguments: list[str], place: Callable[[str], str]) -> None:
+        from runner.tasks.command.programs import run_command
+
+        run_command(arguments)
+
+    def check(self, run: Run) -> Preview:
+        from runner.tasks.command.programs import find_program
+
+        if not self.checkout:
+            find_program(self.command[0])
+        if self.metric and not (self.direction or usual_direction(self.metric)):
+            return Preview(note=f"{self._ask_direction(self.metric)} The first run will be kept.")
+        return Preview()
+
+    def checked_direction(self, outcome: Outcome) -> Outcome:
+        if (
+            outcome.score is not None
+            and direction_of(self.direction, outcome.metric, [outcome]).guessed
+        ):
+            raise InputError(self._ask_direction(outcome.metric))
+        return outcome
+
+    def same_command(self, other: UsersTask) -> bool:
+        return (
+            isinstance(other, CommandTask)
+            and other.arguments == self.arguments
+            and not self.against
+        )
+
+    def describe(self, shown: Mapping[str, str]) -> tuple[str, dict[str, Any]]:
+        command = shlex.join(json.loads(shown["task.command"])).replace("'{seed}'", "{seed}")
+        return textwrap.shorten(command, 60, placeholder=" ..."), {"task.command": command}
+
+    @staticmethod
+    def _ask_direction(metric: str) -> str:
+        return (
+            f"Is a higher or a lower {metric} better? Add task.direction=max or task.direction=min."
+        )
+
+
+class ScriptTask(ProgramTask):
+    description = "Your training script, unedited: task.path=train.py"
+    how_to_pass_the_seed = "Pass the seed, as in task.args='--seed {seed}'."
+
+    path: Text
+    args: str
+
+    @property
+    def arguments(self) -> list[str]:
+        return [*shlex.split(self.args), *shlex.split(self.variant_args)]
+
+    def execute(self, arguments: list[str], place: Callable[[str], str]) -> None:
+        from runner.tasks.command.programs import run_script
+
+        run_script(place(self.path), arguments)
+
+    def check(self, run: Run) -> Preview:
+        if not (self.checkout or os.path.isfile(self.path)):
+            raise InputError(f"task.path={self.path} is not a file. Give the script's path.")
+        return Preview()
+
+    def sample(self, run: Run, receive: Callable[[Sample], NoReturn]) -> None:
+        self.check(run)
+        super().sample(run, receive)
+
+    def same_command(self, other: UsersTask) -> bool:
+        return (
+            isinstance(other, ScriptTask) and other.arguments == self.arguments and not self.against
+        )
+
+    def describe(self, shown: Mapping[str, str]) -> tuple[str, dict[str, Any]]:
+        return shown["task.path"], {key: shown[key] for key in ("task.path", "task.args")}
+
+    @field_validator("args")
+    @classmethod
+    def _can_be_split(cls, args: str) -> str:
+        shlex.split(args)
+        return args
+
+
+class _Returned(Stored):
+    returned: str = "null"
+    """As JSON, which by itself could not hold a NaN."""
+
+
+class FunctionTask(UsersTask):
+    description = "Your function of the seed: task.train=my.module.train"
+    how_to_pass_the_seed = "Use the seed that it is given."
+
+    train: Text
+
+    def start(self, run: Run, place: Callable[[str], str]) -> Outcome:
+        from runner.tasks.command.programs import call_function
+
+        returned = json.dumps(call_function(self.train, run.seeds[0]))
+        return Outcome(status=Status.FINISHED).with_details(_Returned(returned=returned))
+
+    def score(self, outcome: Outcome, attachments: Path, output: str | None) -> ReportedScore:
+        return returned_score(json.loads(outcome.details(_Returned).returned), self.metric)
+
+    def describe(self, shown: Mapping[str, str]) -> tuple[str, dict[str, Any]]:
+        return shown["task.train"], {"task.train": shown["task.train"]}

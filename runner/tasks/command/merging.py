@@ -1,0 +1,81 @@
+"""One outcome from the reports of all a run's processes."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from runner.analysis.errors import InputError
+from runner.cache.fingerprints import fingerprint
+from runner.cache.run_folder import RunFolder
+from runner.store.results import Outcome, Status, Usage
+from runner.tasks.command.details import CommandDetails, Observed, ProcessReport, reports_in
+
+ITEMS_KEPT = 128
+
+
+def merged(folder: RunFolder) -> Outcome:
+    """All that is known before the score has been read."""
+    refuse_unreachable(folder)
+    reports = reports_in(folder)
+    ran = sorted((r for r in reports if r.calls), key=lambda r: (r.rank, r.first_call))
+    ranks, world = {r.rank for r in reports}, max((r.world for r in ran), default=0)
+    if absent := sorted(set(range(world)) - ranks):
+        raise InputError(
+            f"Rank {absent[0]} of {world} ran where seedtrial cannot reach it, such as on another "
+            "machine, so it was neither seeded nor rewritten. Keep a run on one machine."
+        )
+    fired: dict[str, Counter[str]] = {}
+    for report in reports:
+        for rewrite, places in report.fired.items():
+            fired.setdefault(rewrite, Counter()).update(places)
+    warnings = [text for report in ran for text in report.warnings]
+    return Outcome(
+        status=Status.FINISHED,
+        fired={rewrite: dict(places) for rewrite, places in fired.items()},
+        warnings=list(dict.fromkeys(warnings)),
+        initial_weights=_together(report.initial_weights for report in ran[:1]),
+        usage=Usage(
+            processes=len(ran),
+            peak_bytes=_peak([(r, r.usage.peak_bytes) for r in ran]),
+            peak_gpu_bytes=_peak([(r, r.usage.peak_gpu_bytes) for r in ran]),
+            overhead_seconds=sum(r.usage.overhead_seconds for r in ran if not r.rank),
+        ),
+    ).with_details(CommandDetails(observed=_observed(reports, ran)))
+
+
+def refuse_unreachable(folder: RunFolder) -> None:
+    if (path := folder.path / "unreachable").exists():
+        raise InputError(
+            f"The command starts a Python in which seedtrial cannot run: "
+            f"{path.read_text().splitlines()[0]}. Install seedtrial there, and use that one."
+        )
+
+
+def _observed(reports: Sequence[ProcessReport], ran: Sequence[ProcessReport]) -> Observed:
+    seen = [report.observed for report in ran]
+    loaded = sorted({path for r in reports for path in r.observed.changed_files_loaded})
+    if not seen:
+        return Observed(changed_files_loaded=loaded)
+    return Observed(
+        random_state=seen[0].random_state,
+        start=_together(one.start for one in seen),
+        ops=_together(one.ops for one in seen),
+        early_weights=_together(one.early_weights for one in seen),
+        final_weights=_together(one.final_weights for one in seen),
+        trained=any(one.trained for one in seen),
+        steps=max(one.steps for one in seen),
+        items=sorted({item for one in seen for item in one.items})[:ITEMS_KEPT],
+        diverged=next((one.diverged for one in seen if one.diverged), None),
+        rewrite_may_score=any(one.rewrite_may_score for one in seen),
+        changed_files_loaded=loaded,
+    )
+
+
+def _together(fingerprints: Iterable[str | None]) -> str | None:
+    known = sorted(set(filter(None, fingerprints)))
+    return fingerprint(known) if len(known) > 1 else next(iter(known), None)
+
+
+def _peak(sizes: Sequence[tuple[ProcessReport, int]]) -> int:
+    """Ranks run at once. The stages of a shell script run one after another."""
+    ranks = {report.rank for report, _ in sizes}
+    return sum(max(size for report, size in sizes if report.rank == rank) for rank in ranks)
