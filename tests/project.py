@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 import sqlite3
 import subprocess
 import sys
@@ -74,6 +75,20 @@ class Project:
         self._capture.readouterr()
         status = cli.main(arguments)
         return Ended(status, *self._capture.readouterr())
+
+    def edited_score(self, script, old, new, name, launcher=(), seed=0):
+        """The oracle: what a copy of the script prints, seeded, with the change in its source."""
+        seeding = f"import torch; torch.manual_seed({seed}); torch.set_num_threads(1)\n"
+        edited = self.write(
+            "edited.py", seeding + (self.folder / script).read_text().replace(old, new)
+        )
+        command = [sys.executable, *launcher, edited]
+        loopback = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
+        printed = subprocess.check_output(command, text=True, env=os.environ | loopback)
+        return float(re.findall(rf"{name}\W+?(-?\d[\d.e-]*)", printed)[-1])
+
+    def scores_of(self, variant):
+        return [float(score) for (_, arm, _), score in self.scores().items() if arm == variant]
 
     def trial(self, *settings, status=0):
         """A trial whose driver is this process."""

@@ -112,7 +112,7 @@ def test_list(folder):
     folder.write("conf/variant/mine.yaml", "description: Mine.")
     listing = folder.run("list", "--json", "--config-dir", "conf").json()
     assert {variant["name"] for variant in listing["variants"]} == {"baseline", "mine", *VARIANTS}
-    assert len(VARIANTS) == 13 and len(listing["tasks"]) == 4
+    assert len(VARIANTS) == 13 and len(listing["tasks"]) == 5
 
 
 @pytest.mark.parametrize(

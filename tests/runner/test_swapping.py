@@ -132,10 +132,90 @@ def test_weights_that_a_rewrite_derives_stay_and_a_copy_is_not_swapped_twice():
         ("squar", {"function": "torch.tanh"}, "Did you mean square"),
         ("nowhere.f", {"function": "torch.tanh"}, "no module nowhere"),
         ("square", {"function": "torch.nn.Tanh"}, "name it with module:"),
-        ("seven", {"function": f"{HERE}.square"}, "only torch's functions"),
+        ("torch.nn.PReLU", {"function": "torch.tanh"}, "has weights"),
         ("seven", {"module": "torch.nn.Tanh"}, "must return a torch module"),
     ],
 )
 def test_mistakes(replacement, rewrite, words):
     with pytest.raises(InputError, match=words):
         run(nn.Sequential(nn.Tanh()), torch.ones(1), replacement, **rewrite)
+
+
+def arguments(*args, **kwargs):
+    return torch.tensor([len(args), len(kwargs)])
+
+
+def test_a_replacement_gets_the_arguments_that_the_caller_passed():
+    model = Calls(lambda x: F.softmax(x, -1))
+    assert run(model, torch.ones(2), "arguments", function="torch.softmax")[0].tolist() == [2, 0]
+
+
+def test_a_replacement_may_still_count_on_the_defaults_that_torch_fills_in():
+    model = Calls(lambda x: F.leaky_relu(x))
+    for name in ("needs_the_slope", "looks_up_the_slope"):
+        assert run(model, torch.ones(1), name, function="torch.nn.functional.leaky_relu")[0] == 0.01
+
+
+def needs_the_slope(x, negative_slope, inplace):
+    return x * negative_slope
+
+
+def looks_up_the_slope(x, **options):
+    return x * options["negative_slope"]
+
+
+@pytest.mark.parametrize("spelling", [torch.relu_, torch.Tensor.relu_, nn.ReLU(inplace=True)])
+def test_an_in_place_spelling_writes_the_rewrites_result(spelling):
+    def discards_the_result(x):
+        spelling(kept := x + 0)
+        return kept
+
+    x = torch.tensor([-3.0], requires_grad=True)
+    output, _, _ = run(Calls(discards_the_result), x, "square", function="torch.relu")
+    output.backward()
+    assert (output, x.grad) == (9, -6)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        (nn.ReLU(True), "torch.nn.LeakyReLU", nn.LeakyReLU(inplace=True)),
+        (nn.ReLU(True), "torch.nn.GELU", nn.GELU()),
+        (nn.MaxPool2d(3, 2), "torch.nn.AvgPool2d", nn.AvgPool2d(3, 2)),
+        (nn.LayerNorm(4, eps=0.1), "torch.nn.RMSNorm", nn.RMSNorm(4, eps=0.1)),
+        (nn.BatchNorm1d(4), "torch.nn.LayerNorm", nn.LayerNorm(4)),
+        (nn.ReLU(), "torch.nn.functional.silu", nn.SiLU()),
+        (nn.ReLU(), "torch.tanh", nn.Tanh()),
+        (nn.ReLU(), "square", Calls(square)),
+    ],
+)
+def test_a_class_or_function_that_exists_already_stands_for_a_module(old, new, expected):
+    x = torch.linspace(-1, 1, 48).view(3, 4, 4)
+    name = f"torch.nn.{type(old).__name__}"
+    assert torch.equal(run(nn.Sequential(old), x.clone(), new, replace=name)[0], expected(x))
+
+
+@pytest.mark.parametrize("target", ["torch.tanh", "torch.nn.Tanh"])
+@pytest.mark.parametrize("when", ["grad", "no_grad"])
+def test_when(target, when):
+    for gradients in (True, False):
+        with torch.set_grad_enabled(gradients):
+            model = nn.Sequential(nn.Tanh())
+            output, _, _ = run(model, torch.ones(()), "torch.neg", replace=target, when=when)
+        assert (output == -1) == (gradients == (when == "grad"))
+
+
+def test_an_inherited_method_is_swapped_only_for_the_class_that_was_named():
+    model = nn.Sequential(Calls(torch.neg), Subclass(torch.neg))
+    _, fired, _ = run(model, torch.ones(1), "seven", function=f"{HERE}.Subclass.forward")
+    assert fired == {"1": 1}
+
+
+class Subclass(Calls):
+    pass
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_function_that_has_been_swapped_can_still_be_scripted():
+    run(Calls(square), torch.ones(1), "seven", function=f"{HERE}.square")
+    assert torch.jit.script(square)(torch.tensor(3.0)) == 9

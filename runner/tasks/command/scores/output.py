@@ -14,7 +14,7 @@ _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _LOSS_NOT_FINITE = re.compile(
     r"(?<!best.)loss\W{1,3}(?:is |became |tensor\()?-?(nan|inf)\b|\bnan loss", re.I
 )
-_STRUCTURED = re.compile(r"[{}|│┃║\t]|\s\s|^\S+,\S+$")
+_STRUCTURED = re.compile(r"[{}|│┃║\t]|\s\s|^\S+,\S+$|^[-+\d.e ]+$|^[^\d]+$")
 _MOST_LINES, _LINES_LISTED, _LONGEST_LINE = 30_000, 2000, 200_000
 
 

@@ -31,6 +31,8 @@ def named_numbers(lines: Sequence[str]) -> Iterator[NamedNumber]:
     keys: list[str] = []
     """Those of the dicts that are open."""
     columns: list[str] = []
+    words: list[str] = []
+    """Of the last line that had nothing else, which may head a table with single spaces."""
     opened, nested = 0, ""
     for number, line in enumerate(lines):
         if keys and not re.match(r"\s|[\"'}\]{]|$", line):
@@ -50,7 +52,11 @@ def named_numbers(lines: Sequence[str]) -> Iterator[NamedNumber]:
                 rest, end = [*rest, line[end : token.start()]], token.end()
             elif token["opens"] is not None:
                 nested = token["key"][1:-1]
-        cells = _cells(line)
+        cells, spaced = _cells(line), line.split()
+        if len(spaced) == len(words) > 1 and all(map(NUMBER.fullmatch, spaced)):
+            columns, cells = words, spaced
+        elif all(word[0].isalpha() and not NUMBER.fullmatch(word) for word in spaced):
+            words = spaced
         numeric = [bool(NUMBER.fullmatch(cell.rstrip("% "))) for cell in cells]
         if len(cells) == len(columns) > 1 and _is_row(cells, numeric):
             yield from _in_a_row(columns, cells, numeric, number, line)
@@ -114,7 +120,7 @@ def _in_phrases(text: str, record: int, line: str) -> Iterator[NamedNumber]:
         if words and set(words) <= SPLITS:  # "accuracy: train 0.9, test 0.8"
             tokens += [subject := next((e.strip() for e in earlier[::-1] if e.strip()), subject)]
         elif SPLITS.isdisjoint(words):  # "Test set: loss 0.3, accuracy 0.9"
-            plain = re.sub(r"\S*\w[./]\D\S*", "", text[: match.start()])  # not a file's name
+            plain = re.sub(r"\S*\w[._/]\D\S*", "", text[: match.start()])  # not train.py, val_loss
             tokens = [word for word in words_of(plain) if word in SPLITS][-1:] + tokens
         first = next((i for i, t in enumerate(tokens) if t.lower() in _PREPOSITIONS), 0)
         about = next(iter(words_of(" ".join(tokens[:first]))[::-1]), None) if sign else None
