@@ -1,8 +1,10 @@
 """The docs' `sh` and `python` blocks run, at a tiny size, and their links lead somewhere."""
 
+import os
 import re
 import shlex
 import shutil
+import sys
 
 import pytest
 
@@ -29,11 +31,12 @@ COMMANDS = sorted(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("command", COMMANDS)
-def test_commands(project, command):
+def test_commands(project, command, monkeypatch):
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
     shutil.copytree(ROOT / "examples", "examples")
     shutil.copytree(ROOT / "examples/own_script", ".", dirs_exist_ok=True)
     words = shlex.split(re.sub(r"range\(\d+\)", "range(2)", command))
-    built_in = "variant=" in command and "task=script" not in command
+    built_in = "variant=" in command
     words += QUICK if built_in else ()
     checks = "require=" in command or "--target" in command  # and two seeds meet no requirement
     if words[0] in ("compare", "diff", "list", "ops"):

@@ -42,7 +42,7 @@ def reads_of(
     paths = {path: look[1] for path, look in first["look"].items() if path not in written}
     settled = {path: was for path, was in paths.items() if path_kind(path) == was}
     looked = {path: look[2] for path, look in first["look"].items() if path in settled and look[2]}
-    written_by_runs.close(path for path in paths.keys() - settled.keys() if os.path.isfile(path))
+    written_by_runs.close(p for p, was in paths.items() if was == "no file" and os.path.isfile(p))
     # Libraries read many variables that differ with each login; only those named in the code count.
     named = {name for _, names in first["source"].values() for name in names}
     asked = {"PYTHONPATH", *first["variable"], *(named & first["library's"].keys())}

@@ -116,7 +116,7 @@ class ReadRecorder:
                 self._add("more", path)
                 self._seen.add(("look", path))
             else:
-                self._add("look", path, path_kind(path), _modified(path))
+                self._add("look", path, path_kind(self._real(path)), _modified(path))
 
     def asked(self, name: str, frame: FrameType | None) -> None:
         while frame and frame.f_globals.get("__name__") in ("os", "collections.abc", "posixpath"):

@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from runner import secrets
 from runner.analysis.errors import InputError
+from runner.cache.code import PACKAGE
 from runner.cache.recording import ReadRecorder
 from runner.cache.run_folder import RunFolder
 from runner.execution.messages import Cause, Failure
@@ -49,10 +50,9 @@ def attempt(function: Callable[[], object]) -> object:
 def as_failure(error: BaseException) -> Failure:
     if isinstance(error, InputError):
         return Failure.refusal(error)
-    trace = error.__traceback__
-    while trace and trace.tb_next and _is_ours(trace.tb_frame.f_globals.get("__name__", "")):
-        trace = trace.tb_next
-    text = "".join(traceback.format_exception(type(error), error, trace)).rstrip()
+    shown = traceback.TracebackException.from_exception(error)
+    shown.stack[:-1] = [frame for frame in shown.stack[:-1] if not _is_ours(frame.filename)]
+    text = "".join(shown.format()).rstrip()
     if isinstance(error, RunFailedError):
         text = str(error)
     elif type(error).__name__.endswith("MemoryError") or "can't allocate" in str(error):
@@ -65,5 +65,6 @@ def as_failure(error: BaseException) -> Failure:
     return Failure(Cause.CRASH, secrets.redact(text)[-_MAX_CHARACTERS:])
 
 
-def _is_ours(module: str) -> bool:
-    return module == "runpy" or module.startswith(("runner.execution.", "runner.tasks."))
+def _is_ours(file: str) -> bool:
+    between = ("execution", "rewriting", "tasks/command")
+    return "runpy" in file or file.startswith(tuple(f"{PACKAGE}/{part}/" for part in between))

@@ -62,7 +62,7 @@ def flip(x):
     return x.flip(-1)
 
 def mix(self, x):
-    return x
+    return -x
 
 def smooth(logits, labels, **_):
     return F.cross_entropy(logits, labels, label_smoothing=0.5)
@@ -114,7 +114,7 @@ def torchrun():
     [
         ("layers.rotate_half=ops.flip", "return rotate_half(x)", "return x.flip(-1)"),
         ("train.scale=ops.flip", "return 2 * x", "return x.flip(-1)"),
-        ("train.Net.mix=ops.mix", "return rotate_half(x)", "return x"),
+        ("train.Net.mix=ops.mix", "return rotate_half(x)", "return -x"),
         ("torch.add=ops.subtract", "h += h", "h -= h"),
         ("torch.tanh=torch.sigmoid", "torch.tanh(h)", "torch.sigmoid(h)"),
         ("torch.nn.functional.cross_entropy=ops.smooth", "Loss()", "Loss(label_smoothing=0.5)"),
@@ -332,6 +332,7 @@ def repository(project, monkeypatch):
     project.write("data/factor.txt", "2")
     project.write("src/own/__init__.py", "def prepare(x):\n    return x")
     caching = """import own
+assert os.path.isfile("data/factor.txt")
 if not os.path.exists("data/cache.pt"):
     torch.save(own.prepare(x) * float(open("data/factor.txt").read()), "data/cache.pt")
 x = torch.load("data/cache.pt")"""

@@ -22,14 +22,16 @@ def refusal(runs: PairedRuns, fixed_seed: str, same_command: bool) -> InputError
             f"{reason} Give each run its own folder, with {{run_dir}} in the arguments or a "
             "temporary folder, and remove what runs have left."
         )
-    for results in (runs.baseline, runs.variant):
-        if len(results) >= OPENING_SEEDS and _ignores_the_seed(results):
-            trains = any(observed(result).trained for result in results)
-            return InputError(fixed_seed if trains else f"{fixed_seed} {_TRAINS_NOTHING}")
-        if len(results) >= OPENING_SEEDS and _only_reorders(results):
+    for results in (runs.baseline, runs.variant) if len(runs.variant) >= OPENING_SEEDS else ():
+        trains = any(observed(result).trained for result in results)
+        same_draws = len({observed(result).random_state for result in results}) == 1
+        if _ignores_the_seed(results) and (same_draws or not _only_reorders(results)):
+            return InputError(fixed_seed)
+        if _only_reorders(results):
+            advice = "" if trains else " For a trained model, see seedtrial diff."
             return InputError(
                 "Every seed ends on the same weights and evaluates the same items, so the seeds "
-                f"are no evidence: reordering a test set does not make a new one. {_TRAINS_NOTHING}"
+                f"are no evidence: reordering a test set does not make a new one.{advice}"
             )
     if len(runs.variant) >= OPENING_SEEDS and (how := _same_code(runs, same_command)):
         baseline, variant = (arm.variant.name for arm in runs.arms)
@@ -39,9 +41,6 @@ def refusal(runs: PairedRuns, fixed_seed: str, same_command: bool) -> InputError
             "imports the changed files, and takes the changed path."
         )
     return None
-
-
-_TRAINS_NOTHING = "If it only evaluates a trained model, see seedtrial diff."
 
 
 def doubt(runs: PairedRuns) -> str | None:
