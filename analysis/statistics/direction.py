@@ -27,9 +27,10 @@ def usual_direction(metric: str) -> Literal["min", "max"] | None:
     words = " ".join(re.findall(r"[a-z]+", spaced.lower()))
     if re.search(r"\bneg(ative)?\b", words):  # a negated error rises; a negated likelihood falls
         return "min" if "likelihood" in words else "max" if _LOWER.search(words) else None
-    if _LOWER.search(words):  # also dice_loss, and top1_error
-        return "min"
-    higher = _HIGHER.search(words)
-    if (higher or _HIGHER_WITH_DIGITS.search(metric)) and not _TURNS_IT_ROUND.search(words):
+    higher = _HIGHER.search(words) or _HIGHER_WITH_DIGITS.search(metric)
+    if _LOWER.search(words):  # dice_loss and top1_error, but not tpr_at_fpr
+        is_a_loss = re.search(r"\b(loss|err|error)\b", words) and not re.search(r"acc\w*$", words)
+        return "min" if is_a_loss or not higher else None
+    if higher and not _TURNS_IT_ROUND.search(words):
         return "max"
     return None

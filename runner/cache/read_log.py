@@ -46,7 +46,7 @@ def reads_of(
     # Libraries read many variables that differ with each login; only those named in the code count.
     named = {name for _, names in first["source"].values() for name in names}
     asked = {"PYTHONPATH", *first["variable"], *(named & first["library's"].keys())}
-    more = first["more"].keys() - written.keys() - fresh - files.keys()
+    more = {*first["more"], *first["more looks"]} - written.keys() - fresh - files.keys()
     name = os.path.relpath
     return Reads(
         files={name(path): content for path, content in sorted(files.items())},
@@ -56,6 +56,6 @@ def reads_of(
         packages={package: use[1] for package, use in sorted(first["package"].items())},
         reloaded=sorted(map(name, own | first["reload"].keys()))[:MAX_FILES],
         rewritten=sorted(map(name, rewritten)),
-        from_other_runs=written_by_runs.among(modified, looked, written.keys()),
+        from_other_runs=written_by_runs.among(modified, looked, written.keys(), rewritten),
         complete=not (fresh - first["input"].keys() or rewritten) and settled == paths,
     )

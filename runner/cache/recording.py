@@ -25,7 +25,7 @@ from typing import Any
 from runner.cache.fingerprints import FileHashes, path_kind
 from runner.cache.imports import when_imported
 from runner.cache.origins import is_local, is_users, loaded_packages, local_modules
-from runner.cache.run_folder import RunFolder, append_line
+from runner.cache.run_folder import RunFolder, SharedSet, append_line
 
 MAX_FILES = 2000
 """Files beyond these are known by their size and time, and not by their content."""
@@ -63,9 +63,10 @@ class ReadRecorder:
         self._skip = os.path.join(settings.results, "")
         self._covered, self._hashes = set(settings.covered), FileHashes(Path(settings.hashes))
         self._log, self._pid = folder.new_file(LOG), os.getpid()
+        self._first_pid = self._pid
         self._seen: set[tuple[object, ...]] = set()
         self._how_written: dict[str, str] = {}
-        self._hashed = self._looked = 0
+        self._data = SharedSet(folder)
         self._inside = threading.local()
         self.downloading = False
         """A request was made since the model last ran, so what is written is its answer."""
@@ -76,12 +77,14 @@ class ReadRecorder:
         ReadRecorder.current = self
 
     def flush(self) -> None:
-        """Log what is known only by looking back."""
+        """Log what is known only by looking back. A fork leaves that to its parent."""
+        if os.getpid() != self._first_pid:
+            return
         with self.paused():
             for module in local_modules().values():  # such as a compiled extension
                 if (path := vars(module).get("__file__")) and os.path.isabs(path):
                     self._read(path)
-            ours = sys.prefix == self._settings.python
+            ours = os.path.realpath(sys.prefix) == self._settings.python
             for package, content in loaded_packages().items():
                 if ours:
                     self._add("package", package.name, content)
@@ -111,10 +114,10 @@ class ReadRecorder:
         if path is None or path in self._covered or ("look", path) in self._seen:
             return
         with self.paused():
-            self._looked += 1
-            if self._looked > MAX_FILES:
-                self._add("more", path)
-                self._seen.add(("look", path))
+            if not self._data.add(f"look {path}"):
+                return
+            if len(self._data) > MAX_FILES:
+                self._add("more looks", path)
             else:
                 self._add("look", path, path_kind(self._real(path)), _modified(path))
 
@@ -162,10 +165,11 @@ class ReadRecorder:
             with suppress(OSError):
                 names = _VARIABLE.findall(Path(path).read_text(errors="replace"))
                 self._add("source", path, sorted(set(names)))
-        self._hashed += not path.endswith(".py") and path not in self._covered
-        if self._real(path) in self._covered:
+        if not (path.endswith(".py") or self._data.add(path)):
+            pass  # another process has logged it
+        elif self._real(path) in self._covered:
             self._add("input", path, _modified(path))
-        elif self._hashed > MAX_FILES and not path.endswith(".py"):
+        elif len(self._data) > MAX_FILES and not path.endswith(".py"):
             self._add("more", path, _modified(path))
         else:
             self._add("read", path, self._hashes.of(path), _modified(path))

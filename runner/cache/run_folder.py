@@ -3,7 +3,9 @@
 Every Python process of a run imports this as it starts, so it needs only the standard library.
 """
 
+import hashlib
 import json
+import mmap
 import os
 import tempfile
 import time
@@ -13,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 VARIABLE = "SEEDTRIAL_RUN"
+_SLOTS = 1 << 23
 RANK_OUTPUT = ".printed"
 OTHER_RANKS = "--- printed by ranks above 0 ---\n"
 
@@ -63,6 +66,31 @@ class RunFolder:
 
     def files(self, suffix: str) -> list[Path]:
         return sorted(self.path.glob(f"*{suffix}"))
+
+
+class SharedSet:
+    """Of text, for all the processes of a run: a loader's workers read each file in every epoch."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        with (folder.path / "seen").open("a+b") as file:
+            file.truncate(8 * _SLOTS)  # sparse
+            self._slots = memoryview(mmap.mmap(file.fileno(), 0)).cast("Q")
+
+    def add(self, text: str) -> bool:
+        """Whether it is new. Two processes may both be told so."""
+        hashed = int.from_bytes(hashlib.blake2b(os.fsencode(text), digest_size=8).digest(), "big")
+        for probe in range(32):
+            slot = 1 + (hashed + probe) % (_SLOTS - 1)
+            if self._slots[slot] == hashed:
+                return False
+            if not self._slots[slot]:
+                self._slots[slot] = hashed
+                break
+        self._slots[0] += 1
+        return True
+
+    def __len__(self) -> int:
+        return self._slots[0]
 
 
 def local_scratch(attempt: str) -> Path:

@@ -19,6 +19,7 @@ _FORMAT = 1
 _UNSEEN = "native code"
 _CLOCK_TICK_NS = 2_000_000_000
 _MOST_NAMED = 5
+_SMALL_BYTES = 10_000
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,8 @@ class WrittenFiles:
         self, results: Path, run: RunFolder, writer: Writer, declared: Collection[str]
     ) -> None:
         """The `declared` files may be used whoever wrote them: the user has named them as data."""
-        self.path = results / "written" / f"{run.path.name}.jsonl"
+        self._lists = results / "written"
+        self.path = self._lists / f"{run.path.name}.jsonl"
         self._run, self._writer = run, writer
         self._declared = set(map(os.path.realpath, declared))
 
@@ -58,17 +60,27 @@ class WrittenFiles:
                 self.path.unlink()
 
     def among(
-        self, read: Mapping[str, int], looked_at: Mapping[str, int], changed: Collection[str]
+        self,
+        read: Mapping[str, int],
+        looked_at: Mapping[str, int],
+        written: Collection[str],
+        changed: Collection[str],
     ) -> dict[str, str]:
         """The files that another run computed, each with that run's name.
 
         `read` and `looked_at` have the time at which each file had last been modified.
         """
-        used = {os.path.realpath(p): p for p in (*looked_at, *read) if not p.endswith(".py")}
+        writes = list(_writes(self._lists, self.path)) if read or looked_at else []
+        names = {os.path.basename(line[0]) for _, line, _ in writes}
+        used = {
+            os.path.realpath(path): path
+            for path in (*looked_at, *read)
+            if writes
+            and not path.endswith(".py")
+            and (os.path.basename(path) in names or os.path.islink(path))
+        }
         found: dict[str, str] = {}
-        for head, (real, began_ns, how, computed), ended_ns in (
-            _writes(self.path.parent, self.path) if used else ()
-        ):
+        for head, (real, began_ns, how, computed), ended_ns in writes:
             path = used.get(real)
             if path is None or real in self._declared or (path not in read and how != _UNSEEN):
                 continue
@@ -77,7 +89,12 @@ class WrittenFiles:
             if how == "download" or not (computed or head["source"] != self._writer.source):
                 continue
             text = how != "tensors" and _is_text(real)
-            a_log = text and path in changed  # each run adds its line to the others'
+            # Each run adds its entry to the others'. A large file that stays the same is a cache.
+            a_log = (
+                text
+                and path in written
+                and (path in changed or os.path.getsize(real) < _SMALL_BYTES)
+            )
             librarys_own = how == "library" and (text or not Path(real).is_relative_to(Path.cwd()))
             if not (a_log or librarys_own):
                 found[os.path.relpath(path)] = head["name"]

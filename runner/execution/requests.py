@@ -222,7 +222,7 @@ def _finished(
 ) -> tuple[list[Outcome] | Restart, Reads | None]:
     task, seconds = run.arm.task, run.arm.resources.timeout * (len(run.stack) or 1)
     with _in_folder(run, worker, run.arm.needs.own_process) as run:
-        reply = worker.call(partial(task.run, run), run, placement, seconds, task.imports)
+        reply = worker.call(partial(task.run, run), run, placement, seconds, trains=True)
         for folder in run.folders if reply.output else ():
             write_whole(folder / OUTPUT, redact(reply.output).encode())
         if isinstance(value := reply.value, Restart):

@@ -137,9 +137,14 @@ class Worker:
         run: Run,
         placement: Placement,
         seconds: float,
-        preload: Sequence[str] = (),
+        *,
+        trains: bool = False,
     ) -> Reply[T]:
-        """Call `function` in a run process. Unless the run has a folder, that is kept for more."""
+        """Call `function` in a run process. Unless the run has a folder, that is kept for more.
+
+        Only a run that `trains` leaves anything in the results folder.
+        """
+        preload = run.arm.task.imports if trains else ()
         arm, folder, context = run.arm, run.shared, self.context
         setup = Setup(context, arm.resources.threads, placement.gpu or "")
         if folder is None:
@@ -147,7 +152,7 @@ class Worker:
         inputs, started, said = arm.task.inputs or (), time.time_ns(), set[str]()
         writer = Writer(f"{arm.variant.name}, seed {run.seeds[0]}", arm.needs.source)
         declared = [inputs] if isinstance(inputs, str) else inputs
-        written = WrittenFiles(context.results, folder, writer, declared)
+        written = WrittenFiles(context.results if trains else folder.path, folder, writer, declared)
 
         def answered() -> bool:
             written.touch()
@@ -160,7 +165,7 @@ class Worker:
         with storing(context.results):
             written.open()
             places = str(context.results), covered, str(context.scratch), str(written.path)
-            Recording(*places, sys.prefix).save(folder)
+            Recording(*places, os.path.realpath(sys.prefix)).save(folder)
             output = folder.output.open("x+b")
         with output:
             setup = replace(setup, folder=folder, whole_program=arm.needs.whole_program)

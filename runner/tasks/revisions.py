@@ -1,15 +1,17 @@
 """A git revision as a folder to run in. The user's repository is only ever read."""
 
 import os
+import shutil
 import subprocess
 import tempfile
 from collections import deque
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from runner.analysis.errors import InputError
 
-_CODE = (".py", ".pyc", ".sh")
+_CODE = (".py", ".sh")
 _MOST_IN_A_FOLDER, _MOST_LINKS = 1000, 20_000
 
 
@@ -34,18 +36,16 @@ def commit_of(revision: str) -> str:
 def changed_files(commit: str, root: Path) -> list[str]:
     """Where the working tree differs from the commit, with new code that is not yet added."""
     with tempfile.TemporaryDirectory() as folder:
-        index = Path(folder, "index")
-        _git(root, "read-tree", commit, index=index)
-        edited = _names(_git(root, "diff", "--name-only", "--no-renames", "-z", index=index))
-    added = _git(
-        root, "diff", "--cached", "--name-only", "--diff-filter=A", "--no-renames", "-z", commit
-    )
-    new = [name for name in _others(root, "--exclude-standard") if name.endswith(_CODE[::2])]
-    found = {*edited, *(name for name in _names(added) if (root / name).exists()), *new}
-    for name in found & dict(_submodules(root, commit)).keys():
-        if (root / name / ".git").exists():
-            inner = changed_files(dict(_submodules(root, commit))[name], root / name)
-            found = (found - {name}) | {f"{name}/{path}" for path in inner}
+        index = Path(folder, "index")  # a copy, since diff refreshes it
+        with suppress(FileNotFoundError):
+            shutil.copy2(_git_path(root, "index"), index)
+        edited = _git(root, "diff", "--name-only", "--no-renames", "-z", commit, "--", index=index)
+    new = [name for name in _others(root, "--exclude-standard") if name.endswith(_CODE)]
+    found = {*_names(edited), *new}
+    for name, inner in _submodules(root, commit):
+        if name in found and (root / name / ".git").exists():
+            found.remove(name)
+            found |= {f"{name}/{path}" for path in changed_files(inner, root / name)}
     return sorted(found)
 
 
@@ -73,7 +73,7 @@ def _write_files(commit: str, root: Path, checkout: Path, left_out: Collection[s
         if (root / name / ".git").exists():
             _write_files(inner, root / name, checkout / name, left_out)
     # Scripts ask git for their commit, or find their root by it. Objects are borrowed, not copied.
-    objects = root / _git(root, "rev-parse", "--git-path", "objects").rstrip("\n")
+    objects = _git_path(root, "objects")
     _git(checkout, "init", "--quiet", "--template=")
     (checkout / ".git/objects/info/alternates").write_bytes(os.fsencode(objects) + b"\n")
     (checkout / ".git/HEAD").write_text(f"{commit}\n")
@@ -126,6 +126,10 @@ def _submodules(root: Path, commit: str) -> Iterator[tuple[str, str]]:
         details, _, name = line.partition("\t")
         if details.startswith("160000"):
             yield name, details.split()[2]
+
+
+def _git_path(root: Path, name: str) -> Path:
+    return root / _git(root, "rev-parse", "--git-path", name).rstrip("\n")
 
 
 def _others(root: Path, *options: str) -> list[str]:

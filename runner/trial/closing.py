@@ -39,9 +39,8 @@ class Closing:
             runs, _ = table.paired(pair, table.seeds)
             for old, new in zip(runs.baseline[:1], runs.variant, strict=False):
                 # It is as fresh as the results that it is filed under.
-                path = (
-                    pool.context.results / "diffs" / f"{fingerprint([old.id, new.id, code])}.json"
-                )
+                ran = [result.reread or result.id for result in (old, new)]
+                path = pool.context.results / "diffs" / f"{fingerprint([*ran, code])}.json"
                 try:
                     self.diffs[pair.keys] = files.load(path, StoredDiff)
                 except files.DamagedFileError:

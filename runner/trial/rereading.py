@@ -18,7 +18,7 @@ def reread(table: RunTable, attempt: str) -> Iterator[Result]:
             if table.has_ended(checked, old.seed) or not table.is_current(old):
                 continue
             own = {"identity": checked.identity, "trial": table.trial, "attempt": attempt}
-            new = old.model_copy(update=own | {"reread": old.id})
+            new = old.model_copy(update=own | {"reread": old.reread or old.id})
             source, folder = map(table.stored.attachments, (old.id, new.id))
             with storing(folder), suppress(FileNotFoundError):
                 shutil.copytree(source, folder, symlinks=True, copy_function=_link_or_copy)

@@ -41,13 +41,15 @@ class Training:
         """Run it alone where faults show only in whole runs, or where its time decides the plan."""
         table = self._table
         self._stop_if_futile(first=True)  # stored runs may have been read again in vain
-        if not budgeted:
+        if budgeted:  # the looks depend on how many seeds fit
+            self._total = len(self._schedule.requests(1))
+        else:
             self._take_looks()
-        if self._schedule.runs_left():
+        if self._total and not budgeted:
             devices = {checked.placement.environment["device"] for checked in table.arms.values()}
-            most = "Up to " if budgeted or self._schedule.look(table.pairs[0]) else ""
+            most = "Up to " if self._schedule.look(table.pairs[0]) else ""
             self._listener.note(
-                f"{most}{self._schedule.runs_left()} runs to do and {len(table.results)} stored; "
+                f"{most}{self._total} runs to do and {len(table.results)} stored; "
                 f"workers={self._pool.workers} on {', '.join(sorted(devices))}."
             )
         self._open(1, every_arm=budgeted)

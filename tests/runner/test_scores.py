@@ -169,7 +169,7 @@ def test_an_earlier_runs_file_or_rows_are_not_read(tmp_path, appended):
     [
         ("val_loss dice_loss top1_error bits_per_dim WER valRMSE neg_log_likelihood", "min"),
         ("test/acc Acc@1 mIoU mAP50-95 macro_f1 rougeL PSNR top1 r2 neg_mse episode_return", "max"),
-        ("score value energy accuracy_drop", None),
+        ("score value energy accuracy_drop tpr_at_fpr cost_sensitive_acc", None),
     ],
 )
 def test_the_usual_directions(names, direction):

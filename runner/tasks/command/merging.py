@@ -43,7 +43,9 @@ def merged(folder: RunFolder) -> Outcome:
 
 
 def refuse_unreachable(folder: RunFolder) -> None:
-    if (path := folder.path / "unreachable").exists():
+    """A tool that the command calls may have a Python of its own, and that is no matter."""
+    path = folder.path / "unreachable"
+    if path.exists() and not any(report.calls for report in reports_in(folder)):
         raise InputError(
             f"The command starts a Python in which seedtrial cannot run: "
             f"{path.read_text().splitlines()[0]}. Install seedtrial there, and use that one."

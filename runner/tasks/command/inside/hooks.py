@@ -31,7 +31,7 @@ from runner.tasks.command.inside.patching import wrap
 from runner.tasks.command.inside.precision import precision_warnings
 from runner.tasks.command.inside.targets import Targets
 from runner.tasks.command.inside.traces import is_plain
-from runner.tasks.command.inside.watching import Watch
+from runner.tasks.command.inside.watching import FIRST_STEPS, Watch
 from runner.tasks.command.inside.weights import ChangedWeights, weights_before_swaps
 from runner.tasks.interface import Sample
 
@@ -50,7 +50,8 @@ class Hooks:
         self._targets = Targets(self._swaps, orders)
         self._weights = ChangedWeights(self._swaps, orders, lambda: self._watch.steps)
         self._first_steps = FirstSteps(orders, self._swaps, self._watch)
-        self._native_call = nn.Module.__call__
+        self._native_call, self._pid = nn.Module.__call__, os.getpid()
+        self._classes_run: set[str] = set()
         self._roots: WeakKeyDictionary[nn.Module, nn.Module] = WeakKeyDictionary()
         """The replacement of each module that the code itself calls."""
         self._owners: WeakKeyDictionary[nn.Module, ref[nn.Module]] = WeakKeyDictionary()
@@ -151,7 +152,6 @@ class Hooks:
             output = self._native_call(model, *args, **kwargs)
         with watch.bookkeeping():
             watch.after_model(model, _tensors(output))
-            self._first_steps.check(model)
         return output
 
     def _first_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -166,6 +166,8 @@ class Hooks:
             self._targets.look_up_all(patient=True)
             self._import_replacements()
             ranks.separate_output(self._orders.folder)
+            ranks.report_when_terminated()
+        self._refuse_a_scripted_copy(module)
         model = owner if (owner := running_owner(module)) is not None else module
         before = weights_before_swaps(model)
         if any(weight.device.type == "mps" for weight in before):
@@ -178,6 +180,21 @@ class Hooks:
             self._roots[module] = new
         self._owners.update(dict.fromkeys(adopted.modules(), ref(adopted)))
         self._watch.new_model(adopted, before)
+
+    def _refuse_a_scripted_copy(self, model: nn.Module) -> None:
+        if not isinstance(model, torch.jit.ScriptModule):
+            self._classes_run.add(type(model).__name__)
+        elif getattr(model, "original_name", None) in self._classes_run:
+            traced = isinstance(
+                model, torch.jit._trace.TopLevelTracedModule
+            )  # with the rewrites in force
+            for swap in () if traced else self._swaps.all:
+                op = f"aten::{getattr(swap.target, '__name__', '')}("
+                if swap.is_python or (not swap.is_loss and op in str(model.inlined_graph)):
+                    self._orders.refuse(
+                        f"The code runs a TorchScript copy of its model, which has the original "
+                        f"{swap.rewrite.target}. PYTORCH_JIT=0 runs scripted code as Python."
+                    )
 
     def _import_replacements(self) -> None:
         try:
@@ -219,6 +236,8 @@ class Hooks:
             if not self._watch.steps and self._watch.calls:
                 self._targets.look_up_all(patient=False)
             self._watch.backward(_tensors(tensors))
+            if self._watch.steps == FIRST_STEPS and self._watch.calls:
+                self._first_steps.taken(self._watch.models)
         self._where.in_backward = True
         try:
             return native(tensors, *args, **kwargs)
@@ -248,6 +267,10 @@ class Hooks:
         native(kind, error, trace)
 
     def _end(self) -> None:
+        if self._first_steps.timer:
+            self._first_steps.timer.cancel()
+        if os.getpid() != self._pid and not (self._watch.calls or any(self._swaps.fired.values())):
+            return  # a data loader's worker
         self._watch.write(ended=True)
         if self._watch.trained():
             self._weights.check_trained()

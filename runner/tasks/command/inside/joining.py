@@ -83,6 +83,7 @@ def _install_hooks(folder: RunFolder, joining: Joining) -> None:
     except Exception as error:
         with (folder.path / "unreachable").open("a") as file:
             print(f"{sys.executable} ({type(error).__name__}: {error})", file=file)
+        print(f"seedtrial cannot run in {sys.executable}: {error}", file=sys.stderr)
         os._exit(1)  # or it would train for hours without the rewrite
     Hooks(orders).install()
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import signal
 import sys
 import time
 from contextlib import suppress
@@ -45,6 +46,15 @@ def separate_output(folder: RunFolder) -> None:
             for descriptor in shared:
                 os.dup2(own, descriptor)
             os.close(own)
+
+
+def report_when_terminated() -> None:
+    """A pool ends its workers by a signal, which would lose their last report."""
+    process = sys.modules.get("multiprocessing.process")
+    if process and process.current_process().daemon:
+        with suppress(ValueError):  # only the main thread may
+            if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+                signal.signal(signal.SIGTERM, lambda *_: os._exit(128 + signal.SIGTERM))
 
 
 def take_turns_on_ports(folder: RunFolder) -> None:

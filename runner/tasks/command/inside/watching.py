@@ -134,6 +134,10 @@ class Watch:
             swap.fired.clear()
         self._stop_tracing()
 
+    @property
+    def models(self) -> list[nn.Module]:
+        return list(self._in_use)
+
     def trained(self) -> bool:
         return any(first != last for first, last in self._weights)
 

@@ -3,6 +3,8 @@
 That Python may belong to another environment, so seedtrial is loaded by its path.
 """
 
+from __future__ import annotations
+
 import importlib.machinery
 import importlib.util
 import os
