@@ -39,6 +39,11 @@ class Swap:
         if self.rewrite.either is None and is_module != bool(self.rewrite.module):
             kind, key = ("a module", "module") if is_module else ("not a module", "function")
             raise InputError(f"{name} is {kind}: name it with {key}: in the variant.")
+        if isinstance(target, type) and not is_module:
+            raise InputError(
+                f"{name} is a class but no torch module, and cannot be swapped. Name one of its "
+                "methods, or make the change in the source and use --against."
+            )
         self.target = target.__func__ if inspect.ismethod(target) else target
         path, _, leaf = name.replace(":", ".").rpartition(".")
         if self.is_python and "." in target.__qualname__ and not inspect.ismethod(target):

@@ -157,6 +157,20 @@ class Swaps(TorchFunctionMode):
                 if isinstance(hook, _Count):
                     yield hook.rewrite, hook.place, module
 
+    @contextmanager
+    def without_counting(self, model: nn.Module) -> Iterator[None]:
+        hooks = [module._forward_pre_hooks for module in model.modules()]
+        ours = [
+            (h, key, hook) for h in hooks for key, hook in h.items() if isinstance(hook, _Count)
+        ]
+        for held, key, _ in ours:
+            del held[key]
+        try:
+            yield
+        finally:
+            for held, key, hook in ours:
+                held[key] = hook
+
     def knows(self, module: nn.Module) -> bool:
         return module in self._names
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from runner.analysis.errors import InputError
 
-_CODE = (".py", ".sh")
+_SETTINGS = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".json", ".gin")
 _MOST_IN_A_FOLDER, _MOST_LINKS = 1000, 20_000
 
 
@@ -40,13 +40,17 @@ def changed_files(commit: str, root: Path) -> list[str]:
         with suppress(FileNotFoundError):
             shutil.copy2(_git_path(root, "index"), index)
         edited = _git(root, "diff", "--name-only", "--no-renames", "-z", commit, "--", index=index)
-    new = [name for name in _others(root, "--exclude-standard") if name.endswith(_CODE)]
+    new = [name for name in _others(root, "--exclude-standard") if name.endswith(".py")]
     found = {*_names(edited), *new}
     for name, inner in _submodules(root, commit):
         if name in found and (root / name / ".git").exists():
             found.remove(name)
             found |= {f"{name}/{path}" for path in changed_files(inner, root / name)}
     return sorted(found)
+
+
+def untracked_settings(root: Path) -> list[str]:
+    return [name for name in _others(root, "--exclude-standard") if name.endswith(_SETTINGS)]
 
 
 def check_out(commit: str, root: Path, into: Path, left_out: Collection[str]) -> Path:
@@ -108,7 +112,7 @@ def _link(
         if not whole and not copy.is_file():
             copy.mkdir(parents=True, exist_ok=True)
             waiting.extend((entry, ignored) for entry in entries or ())
-        elif not copy.exists() and (ignored or path.suffix not in _CODE):
+        elif not copy.exists() and (ignored or path.suffix != ".py"):
             copy.parent.mkdir(parents=True, exist_ok=True)
             copy.symlink_to(path)
             links += 1

@@ -65,6 +65,8 @@ def run_trial(plan: Plan, listener: Listener | None = None) -> Findings:
             table = RunTable(pairs, plan.seeds, results, record.id, hashes)
             reasons = list(table.reuse(fresh=settings.fresh))
             for result in () if settings.fresh else reread(table, context.attempt):
+                if result.score_line and not table.reread:
+                    listener.note(f"Read {result.score} from: {result.score_line}")
                 table.add_reread(result)
             if table.reread:
                 reasons = [f"Read {len(table.reread)} stored runs again, and did not retrain them."]

@@ -132,11 +132,39 @@ def test_a_swap_scores_as_the_source_edit(project, swap, old, new):
 
 
 @slow
-def test_a_model_that_is_run_through_its_method(project):
+def test_a_model_that_is_run_through_its_methods(project):
+    methods = """def test_step(s, array):
+        h = s.act(s.a(torch.as_tensor(array)))
+        h = s.mix(torch.tanh(h))
+        return s.b(h + h.mean())
+
+    def eval_step(self, x):
+        return torch.tanh(self.b(x))
+
+    def mix("""
+    project.edit("train.py", "def mix(", methods)
     project.edit("train.py", "model(x[:32])", "model.forward(x[:32])")
-    trial(project, "--swap", "torch.tanh=torch.sigmoid", *PYTHON)
+    project.edit(
+        "train.py",
+        "net(x[32:])",
+        "net.test_step(x[32:].numpy()) + net.eval_step(x[:1].repeat(1, 2))",
+    )
+    ended = trial(project, "--swap", "torch.tanh=torch.sigmoid", *PYTHON)
     edit = "torch.tanh(h)", "torch.sigmoid(h)"
     assert variant_score(project) == project.edited_score("train.py", *edit, "val_loss")
+    assert "Net.eval_step mentions" in ended.out and "test_step" not in ended.out
+
+
+@slow
+def test_a_frozen_block_and_a_model_that_is_traced_and_scripted(project):
+    layers = "nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 3)"
+    project.edit(
+        "train.py", "net = Net()", f"net = nn.Sequential({layers})\nnet[:2].requires_grad_(False)"
+    )
+    exports = "torch.jit.trace(net, x); logits = torch.jit.script(net)(x[32:])"
+    project.edit("train.py", "logits = net(x[32:])", exports)
+    trial(project, "--swap", "torch.nn.ReLU=torch.nn.PReLU", *PYTHON)
+    assert variant_score(project) == project.edited_score("train.py", "ReLU", "PReLU", "val_loss")
 
 
 @slow

@@ -246,7 +246,6 @@ def test_a_hydra_script_with_a_class_and_loader_workers_of_its_own(project, monk
     settings = (*RUN, "task.pattern=score: (.*)", "task.inputs=data")
     project.trial(*settings)
     assert project.comparison()["fired"] == {"train.Swish -> ops.act": {"1": 2}}
-    assert "run through a method" in str(project.comparison()["warnings"])
     project.write("settings/config.yaml", "width: 5")
     monkeypatch.setenv("WHICH", "b")
     assert "settings/config.yaml, $WHICH changed" in project.trial(*settings).err

@@ -132,6 +132,7 @@ def test_weights_that_a_rewrite_derives_stay_and_a_copy_is_not_swapped_twice():
         ("squar", {"function": "torch.tanh"}, "Did you mean square"),
         ("nowhere.f", {"function": "torch.tanh"}, "no module nowhere"),
         ("square", {"function": "torch.nn.Tanh"}, "name it with module:"),
+        ("torch.optim.SGD", {"replace": "torch.optim.Adam"}, "no torch module"),
         ("torch.nn.PReLU", {"function": "torch.tanh"}, "has weights"),
         ("seven", {"module": "torch.nn.Tanh"}, "must return a torch module"),
     ],

@@ -249,4 +249,4 @@ class UsersTask(Task):
         for name in {"PYTHONPATH", "PATH"} & os.environ.keys():
             paths = (moved(p, str(root), str(copy)) for p in os.environ[name].split(os.pathsep))
             os.environ[name] = os.pathsep.join(paths)
-        return Sources(str(copy), str(root), changed)
+        return Sources(str(copy), str(root), changed, tuple(revisions.untracked_settings(root)))

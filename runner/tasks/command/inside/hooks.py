@@ -10,6 +10,7 @@ import threading
 import time
 import traceback
 from contextlib import nullcontext, suppress
+from functools import partial
 from types import FunctionType
 from typing import Any, NoReturn
 from weakref import WeakKeyDictionary, ref
@@ -25,11 +26,18 @@ from runner.rewriting.resolved import Swap, is_loss
 from runner.rewriting.swaps import OUTSIDE, Computation, Swaps, active
 from runner.tasks.command.inside import ranks
 from runner.tasks.command.inside.first_steps import FirstSteps
-from runner.tasks.command.inside.methods import WRAPPERS, intercept_methods, running_owner
+from runner.tasks.command.inside.methods import (
+    WRAPPERS,
+    intercept_methods,
+    is_the_models,
+    methods_left_out,
+    running_owner,
+)
 from runner.tasks.command.inside.orders import Orders
 from runner.tasks.command.inside.patching import wrap
 from runner.tasks.command.inside.precision import precision_warnings
 from runner.tasks.command.inside.targets import Targets
+from runner.tasks.command.inside.torchscript import Scripting
 from runner.tasks.command.inside.traces import is_plain
 from runner.tasks.command.inside.watching import FIRST_STEPS, Watch
 from runner.tasks.command.inside.weights import ChangedWeights, weights_before_swaps
@@ -51,7 +59,7 @@ class Hooks:
         self._weights = ChangedWeights(self._swaps, orders, lambda: self._watch.steps)
         self._first_steps = FirstSteps(orders, self._swaps, self._watch)
         self._native_call, self._pid = nn.Module.__call__, os.getpid()
-        self._classes_run: set[str] = set()
+        self._scripting = Scripting(self._swaps, orders)
         self._roots: WeakKeyDictionary[nn.Module, nn.Module] = WeakKeyDictionary()
         """The replacement of each module that the code itself calls."""
         self._owners: WeakKeyDictionary[nn.Module, ref[nn.Module]] = WeakKeyDictionary()
@@ -78,6 +86,7 @@ class Hooks:
             self._swaps.on_bad_input = self._orders.refuse
             self._weights.install()
             wrap(nn.Module, "__init__", intercept_methods(self._method))
+            wrap(torch.jit, "script", partial(self._scripting.script, self._swap_before_scripting))
             self._targets.watch()
 
     def _call(self, native: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -125,7 +134,10 @@ class Hooks:
         where = self._where
         outermost = not (where.in_model or where.in_method or where.in_stand_in or active())
         if outermost and args and isinstance(args[0], nn.Module) and self._swaps.by_function:
-            if _tensors((args[1:], kwargs)) and self._is_model(args[0]):
+            tensors = bool(_tensors((args[1:], kwargs)))
+            if self._is_model(args[0]) and is_the_models(
+                original, args[0], self._ops, has_tensors=tensors
+            ):
                 where.in_method = True
                 try:
                     with self._swaps:
@@ -167,7 +179,10 @@ class Hooks:
             self._import_replacements()
             ranks.separate_output(self._orders.folder)
             ranks.report_when_terminated()
-        self._refuse_a_scripted_copy(module)
+        if self._scripting.is_swapped(module):
+            self._swaps.learn_names(module)
+            self._watch.new_model(module, set(module.parameters()))
+            return
         model = owner if (owner := running_owner(module)) is not None else module
         before = weights_before_swaps(model)
         if any(weight.device.type == "mps" for weight in before):
@@ -180,21 +195,23 @@ class Hooks:
             self._roots[module] = new
         self._owners.update(dict.fromkeys(adopted.modules(), ref(adopted)))
         self._watch.new_model(adopted, before)
+        for method in methods_left_out(model, self._ops):
+            self._swaps.note_missed(
+                f"{method} mentions a swapped function, which is left as it is there unless a "
+                "forward calls it. If that use is part of the model, move it into a forward."
+            )
 
-    def _refuse_a_scripted_copy(self, model: nn.Module) -> None:
-        if not isinstance(model, torch.jit.ScriptModule):
-            self._classes_run.add(type(model).__name__)
-        elif getattr(model, "original_name", None) in self._classes_run:
-            traced = isinstance(
-                model, torch.jit._trace.TopLevelTracedModule
-            )  # with the rewrites in force
-            for swap in () if traced else self._swaps.all:
-                op = f"aten::{getattr(swap.target, '__name__', '')}("
-                if swap.is_python or (not swap.is_loss and op in str(model.inlined_graph)):
-                    self._orders.refuse(
-                        f"The code runs a TorchScript copy of its model, which has the original "
-                        f"{swap.rewrite.target}. PYTORCH_JIT=0 runs scripted code as Python."
-                    )
+    @property
+    def _ops(self) -> frozenset[str]:
+        return frozenset(function.__name__ for function in self._swaps.by_function)
+
+    def _swap_before_scripting(self, model: nn.Module) -> nn.Module:
+        known = self._swaps.knows(model)
+        self._targets.look_up_all(patient=True)
+        adopted = self._weights.adopt(model, at_call=False)
+        if not known:
+            self._swaps.forget_names(adopted)
+        return adopted
 
     def _import_replacements(self) -> None:
         try:

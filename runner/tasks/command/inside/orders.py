@@ -17,6 +17,8 @@ class Sources:
     own: str
     other: str | None
     changed: tuple[str, ...]
+    untracked: tuple[str, ...] = ()
+    """Files of settings that the checkout has from the working tree."""
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import os
 import sys
 import sysconfig
+from collections.abc import Iterator
 
 from runner.cache.recording import ReadRecorder
 from runner.tasks.command.inside.orders import Orders
@@ -28,6 +29,16 @@ def changed_files_loaded(orders: Orders) -> list[str]:
                 "pip install -e, or not at all."
             )
     return loaded
+
+
+def untracked_files_read(orders: Orders) -> Iterator[str]:
+    sources, recorder = orders.sources, ReadRecorder.current
+    for name in sources.untracked if sources else ():
+        if sources and recorder and recorder.has_read(os.path.join(sources.own, name)):
+            yield (
+                f"The baseline too read {name}, which git does not track. If it is part of the "
+                "change, git add it."
+            )
 
 
 def _installed_copy(name: str, own: str) -> str | None:

@@ -23,7 +23,7 @@ from runner.tasks.command.inside.health import Health
 from runner.tasks.command.inside.losses import LossValues
 from runner.tasks.command.inside.orders import Orders
 from runner.tasks.command.inside.ranks import rank_and_world
-from runner.tasks.command.inside.sources import changed_files_loaded
+from runner.tasks.command.inside.sources import changed_files_loaded, untracked_files_read
 from runner.tasks.command.inside.traces import Digest, ItemHashes, OpTrace
 
 FIRST_STEPS = 3
@@ -54,9 +54,13 @@ class Watch:
 
     @contextmanager
     def bookkeeping(self) -> Iterator[None]:
-        began = time.perf_counter()
-        with torch._C.DisableTorchFunction():
-            yield
+        began, trace = time.perf_counter(), torch._C._get_tracing_state()
+        torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+        try:
+            with torch._C.DisableTorchFunction():
+                yield
+        finally:
+            torch._C._set_tracing_state(trace)  # type: ignore[attr-defined]
         self._seconds += time.perf_counter() - began
 
     def new_model(self, model: nn.Module, before_swaps: set[Tensor]) -> None:
@@ -89,6 +93,8 @@ class Watch:
 
     def tracing(self, model: nn.Module) -> AbstractContextManager[Any]:
         """All of the first steps is traced, and then one forward pass in each mode."""
+        if torch._C._get_tracing_state():  # jit.trace compares two passes, down to their frames
+            return nullcontext()
         modes = _get_current_function_mode_stack()
         wanted = torch.is_grad_enabled() and self.steps < FIRST_STEPS - 1
         if wanted and not modes and not (self._step_trace and self._step_trace.is_full):
@@ -149,6 +155,7 @@ class Watch:
                 with suppress(RuntimeError):  # a device that has failed cannot be asked
                     self._hash_weights()
                     diverged = self.health.diverged(list(self._in_use))
+            observed = self._observed(diverged, ended=ended)
             report = ProcessReport(
                 pid=self.pid,
                 rank=self._rank,
@@ -159,7 +166,7 @@ class Watch:
                 fired=self._swaps.fired | ({firing[0]: {firing[1]: 1}} if firing else {}),
                 warnings=[*self._swaps.missed, *self.warnings],
                 initial_weights=self._first_models.get("initial"),
-                observed=self._observed(diverged, ended=ended),
+                observed=observed,
                 usage=self._usage(ended=ended),
                 error=self.error,
             )
@@ -173,6 +180,7 @@ class Watch:
 
     def _observed(self, diverged: str | None, *, ended: bool) -> Observed:
         loaded = changed_files_loaded(self._orders) if ended or self.calls == 1 else []
+        self.warnings.update(dict.fromkeys(untracked_files_read(self._orders) if ended else ()))
         return Observed(
             random_state=self._first_models.get("random"),
             start=str(self.start),

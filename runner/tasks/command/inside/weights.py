@@ -51,6 +51,7 @@ class ChangedWeights:
         wrap(nn.Module, "__getstate__", self._copy)
         wrap(nn.Module, "parameters", self._list_parameters)
         wrap(nn.Module, "named_parameters", self._list_parameters)
+        wrap(nn.Module, "requires_grad_", self._list_parameters)
         wrap(nn.Module, "state_dict", self._save)
         wrap(nn.Module, "load_state_dict", self._load)
 

@@ -96,6 +96,7 @@ def _rows(text: str) -> Iterator[object]:
     if len(header) == 1 and not rows and NUMBER.fullmatch(header[0].strip()):
         yield {"score": header[0]}
     for row in rows:
+        row = [cell.replace(",", ".") for cell in row] if delimiter == ";" else row
         cells = {name.strip(): cell.strip() for name, cell in zip(header, row, strict=False)}
         # A row may say which split or metric it is about.
         about = [

@@ -16,6 +16,7 @@ _SAME = {
     "testing": "test",
     "evaluation": "eval",
 }
+_SUMS_UP = {"final", "mean", "average", "avg", "overall"}
 _MOST_LISTED = 25
 
 
@@ -87,14 +88,14 @@ def _series(found: Sequence[NamedNumber], metric: str, source: str) -> list[Name
             f"{f'{hint} ' if hint.startswith('Did') else ''}{_listing(found)}"
         )
     if exact := by_words.get(frozenset(asked)):
-        # A bare name is often the training figure, and the test's follows it.
+        # A bare name is often the training figure, or one fold's, and the real score follows it.
+        later = _SUMS_UP | (SPLITS - {"train"} if SPLITS.isdisjoint(asked) else set())
         rivals = [
             series
             for words, series in by_words.items()
-            if SPLITS.isdisjoint(asked)
-            and words - asked
-            and words - asked <= SPLITS - {"train"} | {"final"}
+            if words - asked <= later
             and series[-1].record > exact[-1].record
+            and str(series[-1].value) != str(exact[-1].value)
         ]
         if exact[-1].is_key or not rivals:
             return _without_echo([n for n in exact if n.name == metric and n.is_key], exact)

@@ -23,6 +23,10 @@ _IN_A_PHRASE = re.compile(
 _BEFORE_A_VALUE = re.compile(rf"\s*(?P<sign>[:=│|]|-+>|\bis\b|\bwas\b)?\s*{_WRAPPER}$")
 _BETWEEN_PHRASES = re.compile(r"[,;:=|│\[\](){}\t\"']|\s-+\s|\.\s")
 _PREPOSITIONS = {"of", "on", "at", "in", "for", "after", "over", "with", "to", "from", "so"}
+_GROUP = re.compile(
+    r"\b(fold|class|category|label|rank|split|task|client|shard|dataset)[ =:#]{1,2}(\d+)\b(?!\.\d)",
+    re.I,
+)
 _CELL_BORDER = re.compile(r"[|│┃║]")
 _PLAIN_COLUMN = re.compile(r"(value|score|result|dataloader \d+)s?", re.I)
 
@@ -95,11 +99,16 @@ def _in_a_row(
             yield NamedNumber(name, Decimal(cell.rstrip("% ")), record, line.strip(), about=about)
 
 
+def _as_words(remark: re.Match[str]) -> str:
+    """A remark is part of the name, unless it gives a unit or a threshold."""
+    return "" if re.search(r"\d\.|%", remark[1]) else f" {remark[1]}"
+
+
 def _in_phrases(text: str, record: int, line: str) -> Iterator[NamedNumber]:
     # "accuracy (test): 0.9", and "top 5 accuracy: 0.9"
-    text = re.sub(r"\(([A-Za-z%][\w %/-]*)\)(?=\s*[:=])", r" \1", text)
+    text = re.sub(r"\(([A-Za-z%][\w %/.-]*)\)(?=\s*[:=])", _as_words, text)
     text = re.sub(r"\b(top) (\d+)\b(?!\.)", r"\1\2", text, flags=re.I)
-    before, end, subject = "", 0, ""
+    before, end, subject, name = "", 0, "", ""
     for match in _IN_A_PHRASE.finditer(text):
         before, end = before + text[end : match.start()], match.end()
         link = _BEFORE_A_VALUE.search(before[-40:])
@@ -114,6 +123,9 @@ def _in_phrases(text: str, record: int, line: str) -> Iterator[NamedNumber]:
                 before = before[: before.rindex(tokens[-1])]
             continue
         before = ""
+        tokens = tokens or (
+            [name] if name and sign and ">" in sign and not earlier else []
+        )  # 10 -> 24
         if not tokens or (whole and not sign):
             continue
         words = words_of(" ".join(tokens))
@@ -124,7 +136,8 @@ def _in_phrases(text: str, record: int, line: str) -> Iterator[NamedNumber]:
             tokens = [word for word in words_of(plain) if word in SPLITS][-1:] + tokens
         first = next((i for i, t in enumerate(tokens) if t.lower() in _PREPOSITIONS), 0)
         about = next(iter(words_of(" ".join(tokens[:first]))[::-1]), None) if sign else None
-        name = " ".join(tokens).strip(" .-")
+        groups = ["".join(group) for group in _GROUP.findall(text, 0, match.start())]
+        name = " ".join(dict.fromkeys([*groups, *tokens])).strip(" .-")
         if match["out_of"]:
             right, out_of = int(match["right"]), int(match["out_of"])
             yield NamedNumber(name, Decimal(right / out_of), record, line, False, about, out_of)
