@@ -1,14 +1,17 @@
 import os
 import shutil
 import sys
+from functools import partial
 
 import pytest
 from hypothesis import settings
 
 from runner import secrets
+from runner.execution import worker
 from runner.store.tracking import client
 from runner.telemetry import turn_off_telemetry
 from tests.project import SHARED, Project
+from tests.warm_start import warm_fork_server
 
 for _name in [name for name in os.environ if name.startswith(("MLFLOW_", "RAY_"))]:
     del os.environ[_name]  # no test may reach a server of the developer's
@@ -25,6 +28,7 @@ def folder(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "argv", list(sys.argv))
+    monkeypatch.setattr(worker, "ForkServer", partial(warm_fork_server, worker.ForkServer))
     yield Project(path, capfd, monkeypatch)
     secrets.hidden.clear()
     for name, module in list(sys.modules.items()):

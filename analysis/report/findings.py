@@ -106,21 +106,17 @@ class Findings:
             "comparisons": [
                 evidence.comparison.to_dict()
                 | {"fired": evidence.fired, "diff": _brief(evidence.diff)}
-                | (
-                    {
-                        "cost": dict(
-                            zip(("baseline", "variant"), map(vars, evidence.costs), strict=True)
-                        )
-                    }
-                    if evidence.costs
-                    else {}
-                )
                 for evidence in self.evidence
             ],
+            "costs": [_costs(evidence.costs) for evidence in self.evidence],
             "failures": [vars(failure) for failure in self.failures],
             "environment": self.environment,
             "reading": self.reading,
         }
+
+
+def _costs(costs: tuple[Cost, Cost] | None) -> dict[str, Any] | None:
+    return {"baseline": vars(costs[0]), "variant": vars(costs[1])} if costs else None
 
 
 def _brief(diff: Difference | None) -> dict[str, str] | None:

@@ -29,6 +29,8 @@ class Swap:
     """None until it has been looked up."""
     only_for: type | None = None
     """The class on which an inherited method was named. Its siblings keep theirs."""
+    bound_to: object = None
+    """The class of a class method, such as an autograd function's `apply`."""
     is_loss: bool = False
     fired: Counter[str] = field(default_factory=Counter)
 
@@ -45,6 +47,7 @@ class Swap:
                 "methods, or make the change in the source and use --against."
             )
         self.target = target.__func__ if inspect.ismethod(target) else target
+        self.bound_to = target.__self__ if inspect.ismethod(target) else None
         path, _, leaf = name.replace(":", ".").rpartition(".")
         if self.is_python and "." in target.__qualname__ and not inspect.ismethod(target):
             owner = resolve(path, "The rewrite's target", of_any_kind=True)
@@ -81,6 +84,13 @@ class Swap:
             return False
         torchs = str(self.target.__module__).partition(".")[0] == "torch"
         return not (torchs and self.target in _dispatched())
+
+    def takes(self, args: Sequence[Any]) -> bool:
+        """Whether a call of a method is one on the class that was named."""
+        if self.bound_to is not None:
+            first = args[0]
+            return first is self.bound_to or self.bound_to in getattr(first, "__mro__", ())
+        return not self.only_for or (bool(args) and isinstance(args[0], self.only_for))
 
     def applies_now(self) -> bool:
         when = self.rewrite.when or ("grad" if self.is_loss else "always")

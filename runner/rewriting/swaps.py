@@ -279,7 +279,7 @@ class Swaps(TorchFunctionMode):
         for swap in swaps:
             if swap in _running.swaps or not (swap.applies_now() and swap.covers(scope)):
                 continue
-            if swap.only_for and not (args and isinstance(args[0], swap.only_for)):
+            if not swap.takes(args):
                 continue
             replacement = functools.partial(_call, swap, original, call, filled)
             if writes:
@@ -385,6 +385,9 @@ def _call(
             tuple(now.get(id(value), value) for value in filled[0]),
             {name: now.get(id(value), value) for name, value in filled[1].items()},
         )
+    code = getattr(swap.replacement, "__code__", None)
+    if swap.bound_to is not None and not (code and code.co_varnames[:1] == ("cls",)):
+        args = args[1:]  # the caller did not pass the class
     return call_replacement(swap.rewrite, swap.replacement, original, filled, *args, **kwargs)
 
 

@@ -31,7 +31,7 @@ def reread(table: RunTable, attempt: str) -> Iterator[Result]:
 
 
 def _candidates(table: RunTable, checked: CheckedArm) -> list[Result]:
-    """Newest first. Without declared data, only the runs of the trial just before this one."""
+    """Newest first. Runs that another trial could not reuse serve only the very next one."""
     if not (reading := checked.arm.task.reading()):
         return []
     own = checked.identity
@@ -45,17 +45,23 @@ def _candidates(table: RunTable, checked: CheckedArm) -> list[Result]:
         name for key in keys for name in table.stored.ids(key) if trial_of(name) != table.trial
     ]
     names.sort(key=lambda name: table.stored.path(name).stat().st_mtime_ns, reverse=True)
-    if checked.arm.needs.no_reuse:
-        names = [name for name in names if trial_of(name) == trial_of(names[0])]
-    found = list(filter(None, map(table.stored.load, names)))
-    if checked.arm.needs.no_reuse and any(result.reading == reading for result in found):
-        return []  # the same command again
+    last = dict.fromkeys(name for name in names if trial_of(name) == trial_of(names[0]))
+    found = list(
+        filter(None, map(table.stored.load, last if checked.arm.needs.no_reuse else names))
+    )
+    corrects_it = all(result.reading != reading for result in found if result.id in last)
+
+    def serves(result: Result) -> bool:
+        reusable = not checked.arm.needs.no_reuse and result.reads and result.reads.complete
+        return bool(reusable) or (corrects_it and result.id in last)
+
     return [
         result
-        for result in found
+        for result in filter(serves, found)
         if result.seed in table.seeds
         and result.reading not in ({}, reading)
         and (result.unread or result.status is not Status.CRASHED)
+        and not (result.reads and result.reads.from_other_runs)
     ]
 
 

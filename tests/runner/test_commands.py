@@ -301,25 +301,26 @@ def test_a_score_file_a_budget_and_the_costs(project):
     assert f"fits {found['seeds']} seed" in ended.err and found["seeds"] < 50
     [written] = project.folder.glob(".seedtrial/results/*-baseline/*/0.*/run/r.json")
     assert project.scores_of("baseline")[0] == json.loads(written.read_text())["val_loss"]
-    cost = found["cost"]["variant"]
+    cost = project.verdict()["costs"][0]["variant"]
     assert 0 < cost["overhead_seconds"] < cost["seconds"] and cost["peak_bytes"] > 1e7
 
 
 @slow
-@pytest.mark.parametrize(
-    ("last_step", "diverged"),
-    [
-        ("net.b.bias.data.fill_(1e999); net = Net()", True),
-        ("(loss.detach().requires_grad_() * 1e999).backward()", True),
-        ("net(x * 1e999)", True),
-        ("torch.amp.GradScaler('cpu', 1e38).scale(9 * net.b.bias.exp().sum()).backward()", False),
-        ("net.b.register_forward_hook(lambda _, x, z: z.masked_fill(z < 0, -1e999))", False),
-    ],
-)
-def test_divergence_is_judged_by_what_the_run_did(project, last_step, diverged):
-    project.edit("train.py", "# after a step", f"if step == 5: {last_step}")
-    trial(project, *SILU, *PYTHON)
-    assert {row["status"] for row in project.rows()} == {"diverged" if diverged else "finished"}
+def test_divergence_is_judged_by_what_the_run_did(project):
+    last_steps = {
+        "torch.amp.GradScaler('cpu', 1e38).scale(9 * net.b.bias.exp().sum()).backward()": False,
+        "net.b.register_forward_hook(lambda _, x, z: z.masked_fill(z < 0, -1e999))": False,
+        "net.b.bias.data.fill_(1e999); net = Net()": True,
+        "(loss.detach().requires_grad_() * 1e999).backward()": True,
+        "net(x * 1e999)": True,
+        "(1e999 * net(x).sum()).backward(); sys.exit(1)": True,
+    }
+    project.edit(
+        "train.py", "# after a step", f"step < 5 or exec({list(last_steps)}[int(sys.argv[1])])"
+    )
+    trial(project, *SILU, *PYTHON, "{seed}", seeds=len(last_steps))
+    expected = ["diverged" if diverged else "finished" for diverged in last_steps.values()]
+    assert [row["status"] for row in project.rows()] == 2 * expected
 
 
 @slow

@@ -99,20 +99,20 @@ def test_a_script_with_no_seed_flag_is_seeded_and_paired(project):
 @pytest.mark.slow
 def test_runs_are_reused_only_with_declared_inputs_and_until_an_edit(project):
     def trained(*settings):
-        project.trial(*RUN, *settings)
+        project.trial(*RUN, "seed=0", *settings)
         return project.counts()[0]
 
-    assert [trained(), trained()] == [4, 4]
+    assert [trained(), trained()] == [2, 2]
     assert [trained("task.inputs=data/*"), trained("task.inputs=data/*", "task.direction=max")] == [
-        4,
+        2,
         0,
     ]
     for name, expected in (
-        ("ops.py", 2),
-        ("train.py", 4),
-        ("helper.py", 4),
-        ("recipe.yaml", 4),
-        ("data/a.txt", 4),
+        ("ops.py", 1),
+        ("train.py", 2),
+        ("helper.py", 2),
+        ("recipe.yaml", 2),
+        ("data/a.txt", 2),
     ):
         project.write(name, (project.folder / name).read_text() + "\n")
         assert trained("task.inputs=data/*") == expected, name

@@ -220,3 +220,21 @@ class Subclass(Calls):
 def test_a_function_that_has_been_swapped_can_still_be_scripted():
     run(Calls(square), torch.ones(1), "seven", function=f"{HERE}.square")
     assert torch.jit.script(square)(torch.tensor(3.0)) == 9
+
+
+class Doubling(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return 2 * x
+
+
+class Halving(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x / 2
+
+
+def test_one_autograd_function_is_swapped_and_no_other():
+    model = nn.Sequential(Calls(Doubling.apply), Calls(Halving.apply))
+    output, fired, _ = run(model, torch.tensor(3.0), "square", function=f"{HERE}.Doubling.apply")
+    assert (output, fired) == (4.5, {"0": 1})

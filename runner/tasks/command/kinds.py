@@ -160,11 +160,7 @@ class CommandTask(ProgramTask):
         return outcome
 
     def same_command(self, other: UsersTask) -> bool:
-        return (
-            isinstance(other, CommandTask)
-            and other.arguments == self.arguments
-            and not self.against
-        )
+        return isinstance(other, CommandTask) and other.arguments == self.arguments
 
     def describe(self, shown: Mapping[str, str]) -> tuple[str, dict[str, Any]]:
         command = shlex.join(json.loads(shown["task.command"])).replace("'{seed}'", "{seed}")
@@ -203,9 +199,7 @@ class ScriptTask(ProgramTask):
         super().sample(run, receive)
 
     def same_command(self, other: UsersTask) -> bool:
-        return (
-            isinstance(other, ScriptTask) and other.arguments == self.arguments and not self.against
-        )
+        return isinstance(other, ScriptTask) and other.arguments == self.arguments
 
     def describe(self, shown: Mapping[str, str]) -> tuple[str, dict[str, Any]]:
         return shown["task.path"], {key: shown[key] for key in ("task.path", "task.args")}
@@ -218,7 +212,7 @@ class ScriptTask(ProgramTask):
 
 
 class _Returned(Stored):
-    returned: str = "null"
+    returned: str = "NaN"
     """As JSON, which by itself could not hold a NaN."""
 
 

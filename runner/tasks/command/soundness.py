@@ -105,8 +105,12 @@ def _same_code(runs: PairedRuns, same_command: bool) -> str | None:
     seeds = list(zip(runs.baseline, runs.variant, strict=True))
     if all(_same_result(old, new) for old, new in seeds):
         return "ran the same ops and got the same scores"
-    if same_command and all(_read_the_same(old, new) for old, new in seeds):
-        return "loaded the same source and ran the same ops"
+    if same_command and all(observed(old).ops for old, _ in seeds):
+        if not runs.arms[0].needs.source and all(_read_the_same(*seed) for seed in seeds):
+            return "loaded the same source and ran the same ops"
+        loaded = (observed(result).changed_files_loaded for seed in seeds for result in seed)
+        if runs.arms[0].needs.source and not any(loaded):
+            return "loaded none of the changed files, and ran the same ops"
     scores = [(a.score, b.score) for a, b in seeds if a.score is not None and b.score is not None]
     if len(scores) >= OPENING_SEEDS and _kernels_are_noisy(runs):
         spread = max(old for old, _ in scores) - min(old for old, _ in scores)
@@ -134,9 +138,7 @@ def _kernels_are_noisy(runs: PairedRuns) -> bool:
 
 
 def _read_the_same(old: Result, new: Result) -> bool:
-    if old.reads is None or new.reads is None or not observed(old).ops:
-        return False
-    if observed(old).changed_files_loaded or observed(new).changed_files_loaded:
+    if old.reads is None or new.reads is None:
         return False
     return set(old.reads.files.values()) - {None} == set(new.reads.files.values()) - {None}
 

@@ -90,7 +90,7 @@ class UsersTask(Task):
         except InputError:  # a rank never came up
             outcome = None
         if outcome and observed(outcome).diverged:
-            return scored(outcome, ReportedScore(self.metric or "score", {}))
+            return self._read(outcome, run.folders[0], output)
         if errors and errors[0] not in output[-2000:]:  # a launcher's own traceback buries it
             return Outcome(
                 status=Status.CRASHED, error=redact(f"{output[-3000:].rstrip()}\n{errors[0]}")

@@ -203,7 +203,7 @@ class Hooks:
 
     @property
     def _ops(self) -> frozenset[str]:
-        return frozenset(function.__name__ for function in self._swaps.by_function)
+        return frozenset(getattr(function, "__name__", "") for function in self._swaps.by_function)
 
     def _swap_before_scripting(self, model: nn.Module) -> nn.Module:
         known = self._swaps.knows(model)
