@@ -49,7 +49,11 @@ class Targets:
             if not (patient and self._in_main(swap)):
                 with random_state_kept():
                     self._look_up(swap)
-        if not self._waiting and sys.gettrace() == self._on_call:
+        if not any(map(self._in_main, self._waiting)):
+            self._stop_tracing()
+
+    def _stop_tracing(self) -> None:
+        if sys.gettrace() == self._on_call:
             sys.settrace(None)
 
     def make_importable(self) -> None:
@@ -64,6 +68,8 @@ class Targets:
         for swap in list(self._waiting):
             if is_loaded(swap.rewrite.target):
                 self._look_up(swap)
+        if not self._waiting:
+            self._stop_tracing()
 
     def _look_up(self, swap: Swap) -> None:
         if swap in self._waiting:
@@ -86,9 +92,9 @@ class Targets:
         main = sys.modules[frame.f_globals["__name__"]]
         if vars(main) is not frame.f_globals or "__file__" not in frame.f_globals:
             return None
-        self._main_names = ["__main__", *_names_of(main)]
-        if not any(map(self._in_main, self._waiting)):
-            sys.settrace(None)
+        before, self._main_names = self._main_names, ["__main__", *_names_of(main)]
+        if not any(map(self._in_main, self._waiting)):  # a launcher, perhaps
+            self._main_names = before
             return None
         for name in self._main_names:
             sys.modules.setdefault(name, main)
@@ -96,8 +102,6 @@ class Targets:
 
     def _on_line(self, frame: FrameType, event: str, value: object) -> Any:
         self._look_up_loaded()
-        if not any(map(self._in_main, self._waiting)):
-            sys.settrace(None)
         return self._on_line
 
 
