@@ -1,15 +1,12 @@
 """How an arm differs from the code as it is written: the Change interface, and its kinds."""
 
-import shlex
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from pydantic import field_validator
-
 from runner.analysis.errors import InputError, NotApplicableError
 from runner.rewriting.rewrite import Rewrite
-from runner.settings import Section, flatten
+from runner.settings import Section, ShellWords, flatten
 
 Tree = dict[str, Any]
 
@@ -41,19 +38,13 @@ class Arguments(Change):
     """More arguments for the user's command line."""
 
     keys = ("args",)
-    args: str = ""
+    args: ShellWords = ""
 
     @classmethod
     def configure(cls, variant: Tree, config: Tree, sections: Collection[str]) -> None:
         if variant.get("args") and "variant_args" not in sections:
             raise NotApplicableError("adds args, which only task=script takes.")
         config["variant_args"] = variant.get("args") or ""
-
-    @field_validator("args")
-    @classmethod
-    def _can_be_split(cls, args: str) -> str:
-        shlex.split(args)
-        return args
 
 
 class TaskSettings(Change):

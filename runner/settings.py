@@ -1,10 +1,11 @@
 """Sections of the config as typed values, with errors that name the setting."""
 
 import json
+import shlex
 from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from runner.analysis.errors import InputError, suggest
 
@@ -13,6 +14,14 @@ OUR_MODELS = "runner.models."
 Count = Annotated[int, Field(gt=0, strict=True)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)]
 Text = Annotated[str, Field(min_length=1)]
+
+
+def _can_be_split(text: str) -> str:
+    shlex.split(text)
+    return text
+
+
+ShellWords = Annotated[str, AfterValidator(_can_be_split)]
 
 
 class Section(BaseModel):

@@ -149,10 +149,9 @@ class Worker:
         setup = Setup(context, arm.resources.threads, placement.gpu or "")
         if folder is None:
             return self._call(function, setup, seconds, preload)
-        inputs, started, said = arm.task.inputs or (), time.time_ns(), set[str]()
+        inputs, started, said = arm.task.input_globs, time.time_ns(), set[str]()
         writer = Writer(f"{arm.variant.name}, seed {run.seeds[0]}", arm.needs.source)
-        declared = [inputs] if isinstance(inputs, str) else inputs
-        written = WrittenFiles(context.results if trains else folder.path, folder, writer, declared)
+        written = WrittenFiles(context.results if trains else folder.path, folder, writer, inputs)
 
         def answered() -> bool:
             written.touch()

@@ -11,10 +11,10 @@ from runner.store.outputs import is_output
 from runner.tasks.interface import KeySources
 
 
-def input_files(patterns: str | Sequence[str], results: Path) -> list[str]:
+def input_files(patterns: Sequence[str], results: Path) -> list[str]:
     """Absolute paths. A pattern that matches a folder stands for all that is in it."""
     found: set[str] = set()
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+    for pattern in patterns:
         matches = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
         files = [path for path in matches if os.path.isfile(path)]
         for folder in filter(os.path.isdir, matches):
@@ -41,6 +41,6 @@ def _is_ours(path: Path, results: Path) -> bool:
     )
 
 
-def inputs_fingerprint(patterns: str | Sequence[str], sources: KeySources) -> str:
+def inputs_fingerprint(patterns: Sequence[str], sources: KeySources) -> str:
     paths = input_files(patterns, sources.results)
     return fingerprint([(os.path.relpath(path), sources.hashes.of(path)) for path in paths])

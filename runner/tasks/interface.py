@@ -40,6 +40,10 @@ class Task(Section):
     inputs: Text | tuple[Text, ...] | None = None
     """Globs for data files, whose content is in the cache key."""
 
+    @property
+    def input_globs(self) -> tuple[str, ...]:
+        return (self.inputs,) if isinstance(self.inputs, str) else self.inputs or ()
+
     @abstractmethod
     def run(self, run: "Run") -> list[Outcome]:
         """Train and score, with the variant's rewrites in force. One outcome for each seed."""

@@ -21,7 +21,7 @@ def key_contents(arm: Arm, sources: KeySources) -> dict[str, str]:
     if hidden := [settings[key] for key in sorted(arm.masked.keys() & key_settings(arm).keys())]:
         found["hidden settings"] = fingerprint(hidden)
     if arm.task.inputs:
-        found["the files of task.inputs"] = inputs_fingerprint(arm.task.inputs, sources)
+        found["the files of task.inputs"] = inputs_fingerprint(arm.task.input_globs, sources)
     if arm.mode.weights:
         found["the weights file"] = str(sources.hashes.of(arm.mode.weights))
     return found

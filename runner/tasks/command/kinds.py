@@ -20,7 +20,7 @@ from runner.analysis.statistics.direction import usual_direction
 from runner.cache.recording import unrecorded
 from runner.changes import Variant
 from runner.secrets import redact
-from runner.settings import Text
+from runner.settings import ShellWords, Text
 from runner.store.files import Stored
 from runner.store.results import OUTPUT, SCORE_FILES, Outcome, Status
 from runner.tasks.command.direction import direction_of
@@ -117,6 +117,9 @@ class ProgramTask(UsersTask):
         )
         return replace(needs, one_at_a_time=reason)
 
+    def same_command(self, other: UsersTask) -> bool:
+        return isinstance(other, type(self)) and other.arguments == self.arguments
+
     @field_validator("pattern")
     @classmethod
     def _can_be_compiled(cls, pattern: str | None) -> str | None:
@@ -159,9 +162,6 @@ class CommandTask(ProgramTask):
             raise InputError(self._ask_direction(outcome.metric))
         return outcome
 
-    def same_command(self, other: UsersTask) -> bool:
-        return isinstance(other, CommandTask) and other.arguments == self.arguments
-
     def describe(self, shown: Mapping[str, str]) -> tuple[str, dict[str, Any]]:
         command = shlex.join(json.loads(shown["task.command"])).replace("'{seed}'", "{seed}")
         return textwrap.shorten(command, 60, placeholder=" ..."), {"task.command": command}
@@ -178,7 +178,7 @@ class ScriptTask(ProgramTask):
     how_to_pass_the_seed = "Pass the seed, as in task.args='--seed {seed}'."
 
     path: Text
-    args: str
+    args: ShellWords
 
     @property
     def arguments(self) -> list[str]:
@@ -198,17 +198,8 @@ class ScriptTask(ProgramTask):
         self.check(run)
         super().sample(run, receive)
 
-    def same_command(self, other: UsersTask) -> bool:
-        return isinstance(other, ScriptTask) and other.arguments == self.arguments
-
     def describe(self, shown: Mapping[str, str]) -> tuple[str, dict[str, Any]]:
         return shown["task.path"], {key: shown[key] for key in ("task.path", "task.args")}
-
-    @field_validator("args")
-    @classmethod
-    def _can_be_split(cls, args: str) -> str:
-        shlex.split(args)
-        return args
 
 
 class _Returned(Stored):

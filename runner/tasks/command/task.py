@@ -238,8 +238,7 @@ class UsersTask(Task):
         changed = tuple(revisions.changed_files(self.against, root))
         if not self.checkout:
             return Sources(str(root), None, changed)
-        declared = [self.inputs] if isinstance(self.inputs, str) else self.inputs or ()
-        left_out = made_by_runs(run.results) - set(map(os.path.realpath, declared))
+        left_out = made_by_runs(run.results) - set(map(os.path.realpath, self.input_globs))
         left_out.add(os.path.realpath(run.results))
         copy = revisions.check_out(self.against, root, run.shared.copies, left_out)
         here = copy / Path.cwd().relative_to(root)
