@@ -60,7 +60,7 @@ class LoopTask(LoopSettings, Task):
         for name, value in self.model.items() if self.users_model else ():
             for key, path in _texts(value, f"model.{name}"):
                 if os.path.isfile(path):  # it may be read by native code
-                    found[f"the file of {key}"] = inputs_fingerprint(path, files)
+                    found[f"the file of {key}"] = inputs_fingerprint([path], files)
         return found
 
     def review(self, runs: PairedRuns) -> Review:
