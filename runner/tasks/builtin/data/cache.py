@@ -3,7 +3,8 @@
 import json
 import os
 import shutil
-from dataclasses import fields
+from contextlib import suppress
+from dataclasses import fields, replace
 from pathlib import Path
 from types import ModuleType
 
@@ -16,6 +17,7 @@ from runner.cache.fingerprints import file_fingerprint, fingerprint
 from runner.store.files import FORMAT, storing
 from runner.tasks.builtin.data import synthetic
 from runner.tasks.builtin.data.dataset import FRAMES, Dataset, Split, require_memory
+from runner.tasks.builtin.data.progress import with_progress
 from runner.tasks.builtin.settings import FolderData, LoopSettings
 
 
@@ -26,20 +28,37 @@ def data_fingerprint(task: LoopSettings, files: str | None = None) -> dict[str, 
     """
     if not isinstance(task.data, FolderData):
         return {}
-    reader, contents = _reader(task), []
-    for path in () if files else reader.files(task.data):
-        if (content := file_fingerprint(path)) is None:
-            raise InputError(f"Cannot read the file {path}.")
-        contents.append((os.path.relpath(path, task.data.root), content))
-    decoder = PIL if task.segments else reader.av
+    reader = _reader(task)
+    decoders = [PIL] if task.segments else [reader.av, PIL]
     return {
-        "data files": files or fingerprint(contents),
-        "data decoder": f"{decoder.__name__} {decoder.__version__}",
+        "data files": files or _files_fingerprint(reader, task.data),
+        "data decoder": ", ".join(f"{one.__name__} {one.__version__}" for one in decoders),
     }
+
+
+def _files_fingerprint(reader: ModuleType, data: FolderData) -> str:
+    """Of the files that are used, and of the class and split that the layout gives each."""
+    found, contents = reader.find(data), []
+    for item in with_progress(found.train + found.test, "Reading the data files"):
+        for path in item.files:
+            if (content := file_fingerprint(path)) is None:
+                raise InputError(f"Cannot read the file {path}.")
+            contents.append((os.path.relpath(path, data.root), item.label, content))
+    return fingerprint([len(found.train), contents])
 
 
 def prepare(task: LoopSettings, found: dict[str, str], cache: Path) -> Dataset:
     """The task's data, whose fingerprint is `found`, mapped from the cache."""
+    dataset = _cached(task, found, cache)
+    if isinstance(task.data, FolderData):
+        # Unused files are not in the fingerprint, so what is said of them is found afresh.
+        with suppress(InputError, OSError):  # a run needs only the decoded copy
+            now = _reader(task).find(task.data)
+            return replace(dataset, origin=now.origin, folder_notes=now.notes)
+    return dataset
+
+
+def _cached(task: LoopSettings, found: dict[str, str], cache: Path) -> Dataset:
     code = [file_fingerprint(path) for path in sorted(Path(__file__).parent.glob("*.py"))]
     settings = task.data.model_dump(exclude={"root"})
     folder = cache / fingerprint(

@@ -13,6 +13,7 @@ from runner.analysis.errors import InputError, listed
 FRAMES = 40
 VOID = 255
 """The label of a pixel that is neither trained on nor scored."""
+MAX_CLASSES = VOID - 1
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,9 @@ class Dataset:
     origin: str
     """For people: where the items came from and how they were split."""
     notes: Sequence[str] = ()
+    """On what the decoded files hold."""
+    folder_notes: Sequence[str] = ()
+    """On the folder around them, which may change while they do not."""
 
     def describe(self) -> str:
         noun = "images" if self.train.inputs.ndim == 4 else "videos"
@@ -49,7 +53,7 @@ class Dataset:
             f"{train + test} {noun}, {len(self.classes)} classes ({names}); "
             f"{train} to train on and {test} held out ({self.origin})."
         )
-        return " ".join([found, *self.notes])
+        return " ".join([found, *self.folder_notes, *self.notes])
 
 
 def require_memory(size_bytes: int, advice: str) -> None:

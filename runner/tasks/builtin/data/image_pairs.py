@@ -20,13 +20,19 @@ _MASK_WORDS = "masks?|labels?|gt|seg|segmentation|annotation|anno?|target"
 _MASK_MARK = re.compile(rf"[_\-. ]({_MASK_WORDS}|l|m)$|^({_MASK_WORDS})[_\-. ]?(?![a-z])")
 _MASK_BESIDE_IMAGE = re.compile(rf"[_\-. ]({_MASK_WORDS})$|^({_MASK_WORDS})[_\-. ]")
 _IMAGE_MARK = re.compile(r"[_\-. ](image|img|sat)$|^(image|img)[_\-. ]?(?![a-z])")
-_SPLITS = layout.TRAIN + layout.HELD_OUT
+_SUFFIXES = (*layout.IMAGE_SUFFIXES, layout.ARRAY_SUFFIX)
 
 
 @dataclass(frozen=True)
 class ImagePair:
     image: Path
     mask: Path
+    label = ""
+    """Only a video has a class of its own."""
+
+    @property
+    def files(self) -> tuple[Path, Path]:
+        return self.image, self.mask
 
 
 @dataclass(frozen=True)
@@ -37,21 +43,26 @@ class _File:
     """Its folders, less those that name its role or split, and then its stem."""
 
 
-def find_pairs(data: FolderData) -> tuple[list[ImagePair], list[ImagePair], str, list[str]]:
-    """The pairs to train on and to score on, how they were split, and notes for the user."""
+def find_pairs(data: FolderData) -> layout.Listing[ImagePair]:
     root = Path(data.root)
-    files = layout.find_files(root, layout.IMAGE_SUFFIXES)
-    images = _in_folders(root, files, "images", data.images, IMAGE_FOLDERS)
+    files = layout.find_files(root, _SUFFIXES)
+    pictures = [path for path in files if not _is_array(path)]
+    images = _in_folders(root, pictures, "images", data.images, IMAGE_FOLDERS)
     masks = _in_folders(root, files, "masks", data.masks, MASK_FOLDERS)
+    if not data.masks and all(_is_array(mask.path) for mask in masks):
+        masks = _in_folders(root, pictures, "masks", None, MASK_FOLDERS) or masks
     if masks and not images:  # such as train/1.png beside train/masks/1.png
         taken = {mask.path for mask in masks}
         images = [_locate(root, path, None) for path in files if root / path not in taken]
-    elif not masks or images == masks:  # such as 1.png beside 1_mask.png
-        together = images or [_locate(root, path, None) for path in files]
+    elif not masks or {image.path for image in images} <= {mask.path for mask in masks}:
+        # such as 1.png beside 1_mask.png
+        together = masks or _in_folders(root, files, "images", data.images, IMAGE_FOLDERS)
+        together = together or [_locate(root, path, None) for path in files]
         masks = [file for file in together if _MASK_BESIDE_IMAGE.search(file.name[-1])]
         images = [file for file in together if not _MASK_BESIDE_IMAGE.search(file.name[-1])]
+    images = [image for image in images if not _is_array(image.path)]
     if not images or not masks:
-        raise InputError(_nothing_found(root, "images" if masks or not files else "masks"))
+        raise InputError(_nothing_found(root, "masks" if images else "images"))
 
     notes = []
     for split in {image.split for image in images} - {mask.split for mask in masks}:
@@ -59,15 +70,20 @@ def find_pairs(data: FolderData) -> tuple[list[ImagePair], list[ImagePair], str,
             images = [image for image in images if image.split != split]
             notes.append(f"The {split} images have no masks at all, so they are not used.")
     by_split = _match(images, masks)
-    if spare := len(masks) - sum(map(len, by_split.values())):
-        notes.append(f"{spare} masks have no image, and are not used.")
+    used = {pair.mask.with_suffix("") for pairs in by_split.values() for pair in pairs}
+    if spare := [mask.path.name for mask in masks if mask.path.with_suffix("") not in used]:
+        notes.append(f"{len(spare)} masks have no image, and are not used: {listed(spare, 5)}.")
     train, test, origin = layout.choose_split(by_split, root)
     if test is None or origin is None:
         if len(train) < 2:
             raise InputError(f"{root} has one image; training and scoring need at least two.")
         train, test = layout.hold_out_last(train, data.test_fraction)
         origin = f"the last by name, from {test[0].image.name}"
-    return train, test, origin, sorted(notes)
+    return layout.Listing(train, test, origin, sorted(notes))
+
+
+def _is_array(path: Path) -> bool:
+    return path.suffix.lower() == layout.ARRAY_SUFFIX
 
 
 def _in_folders(
@@ -75,10 +91,10 @@ def _in_folders(
 ) -> list[_File]:
     """The files under the folders of the given name, or else of the first usual name found."""
     if given and (root / given).is_dir():
-        inside = layout.find_files(root / given, layout.IMAGE_SUFFIXES)
+        inside = layout.find_files(root / given, _SUFFIXES)
         found = [_locate(root / given, path, None) for path in inside]
     else:
-        candidates = [given.lower()] if given else usual
+        candidates = [layout.composed(given).lower()] if given else usual
         groups = (
             [_locate(root, path, name) for path in files if name in _words(path)]
             for name in candidates
@@ -93,8 +109,8 @@ def _words(path: Path) -> list[str]:
     """A file's folder names, with one such as train_images or trainannot read as two."""
     words = []
     for folder in path.parent.parts:
-        folder = folder.lower()
-        for split in sorted(_SPLITS, key=len, reverse=True):
+        folder = layout.composed(folder).lower()
+        for split in sorted(layout.SPLITS, key=len, reverse=True):
             rest = re.sub(rf"^{split}[_\- ]?|[_\- ]{split}$", "", folder)
             rest = "annotations" if rest == "annot" else rest
             if rest != folder and rest in IMAGE_FOLDERS + MASK_FOLDERS:
@@ -107,9 +123,9 @@ def _words(path: Path) -> list[str]:
 
 def _locate(root: Path, path: Path, role_folder: str | None) -> _File:
     words = _words(path)
-    split = next((word for word in words if word in _SPLITS), "")
+    split = next((word for word in words if word in layout.SPLITS), "")
     rest = [word for word in words if word not in (split, role_folder)]
-    return _File(root / path, split, (*rest, path.stem.lower()))
+    return _File(root / path, split, (*rest, layout.composed(path.stem).lower()))
 
 
 def _match(images: Sequence[_File], masks: Sequence[_File]) -> dict[str, list[ImagePair]]:
@@ -124,6 +140,8 @@ def _match(images: Sequence[_File], masks: Sequence[_File]) -> dict[str, list[Im
         name = (image.split, *image.name)
         bare = (*name[:-1], _IMAGE_MARK.sub("", name[-1]))
         found = exact.get(name) or unmarked.get(name) or unmarked.get(bare)
+        # Some tools save each mask twice, as an image and as an array.
+        found = [path for path in found or () if not _is_array(path)] or found
         if not found:
             lonely.append(str(image.path))
         elif len(found) > 1:
@@ -144,7 +162,16 @@ def _nothing_found(root: Path, role: str) -> str:
     if layout.find_files(root, layout.VIDEO_SUFFIXES):
         return f"data.root={root} holds videos and no {role}. Add task=video."
     folders = sorted(path.name for path in root.iterdir() if path.is_dir())
+    readable = _SUFFIXES if role == "masks" else layout.IMAGE_SUFFIXES
+    usual = MASK_FOLDERS if role == "masks" else IMAGE_FOLDERS
+    inside = [path for path in layout.find_files(root) if set(_words(path)) & set(usual)]
+    if others := sorted({path.suffix.lower() for path in inside} - {"", *readable}):
+        return (
+            f"The {role} in data.root={root} are {listed(others, 5)} files, which cannot be read "
+            f"as {role}. Convert them to PNG or TIFF."
+        )
     return (
         f"No {role} were found in data.root={root} (its folders: {', '.join(folders) or 'none'}). "
-        "It needs folders such as images and masks; name others with data.images and data.masks."
+        "It needs folders such as images and masks; name others with data.images and data.masks. "
+        "For videos kept as folders of frames, add task=video."
     )

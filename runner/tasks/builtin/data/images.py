@@ -1,39 +1,33 @@
 """Decoding a folder's images and masks."""
 
-import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps
+from PIL import Image
 
-from runner.analysis.errors import InputError
+from runner.analysis.errors import InputError, listed
 from runner.tasks.builtin.data.dataset import VOID, Dataset, Split, padded, require_memory
+from runner.tasks.builtin.data.image_files import DEEP_MODES, read_header, read_pixels
 from runner.tasks.builtin.data.image_pairs import ImagePair, find_pairs
-from runner.tasks.builtin.data.masks import MaskReader
+from runner.tasks.builtin.data.mask_files import read_mask
+from runner.tasks.builtin.data.masks import number_classes
+from runner.tasks.builtin.data.progress import with_progress
 from runner.tasks.builtin.settings import FolderData
 
-MAX_PIXELS = 150_000_000
-_DEEP_MODES = ("I", "I;16", "I;16B", "I;16L", "I;16N", "F")
-
-
-def files(data: FolderData) -> list[Path]:
-    train, test, _, _ = find_pairs(data)
-    return [path for pair in train + test for path in (pair.image, pair.mask)]
+find = find_pairs
 
 
 def load(data: FolderData, crop: int) -> Dataset:
-    train, test, origin, notes = find_pairs(data)
-    pairs = train + test
-    sizes, modes = zip(*(_header(pair.image) for pair in pairs), strict=True)
+    found, notes = find(data), []
+    pairs = found.train + found.test
+    headers = [read_header(pair.image) for pair in with_progress(pairs, "Measuring images")]
+    sizes, modes = zip(*headers, strict=True)
     extents = np.array([_shrunk(size, data.max_side) for size in sizes])
     if (extents != sizes).any():
         notes.append(f"Images are scaled down to data.max_side={data.max_side}.")
     channels = 1 if all(Image.getmodebase(mode) == "L" for mode in modes) else 3
-    dtype = np.dtype(np.float32 if set(modes) & set(_DEEP_MODES) else np.uint8)
+    dtype = np.dtype(np.float32 if set(modes) & set(DEEP_MODES) else np.uint8)
     height, width = (padded(max(side, crop)) for side in extents.max(0).tolist())
     require_memory(
         len(pairs) * height * width * (channels * dtype.itemsize + 1),
@@ -42,76 +36,48 @@ def load(data: FolderData, crop: int) -> Dataset:
 
     inputs = np.zeros((len(pairs), channels, height, width), dtype)
     targets = np.full((len(pairs), height, width), VOID, np.uint8)
-    reader = MaskReader(data.ignore_index)
-    for pair, image, target, size, (rows, columns) in zip(
-        pairs, inputs, targets, sizes, extents.tolist(), strict=True
-    ):
-        pixels = _pixels(pair.image, channels, (columns, rows))
-        image[:] = np.pad(pixels, ((0, 0), (0, height - rows), (0, width - columns)), "edge")
-        with _opened(pair.mask) as mask:
-            lossy = mask.format == "JPEG"
-            upright = ImageOps.exif_transpose(mask)
-            _require_same_shape(pair, size, upright.size[::-1])
-            resized = upright.resize((columns, rows), Image.Resampling.NEAREST)
-            reader.add(pair.mask, resized, target[:rows, :columns], lossy=lossy)
-    classes = reader.finish(notes)
+    masks = []
+    for index, pair in enumerate(with_progress(pairs, "Decoding images")):
+        rows, columns = extents[index].tolist()
+        pixels = read_pixels(pair.image, channels, (columns, rows), Image.Resampling.BILINEAR)
+        inputs[index] = np.pad(pixels, ((0, 0), (0, height - rows), (0, width - columns)), "edge")
+        masks.append(read_mask(pair.mask, (columns, rows)))
+        _require_same_shape(pair, sizes[index], masks[-1].shape)
+    classes, numbered = number_classes(masks, data.ignore_index, notes)
+    for target, own, (rows, columns) in zip(targets, numbered, extents.tolist(), strict=True):
+        target[:rows, :columns] = Image.fromarray(own).resize(
+            (columns, rows), Image.Resampling.NEAREST
+        )
 
     def split(part: slice, name: str) -> Split:
         if (targets[part] == VOID).all():
             raise InputError(f"Every pixel of the {name} masks is void. Check data.ignore_index.")
         return Split(inputs[part], targets[part], extents[part])
 
-    cut = len(train)
-    return Dataset(
-        split(slice(cut), "training"), split(slice(cut, None), "held-out"), classes, origin, notes
+    cut = len(found.train)
+    train, test = split(slice(cut), "training"), split(slice(cut, None), "held-out")
+    notes += _one_sided(classes, train.targets, test.targets)
+    return Dataset(train, test, classes, found.origin, notes, found.notes)
+
+
+def _one_sided(
+    classes: Sequence[str], train: NDArray[np.uint8], test: NDArray[np.uint8]
+) -> Iterator[str]:
+    trained, scored = (
+        np.any([np.bincount(mask.ravel(), minlength=VOID + 1) for mask in masks], 0)
+        for masks in (train, test)
     )
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
-    too_large = InputError(f"{path} has too many pixels; the limit is {MAX_PIXELS:,}.")
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-            with Image.open(path) as image:
-                if image.width * image.height > MAX_PIXELS:
-                    raise too_large
-                if image.format == "TIFF" and getattr(image, "n_frames", 1) > 1:
-                    raise InputError(f"{path} is a stack of images. Save each as its own file.")
-                yield image
-    except InputError:
-        raise
-    except Image.DecompressionBombError:
-        raise too_large from None
-    except (OSError, SyntaxError, ValueError) as error:
-        raise InputError(f"Cannot read the image {path}: {error}") from None
-
-
-def _header(path: Path) -> tuple[tuple[int, int], str]:
-    """An image's upright height and width, and its mode."""
-    with _opened(path) as image:
-        turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        size = ImageOps.exif_transpose(image).size if turned else image.size
-        return size[::-1], image.mode
+    if unseen := [name for number, name in enumerate(classes) if not trained[number]]:
+        yield (
+            f"Classes found only in the held-out masks: {listed(unseen, 12)}. They cannot be "
+            "learnt, and lower the mean IoU of every run."
+        )
+    if unscored := [name for number, name in enumerate(classes) if not scored[number]]:
+        yield f"Not scored, being in no held-out mask: {listed(unscored, 12)}."
 
 
 def _shrunk(size: Sequence[int], max_side: int) -> list[int]:
     return [max(round(side * min(max_side / max(size), 1)), 1) for side in size]
-
-
-def _pixels(path: Path, channels: int, size: tuple[int, int]) -> NDArray[Any]:
-    """(1 or 3, H, W), on the scale of 8-bit values whatever the file's depth."""
-    with _opened(path) as file:
-        image = ImageOps.exif_transpose(file)
-        if image.mode in _DEEP_MODES:
-            values = np.asarray(image, np.float32) / (1 if image.mode == "F" else 257)
-            if not np.isfinite(values).all():
-                raise InputError(f"{path} holds NaN or infinite pixels.")
-            image = Image.fromarray(values)
-        else:
-            image = image.convert("L" if channels == 1 else "RGB")
-        pixels = np.asarray(image.resize(size, Image.Resampling.BILINEAR))
-    return np.atleast_3d(pixels).transpose(2, 0, 1)
 
 
 def _require_same_shape(pair: ImagePair, image: Sequence[int], mask: Sequence[int]) -> None:

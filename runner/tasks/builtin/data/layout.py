@@ -2,9 +2,11 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from runner.analysis.errors import InputError
 
@@ -13,12 +15,44 @@ T = TypeVar("T")
 TRAIN = ("train", "training")
 HELD_OUT = ("test", "testing", "val", "valid", "validation")
 """In order of preference: the first that exists is scored on."""
+SPLITS = TRAIN + HELD_OUT
 
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".pgm", ".ppm")
-VIDEO_SUFFIXES = (".mp4", ".avi", ".mov", ".mkv", ".webm", ".m4v", ".mpg", ".mpeg", ".wmv", ".ogv")
+IMAGE_SUFFIXES = (
+    ".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".avif", ".jp2",
+    ".pbm", ".pgm", ".ppm", ".pnm", ".tga",
+)  # fmt: skip
+ARRAY_SUFFIX = ".npy"
+VIDEO_SUFFIXES = (
+    ".mp4", ".m4v", ".mov", ".qt", ".3gp", ".3g2", ".avi", ".divx", ".mkv", ".webm", ".mpg",
+    ".mpeg", ".m2v", ".vob", ".mts", ".m2ts", ".m2t", ".ts", ".wmv", ".asf", ".ogv", ".flv", ".f4v",
+    ".mxf", ".dv", ".y4m", ".mjpeg", ".mjpg", ".h264", ".264", ".h265", ".hevc", ".rm", ".rmvb",
+)  # fmt: skip
+_SYSTEM_FOLDERS = (
+    "__macosx", "__pycache__", "@eadir", "@recycle", "@recently-snapshot", "#recycle",
+    "$recycle.bin",
+)  # fmt: skip
 
 
-def find_files(root: Path, suffixes: Collection[str]) -> list[Path]:
+@dataclass(frozen=True)
+class Listing(Generic[T]):
+    """What the names of a folder's files say, before any is opened."""
+
+    train: list[T]
+    test: list[T]
+    origin: str
+    notes: list[str]
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _SYSTEM_FOLDERS
+
+
+def composed(name: str) -> str:
+    """macOS writes an accent as a character of its own, and other systems do not."""
+    return unicodedata.normalize("NFC", name)
+
+
+def find_files(root: Path, suffixes: Collection[str] | None = None) -> list[Path]:
     """Matching files below `root`, relative to it and in natural order. Hidden ones are stray."""
 
     def refuse(error: OSError) -> None:
@@ -33,19 +67,19 @@ def find_files(root: Path, suffixes: Collection[str]) -> list[Path]:
         subfolders[:] = [
             name
             for name in subfolders
-            if not name.startswith((".", "__", "@")) and (here / name).resolve() not in above
+            if not is_hidden(name) and (here / name).resolve() not in above
         ]
         found += [
             (here / name).relative_to(root)
             for name in names
-            if not name.startswith(".") and Path(name).suffix.lower() in suffixes
+            if not is_hidden(name) and (suffixes is None or Path(name).suffix.lower() in suffixes)
         ]
     return sorted(found, key=natural_order)
 
 
 def natural_order(name: Path | str) -> tuple[list[int | str], str]:
     """Sorts 2.png before 10.png."""
-    parts = re.split(r"([0-9]+)", str(name).lower())
+    parts = re.split(r"([0-9]+)", composed(str(name)).lower())
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], str(name)
 
 
@@ -72,7 +106,10 @@ def choose_split(
     used = (train or list(by_split))[:1] + (held_out[:1] if train else [])
     unused = [name or "files outside these folders" for name in by_split if name not in used]
     if len(used) == 1 and unused:
-        raise InputError(f"{root} has data both in and outside its {used[0]} folder. Move one.")
+        raise InputError(
+            f"{root} has data both in and outside its {used[0]} folder. Move one, or rename "
+            f"{used[0]} if it is not a split."
+        )
     if len(used) == 1:
         return by_split[used[0]], None, None
     origin = f"the {used[0]} and {used[1]} folders"

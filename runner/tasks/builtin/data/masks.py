@@ -1,124 +1,139 @@
-"""Turning index, 0/255, palette and colour masks into class numbers."""
+"""Turning the labels of all of a data set's masks into class numbers."""
 
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from runner.analysis.errors import InputError
-from runner.tasks.builtin.data.dataset import VOID
+from runner.tasks.builtin.data import labels
+from runner.tasks.builtin.data.dataset import MAX_CLASSES, VOID
+from runner.tasks.builtin.data.mask_files import MaskFile
+from runner.tasks.builtin.data.mask_repair import repair
+from runner.tasks.builtin.data.smearing import Census
 
-Label = int | tuple[int, int, int]
-"""A mask's value, or a colour that is not a grey."""
-
-MAX_CLASSES = VOID - 1
-
-
-@dataclass(frozen=True)
-class _Mask:
-    target: NDArray[np.uint8]
-    """Holds positions in `colours` until every mask has been seen."""
-    colours: list[Label]
-    indices: list[Label] | None
-    """The palette index behind each colour, for a palette image."""
+Ignored = int | tuple[int, int, int] | None
 
 
-class MaskReader:
-    """Collects a data set's masks, since a class's number depends on all of them."""
-
-    def __init__(self, void: Label | None) -> None:
-        self._void = _label(*void) if isinstance(void, tuple) else void
-        self._masks: list[_Mask] = []
-
-    def add(self, path: Path, mask: Image.Image, target: NDArray[np.uint8], *, lossy: bool) -> None:
-        """Read `mask`, whose classes `finish` writes to `target`."""
-        values = _two_tone(path, mask) if lossy else _values(path, mask)
-        distinct, positions = np.unique(values, return_inverse=True)
-        if len(distinct) > MAX_CLASSES:
-            raise _too_many(f"The mask {path} has {len(distinct)} values")
-        target[:] = positions.reshape(values.shape)
-        found = distinct.tolist()
-        if mask.mode == "P":
-            palette = (mask.getpalette() or []) + [0] * 768
-            colours = [_label(*palette[3 * index : 3 * index + 3]) for index in found]
-            self._masks.append(_Mask(target, colours, found))
-        elif lossy or Image.getmodebase(mask.mode) == "L":
-            self._masks.append(_Mask(target, found, None))
-        else:
-            self._masks.append(_Mask(target, [_label(*v.to_bytes(3, "big")) for v in found], None))
-
-    def finish(self, notes: list[str]) -> list[str]:
-        """Number the classes, and return their names."""
-        by_index = self._indices_are_labels()
-        labels = [(mask.indices if by_index else None) or mask.colours for mask in self._masks]
-        void = {
-            label
-            for mask, own in zip(self._masks, labels, strict=True)
-            for label, colour in zip(own, mask.colours, strict=True)
-            if self._void == (colour if isinstance(self._void, tuple) else label)
-        }
-        classes = sorted({label for own in labels for label in own} - void, key=_as_colour)
-        if len(classes) > MAX_CLASSES:
-            raise _too_many(f"The masks have {len(classes)} values")
-        if len(classes) < 2:
-            raise InputError(
-                f"The masks hold fewer than two classes ({classes}). Check data.masks and "
-                "data.ignore_index."
-            )
-        if self._void is not None and not void:
-            notes.append(f"No pixel has data.ignore_index={self._void}.")
-        if self._void is None and len(classes) > 2 and classes[-1] == 255:
-            notes.append("255 counts as a class; if it marks void, set data.ignore_index=255.")
-        numbers = {label: number for number, label in enumerate(classes)}
-        for mask, own in zip(self._masks, labels, strict=True):
-            mask.target[:] = np.array([numbers.get(label, VOID) for label in own])[mask.target]
-        return [f"#{bytes(c).hex()}" if isinstance(c, tuple) else str(c) for c in classes]
-
-    def _indices_are_labels(self) -> bool:
-        """They are not if an optimiser gave each file its own palette, or others hold colours."""
-        meanings, plain = set[tuple[Label, Label]](), set[Label]()
-        for mask in self._masks:
-            if mask.indices is None:
-                plain.update(mask.colours)
-            else:
-                meanings.update(zip(mask.indices, mask.colours, strict=True))
-        indices, colours = {index for index, _ in meanings}, {colour for _, colour in meanings}
-        one_palette = len(meanings) == len(indices)
-        return one_palette and len(plain & indices) >= len(plain & colours)
-
-
-def _values(path: Path, mask: Image.Image) -> NDArray[np.int64]:
-    if mask.mode in ("1", "LA"):
-        mask = mask.convert("L")
-    if mask.mode == "P" or Image.getmodebase(mask.mode) == "L":
-        values = np.asarray(mask)
-        if mask.mode == "F" and (values % 1 != 0).any():
-            raise InputError(f"The mask {path} holds fractions; classes are whole numbers.")
-        return values.astype(np.int64)
-    packed: NDArray[np.int64] = np.asarray(mask.convert("RGB")) @ np.array([65536, 256, 1])
-    return packed
-
-
-def _two_tone(path: Path, mask: Image.Image) -> NDArray[np.int64]:
-    """JPEG smears labels, so only a black and white mask can be recovered."""
-    grey = np.asarray(mask.convert("L"), np.int64)
-    if np.mean((grey > 64) & (grey < 192)) > 0.02 or 0 < grey.max() <= 64:
-        raise InputError(f"The mask {path} is a JPEG and not black and white. Save it as a PNG.")
-    return np.where(grey >= 128, 255, 0)
-
-
-def _label(red: int, green: int, blue: int) -> Label:
-    return red if red == green == blue else (red, green, blue)
-
-
-def _as_colour(label: Label) -> tuple[int, int, int]:
-    return label if isinstance(label, tuple) else (label, label, label)
-
-
-def _too_many(what: str) -> InputError:
-    return InputError(
-        f"{what}; the limit is {MAX_CLASSES} classes. Masks that were smoothed or resized with "
-        "interpolation have in-between values, and must be saved again without."
+def number_classes(
+    masks: Sequence[MaskFile], ignored: Ignored, notes: list[str]
+) -> tuple[list[str], Iterator[NDArray[np.uint8]]]:
+    """The classes' names, and each mask as class numbers. Adds to `notes`."""
+    masks, void = _resolve_palettes(_resolve_transparency(masks), ignored, notes)
+    masks = _resolve_smearing(masks, void, notes)
+    shown = [set(mask.values[mask.counts > 0].tolist()) for mask in masks]
+    present = set[int]().union(*shown)
+    classes = sorted(present - void, key=labels.channels)
+    lost = _all_values(masks) - present - void
+    vanished = (
+        f"Scaling down leaves no pixel of the mask values {labels.names(lost)}; raise "
+        "data.max_side to keep them."
     )
+    if len(classes) > MAX_CLASSES:
+        most = max(masks, key=lambda mask: len(mask.values))
+        raise InputError(
+            f"The masks have {len(classes)} values ({most.path} has {len(most.values)}); the limit "
+            f"is {MAX_CLASSES} classes. Masks that number each object must number classes instead, "
+            "and those that were smoothed or resized with interpolation must be saved again without."
+        )
+    if len(classes) < 2:
+        raise InputError(
+            f"The masks hold fewer than two classes ({labels.names(classes) or 'none'}). "
+            + (vanished if lost else "Check data.masks and data.ignore_index.")
+        )
+    if lost:
+        notes.append(vanished)
+    if ignored is not None and not void & _all_values(masks):
+        notes.append(f"No pixel has data.ignore_index={ignored}.")
+    if classes == [0, 1, 255] and not any({1, 255} <= own for own in shown):
+        notes.append(
+            "Some masks hold 0 and 1, and others 0 and 255; if 1 and 255 are one class, save them "
+            "with one value."
+        )
+    for usual in (255, -1, -100) if ignored is None and len(classes) > 2 else ():
+        if usual in (classes[0], classes[-1]):
+            notes.append(
+                f"{usual} counts as a class; if it marks void, set data.ignore_index={usual}."
+            )
+    numbers = {label: number for number, label in enumerate(classes)}
+    targets = (
+        np.array([numbers.get(v, VOID) for v in mask.values.tolist()], np.uint8)[mask.positions]
+        for mask in masks
+    )
+    return [labels.name(label) for label in classes], targets
+
+
+def _all_values(masks: Iterable[MaskFile]) -> set[int]:
+    return {value for mask in masks for value in mask.values.tolist()}
+
+
+def _resolve_transparency(masks: Sequence[MaskFile]) -> Sequence[MaskFile]:
+    """Transparent and black are both background, unless some mask tells them apart."""
+    if any(labels.TRANSPARENT in mask.values and 0 in mask.values for mask in masks):
+        return masks
+    return [
+        replace(mask, values=np.where(mask.values == labels.TRANSPARENT, 0, mask.values))
+        for mask in masks
+    ]
+
+
+def _resolve_palettes(
+    masks: Sequence[MaskFile], ignored: Ignored, notes: list[str]
+) -> tuple[Sequence[MaskFile], set[int]]:
+    """The masks, labelled by palette index where that is what counts, and the void labels.
+
+    It is not if an optimiser gave each file its own palette, or other masks hold the colours.
+    """
+    label = int(labels.of_colours(ignored)) if isinstance(ignored, tuple) else ignored
+    void = set() if label is None else {label}
+    paletted = [(mask, mask.indices) for mask in masks if mask.indices is not None]
+    if not paletted:
+        return masks, void
+    meanings = {
+        meaning
+        for mask, own in paletted
+        for meaning in zip(own.tolist(), mask.values.tolist(), strict=True)
+    }
+    indices, colours = {index for index, _ in meanings}, {colour for _, colour in meanings}
+    plain = _all_values(mask for mask in masks if mask.indices is None)
+    if len(meanings) > len(indices) or len(plain & indices) < len(plain & colours):
+        notes.append("The masks share no one palette, so their colours are the classes.")
+        for mask, own in paletted:
+            if len(set(mask.values.tolist())) < len(own):
+                raise InputError(
+                    f"The mask {mask.path} gives two palette indices one colour, and the masks "
+                    "share no one palette. Save them all with one palette, or as grey indices."
+                )
+        return masks, void
+    if Census.of([mask for mask, _ in paletted]).smeared:  # such as a smoothed mask saved as GIF
+        return masks, void
+    if isinstance(ignored, tuple):
+        void = {index for index, colour in meanings if colour in void} | (void & plain)
+    return [m if m.indices is None else replace(m, values=m.indices) for m in masks], void
+
+
+def _resolve_smearing(
+    masks: Sequence[MaskFile], void: set[int], notes: list[str]
+) -> Sequence[MaskFile]:
+    lossless = [mask for mask in masks if not mask.lossy]
+    smeared = [mask for mask in masks if mask.lossy]
+    if len(_all_values(lossless)) > 2:
+        census = Census.of(lossless)
+        by_index = any(m.indices is not None and m.values is m.indices for m in lossless)
+        if not by_index and not any(mask.is_array for mask in lossless) and census.smeared:
+            lossless, smeared = [], list(masks)
+        elif not by_index and (thin := set(census.values[census.blends].tolist()) - void):
+            notes.append(
+                f"The mask values {labels.names(thin)} lie only along the edges of others, and "
+                "count as classes; if smoothing made them, save the masks without it."
+            )
+    if not smeared:
+        return masks
+    repaired = repair(smeared, _all_values(lossless), min(void, default=None))
+    notes.append(
+        f"{len(smeared)} masks were smoothed or compressed: their {len(_all_values(smeared))} "
+        f"values are read as {labels.names(_all_values(repaired))}."
+    )
+    by_path = {mask.path: mask for mask in repaired}
+    return [by_path.get(mask.path, mask) for mask in masks]

@@ -13,6 +13,7 @@ from runner.tasks.builtin.settings import Recipe
 _STEPS_A_DRAW = 256
 _EVALUATION_ITEMS = 32
 _EVALUATION_VALUES = 1 << 22
+_EVALUATION_LOGITS = 1 << 26
 
 
 class Batches:
@@ -66,6 +67,8 @@ class Batches:
             max(_EVALUATION_VALUES // inputs[0].numel(), 1 if self.segments else 4),
             _EVALUATION_ITEMS,
         )
+        if self.segments:
+            most = min(most, max(_EVALUATION_LOGITS // (self.classes * targets[0].numel()), 1))
         sizes = [tuple(map(padded, extent)) for extent in self.dataset.test.extents.tolist()]
         start = 0
         for (rows, columns), alike in itertools.groupby(sizes):
