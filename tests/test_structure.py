@@ -23,7 +23,9 @@ SOURCE = [
 LIBRARIES = {
     "runner.models": {"torch"},
     "runner.analysis.statistics": {"numpy", "scipy"},
-    "runner.analysis.scores": {"numpy"},
+    "runner.analysis.tables": {"numpy", "pandas", "pyarrow", "charset_normalizer", "tqdm"},
+    "runner.analysis.scores": {"numpy", "pandas", "tqdm", "yaml"},
+    "runner.analysis.items": {"numpy", "pandas"},
     "runner.analysis.report": {"numpy", "matplotlib", "jinja2"},
     "runner.analysis.numerics": {"numpy", "torch", "yaml"},
 }

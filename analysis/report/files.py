@@ -9,7 +9,7 @@ import jinja2
 from ..statistics import wording
 from . import text
 from .findings import Findings
-from .tables import scores_csv
+from .tables import items_csv, scores_csv
 
 _MAX_PLOTTED = 40  # a comparison's plots take half a second
 _MAX_FAILURES_SHOWN = 50
@@ -20,7 +20,7 @@ def render(findings: Findings, pictures: dict[str, bytes] | None = None) -> dict
     pictures = pictures or _pictures(findings)
     return {
         "verdict.json": json.dumps(findings.to_dict(), indent=2, allow_nan=False).encode(),
-        "scores.csv": scores_csv(findings.rows),
+        "scores.csv": scores_csv(findings.rows) if findings.rows else items_csv(findings.evidence),
         "summary.md": text.as_markdown(findings).encode(errors="backslashreplace"),
         "report.html": _page(findings, pictures).encode(errors="backslashreplace"),
         **{f"{name}.png": picture for name, picture in pictures.items()},

@@ -7,7 +7,7 @@ from typing import Any
 from ..numerics.difference import Difference
 from ..statistics.comparison import Comparison, Requirement
 from ..statistics.design import Design
-from ..statistics.rule import Floats
+from ..statistics.rows import Floats
 from .example import Example
 
 FORMAT = 1

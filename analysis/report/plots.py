@@ -11,8 +11,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from ..numerics.difference import Difference
-from ..statistics import rule
 from ..statistics.comparison import Comparison
+from ..statistics.interval import estimate
+from ..statistics.rows import Floats
 from ..statistics.stopping import looks
 from .example import Example
 from .findings import Curve, Evidence
@@ -93,6 +94,8 @@ def evidence(found: Evidence) -> bytes | None:
     finite = np.isfinite(found.baseline), np.isfinite(found.variant)
     if not (finite[0].any() and finite[1].any()):
         return None
+    if found.comparison.items:
+        return _items(found) if found.baseline.ndim == 1 and found.comparison.interval else None
     paired = found.comparison.paired and (finite[0] & finite[1]).sum() > 1
     panels = [_scores, _gaps, _accrual] if paired else [_scores]
     if any(found.curves[0]):
@@ -113,6 +116,29 @@ def evidence(found: Evidence) -> bytes | None:
     )
     for place, draw in enumerate(panels):
         draw(figure.add_subplot(grid[place]), found)
+    return _png(figure)
+
+
+def _items(found: Evidence) -> bytes | None:
+    """Only the items that changed, since the others would hide them."""
+    changes = found.comparison.items
+    if not changes or not changes.changed:
+        return None
+    figure = Figure((_WIDTH_INCHES, 1.5 if changes.lost is not None else 2.6), layout="constrained")
+    axes = figure.add_subplot()
+    if changes.lost is not None and changes.gained is not None:
+        colours = COLOURS["better"], COLOURS["worse"]
+        bars = axes.barh(["gained", "lost"], [changes.gained, changes.lost], color=colours)
+        axes.bar_label(bars, fmt="%d", padding=3)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    else:
+        gaps = _finite_gaps(found)
+        reach = np.abs(gaps).max()
+        axes.hist(gaps[gaps != 0], 41, range=(-reach, reach), color=_VARIANT)
+        axes.axvline(0, color="black", lw=0.8)
+        axes.yaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.set(xlabel="variant minus baseline", ylabel="items")
+    axes.set_title(f"The {changes.changed} of {found.comparison.seeds} items that changed")
     return _png(figure)
 
 
@@ -154,8 +180,9 @@ def _accrual(axes: Axes, found: Evidence) -> None:
         levels = {look.seeds: look.level for look in taken if look.seeds < count} | {
             count: design.level
         }
+    old, new, step = found.baseline[None], found.variant[None], np.array([c.step or 0.0])
     estimates = [
-        rule.estimate(found.baseline[None, :n], found.variant[None, :n], level, paired=True)
+        estimate(old[:, :n], new[:, :n], level=level, paired=True, step=step)
         for n, level in levels.items()
     ]
     gap, low, high = np.array([(e.gap[0], e.low[0], e.high[0]) for e in estimates]).T
@@ -198,7 +225,7 @@ def _score_gaps(axes: Axes, found: Evidence) -> None:
     axes.set(title="The gap during training", ylabel="variant minus baseline")
 
 
-def _fan(axes: Axes, curves: Sequence[rule.Floats], colour: str, label: str | None = None) -> None:
+def _fan(axes: Axes, curves: Sequence[Floats], colour: str, label: str | None = None) -> None:
     for curve in curves[:_MOST_CURVES]:
         axes.plot(range(1, len(curve) + 1), curve, color=colour, lw=0.5, alpha=0.3)
     shared = min(map(len, curves))
@@ -215,9 +242,9 @@ def _whole(curves: Sequence[Curve]) -> list[Curve]:
     return [curve for curve in curves if curve and [step for step, _ in curve] == steps]
 
 
-def _finite_gaps(found: Evidence) -> rule.Floats:
+def _finite_gaps(found: Evidence) -> Floats:
     both = np.isfinite(found.baseline) & np.isfinite(found.variant)
-    gaps: rule.Floats = found.variant[both] - found.baseline[both]
+    gaps: Floats = found.variant[both] - found.baseline[both]
     return gaps
 
 

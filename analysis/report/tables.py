@@ -3,11 +3,11 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .findings import ScoreRow
+    from .findings import Evidence, ScoreRow
 
 LEADING = ("task", "variant", "seed", "status", "score")
 ABOUT = ("metric", "direction", "max_seeds")
@@ -44,3 +44,23 @@ def scores_csv(rows: Sequence["ScoreRow"]) -> bytes:
         for row in rows
     ]
     return as_csv([header, *lines])
+
+
+def items_csv(evidence: Sequence["Evidence"]) -> bytes:
+    """A row for each item of each arm. A score of the whole set has several numbers an item."""
+    swept = list(dict.fromkeys(key for found in evidence for key in found.comparison.labels.swept))
+
+    def lines() -> Iterator[Sequence[Any]]:
+        yield ["task", *swept, "arm", "id", "metric", "score", "weight"]
+        written = set()
+        for found in evidence:
+            labels, weights = found.comparison.labels, found.design.weights
+            group = labels.task, *map(labels.settings.get, swept)
+            for arm, scores in (labels.baseline, found.baseline), (labels.variant, found.variant):
+                if (group, arm) not in written:
+                    written.add((group, arm))
+                    shares = [1] * len(scores) if weights is None else weights.tolist()
+                    for item, *rest in zip(found.seeds, scores.tolist(), shares, strict=True):
+                        yield [*group, arm, item, labels.metric, *rest]
+
+    return as_csv(lines())

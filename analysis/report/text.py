@@ -76,7 +76,7 @@ def as_markdown(findings: Findings) -> str:
     else:
         level = f"{100 * findings.comparisons[0].confidence_level:.4g}%"
         lines += [
-            f"| Comparison | Verdict | Gap | {level} interval | Margin | Seeds |",
+            f"| Comparison | Verdict | Gap | {level} interval | Margin | {counted(findings)} |",
             "| --- " * 6 + "|",
         ]
         lines += [f"| {' | '.join(map(_plain, cells(c)))} |" for c in findings.comparisons]
@@ -87,6 +87,10 @@ def as_markdown(findings: Findings) -> str:
         ]
     fence = "`" * max(3, *(len(ticks) + 1 for ticks in re.findall("`*", findings.command)))
     return "\n".join([*lines, "", fence, findings.command, fence, ""])
+
+
+def counted(findings: Findings) -> str:
+    return "Items" if findings.comparisons[0].items else "Seeds"
 
 
 def reservations(c: Comparison) -> list[str]:

@@ -1,1 +1,1 @@
-"""Reading scores that people already have."""
+"""Verdicts from a table with the scores of runs."""

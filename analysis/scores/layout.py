@@ -1,39 +1,28 @@
-"""Working out which cells of a table are which arm's scores."""
+"""From a table of runs to each arm's scores."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ..errors import InputError
-from ..report.tables import ABOUT, LEADING, unescaped
-from .numbers import looks_numeric, read_numbers
-from .table import Row, Table, word
+import numpy as np
+import pandas as pd
 
-_ARMS = (
-    "arm", "variant", "method", "condition", "treatment", "group", "algorithm", "algo", "agent",
-    "system", "model", "config",
+from ..errors import InputError, listed
+from ..report.tables import ABOUT, unescaped
+from ..statistics.interval import MIN_SEEDS
+from ..tables.numbers import looks_numeric
+from ..tables.table import Table, bare
+from .columns import Columns
+from .epochs import one_row_a_run
+from .roles import Roles, roles_in
+
+MAX_SCORES = 400_000
+_NO_RESULT = (
+    "aborted", "canceled", "cancelled", "crashed", "error", "fail", "failed", "interrupted",
+    "killed", "missing", "pending", "preempted", "preempting", "pruned", "queued", "running",
+    "scheduled", "timeout",
 )  # fmt: skip
-_SEEDS = ("seed", "seeds", "random_seed", "rng_seed", "seed_id", "random_state")
-_ROW_NUMBERS = {"", "unnamed:_0", "index", "batch"}
-_MOMENTS = {"epoch", "iteration", "step"}
-_COUNTERS = _ROW_NUMBERS | _MOMENTS | {
-    "#", "fold", "id", "n", "no", "no.", "rep", "repeat", "replicate", "row", "run", "run_id",
-    "subject", "trial",
-}  # fmt: skip
-_GROUPS = ("task", "dataset", "benchmark", "env", "environment", "split", "metric")
-_NO_RESULT = {"crashed", "failed", "killed", "missing", "running", "scheduled"}
-
-
-@dataclass(frozen=True)
-class Columns:
-    """What the user said about the table."""
-
-    arm: str | None = None
-    seed: str | None = None
-    metric: str | None = None
-    by: Sequence[str] = ()
-    arms: Sequence[str] = ()
-    """The arms that were asked for by name."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +34,9 @@ class Score:
     """A run's number, which pairs it only if the user says so."""
     value: float | None
     """None is a missing run, and NaN one that diverged."""
+    settings: tuple[str, ...] = ()
+    ended_at: str = ""
+    """Such as "epoch 10"."""
 
 
 @dataclass
@@ -58,6 +50,8 @@ class Group:
     max_seeds: int | None = None
     ours: bool = False
     """It is from a trial, which leaves a variant out only where that does not apply."""
+    other_settings: tuple[str, ...] = ()
+    """The names of each score's `settings`."""
 
 
 @dataclass(frozen=True)
@@ -67,170 +61,119 @@ class Reading:
     percent: bool
 
 
-@dataclass(frozen=True)
-class _Roles:
-    """Columns by their number. With no `arm`, each of `scored` is an arm."""
-
-    arm: int | None
-    seed: int | None
-    counter: int | None
-    by: list[int]
-    scored: list[int]
-    ours: bool
-
-
 def read_scores(table: Table, columns: Columns) -> Reading:
-    roles, status = _roles(table, columns), table.find(["status"])
-    cells = [(row, n) for row in table.rows for n in roles.scored if row.cells[n]]
-    places = [(f"{table.source}, {row.place},", row.cells[n]) for row, n in cells]
-    numbers, percent = read_numbers(places, table.delimiter)
-    values = {(row.place, n): number for (row, n), number in zip(cells, numbers, strict=True)}
+    unfinished = [
+        f"{n} {state}" for state, n in _states(table).value_counts().items() if state in _NO_RESULT
+    ]
+    notes = (
+        [f"Runs that did not finish are missing runs: {', '.join(unfinished)}."]
+        if unfinished
+        else []
+    )
+    try:
+        table, roles = roles_in(table, columns)
+    except InputError as error:
+        raise InputError(" ".join([str(error), *notes])) from None
+    table, roles = one_row_a_run(table, roles, columns)
+    if len(table.cells) * len(roles.scored) > MAX_SCORES:
+        raise InputError(
+            f"{table.source} has over {MAX_SCORES:,} scores, which is the limit for runs. If they "
+            "are test items, pass --items."
+        )
+    table = _with_an_arm(table, roles, notes)
+    states = _states(table)
+    ended = ~states.isin(_NO_RESULT).to_numpy()
+    values = np.full((len(roles.scored), len(states)), np.nan)
+    values[:, ended], percent = table.where(ended).numbers(roles.scored)
     metric = columns.metric or "score" if roles.arm is None else table.header[roles.scored[0]]
 
     groups: dict[tuple[str, ...], Group] = {}
-    for row in table.rows:
-        key = tuple(unescaped(row.cells[n]) for n in roles.by)
+    rows = zip(
+        table.cells.to_numpy().tolist(), states, values.T.tolist(), table.places(), strict=True
+    )
+    for row, state, numbers, place in rows:
+        key = tuple(unescaped(row[n]) for n in roles.by)
         if key not in groups:
-            settings = {table.header[n]: value for n, value in zip(roles.by, key, strict=True)}
-            named = (value for name, value in settings.items() if word(name) == "metric")
-            groups[key] = Group(settings, next(named, metric), ours=roles.ours)
-            if roles.ours:
-                _read_about(table, row, groups[key])
-        state = word(row.cells[status]) if status is not None else ""
-        for n in roles.scored:
-            value = math.nan if state == "diverged" else values.get((row.place, n))
-            score = Score(
-                row.place,
-                unescaped(
-                    table.header[n] if roles.arm is None else _required(table, row, roles.arm)
-                ),
-                None if roles.seed is None else _label(_required(table, row, roles.seed)),
-                None if roles.counter is None else _label(row.cells[roles.counter]),
-                None if state in _NO_RESULT else value,
-            )
-            groups[key].scores.append(score)
-    if roles.arm is None and roles.seed is None:
+            groups[key] = _group(table, roles, row, metric)
+        seed = None if roles.seed is None else _label(row[roles.seed])
+        if seed == "" and state not in _NO_RESULT:
+            raise InputError(f"{table.source}, {place}, has no seed. Fill it in.")
+        counter = None if roles.counter is None else _label(row[roles.counter])
+        settings = tuple(_label(row[n]) for n in roles.settings)
+        moment = "".join(f"{table.header[n]} {_label(row[n])}" for n in roles.moments[:1] if row[n])
+        for n, number in zip(roles.scored, numbers, strict=True):
+            arm = unescaped(table.header[n] if roles.arm is None else row[roles.arm])
+            value = number if row[n] and state not in _NO_RESULT else None
+            value = math.nan if state == "diverged" else value
+            own_seed = f"(none, {place})" if seed == "" else seed
+            groups[key].scores.append(Score(place, arm, own_seed, counter, value, settings, moment))
+    if roles.arm is None:
         for group in groups.values():
-            group.scores = _without_ragged_ends(group.scores)
-    sentences = [_describe(table, roles), *table.notes]
+            group.scores = list(_without_ragged_ends(group.scores))
+    sentences = [_describe(table, roles), *table.notes, *notes]
     if percent:
         sentences.append("Percentages are read as fractions, so 1% is 0.01.")
     return Reading(list(groups.values()), sentences, percent)
 
 
-def _roles(table: Table, columns: Columns) -> _Roles:
-    names = [word(name) for name in table.header]
-    seed = table.require(columns.seed, "--seed-column") if columns.seed else table.find(_SEEDS)
-    asked = {word(name) for name in (*columns.arms, columns.metric) if name}
-    counters = [n for n, name in enumerate(names) if name in _COUNTERS - asked and n != seed]
-    by = [table.require(name, "--by") for name in columns.by]
-    ours = tuple(table.header[: len(LEADING)]) == LEADING and set(ABOUT) <= set(table.header)
-    if ours:
-        by += range(len(LEADING), table.header.index(ABOUT[0]))
-    arm = _arm_column(table, columns, {seed, *counters, *by})
-    free = [n for n in range(len(names)) if n not in (arm, seed, *counters, *by)]
-    by += [
-        n for n in free if names[n] in _GROUPS[: 1 if ours else None] and not table.is_numeric(n)
-    ]
-    free = [n for n in free if n not in by]
-    if arm is not None:
-        scored = [_score_column(table, columns, [n for n in free if table.is_numeric(n)])]
-    else:  # an arm that mostly failed must not be passed over
-        scored = [n for n in free if any(map(looks_numeric, table.column(n)))]
-        if len(scored) < 2:
+def _states(table: Table) -> pd.Series:
+    column = table.find(["status", "state"])
+    return table.cells[0].str[:0] if column is None else table.cells[column].str.lower()
+
+
+def _with_an_arm(table: Table, roles: Roles, notes: list[str]) -> Table:
+    """Only a run that did not finish, or whose name does not fit, may lack one."""
+    if roles.arm is None or not (lacks := (table.cells[roles.arm] == "").to_numpy(bool)).any():
+        return table
+    title = table.header[roles.arm]
+    if " without its " not in title:
+        for position in np.flatnonzero(lacks & ~_states(table).isin(_NO_RESULT).to_numpy())[:1]:
             raise InputError(
-                f"{table.source} has neither a column that names the arm nor two columns of "
-                f"scores. It has {', '.join(table.header)}; name the arm's with --arm-column."
+                f"{table.source}, {table.place(position)}, has no {title}. Fill it in."
             )
-    runs = next((n for n in counters if names[n] not in _ROW_NUMBERS | _MOMENTS), None)
-    for n in counters if seed is None else ():
-        if names[n] in _MOMENTS and len(set(table.column(n))) > 1:
-            keys = [
-                tuple(row.cells[k] for k in (arm, runs, *by) if k is not None) for row in table.rows
-            ]
-            if runs is None or len(set(keys)) < len(keys):
-                raise InputError(
-                    f"{table.source} seems to have a row for each {table.header[n]}, and those are "
-                    "not separate runs. Keep each run's last row, and add a seed or run column."
-                )
-    return _Roles(arm, seed, runs, by, scored, ours)
+    notes.append(f"These name no arm, and are left out: {listed(table.where(lacks).places(), 8)}.")
+    return table.where(~lacks)
 
 
-def _describe(table: Table, roles: _Roles) -> str:
-    def names(numbers: Iterable[int]) -> str:
-        return ", ".join(table.header[n] for n in numbers)
+def _group(table: Table, roles: Roles, row: list[str], metric: str) -> Group:
+    settings = {table.header[n]: unescaped(row[n]) for n in roles.by}
+    named = (value for name, value in settings.items() if bare(name) == "metric")
+    others = tuple(table.header[n] for n in roles.settings)
+    group = Group(settings, next(named, metric), ours=roles.ours, other_settings=others)
+    if roles.ours:  # what our own scores.csv says of its score
+        name, direction, max_seeds = (row[table.header.index(title)] for title in ABOUT)
+        if group.metric in ("score", unescaped(name)):
+            group.metric, group.lower_is_better = unescaped(name), direction == "min"
+        group.max_seeds = int(max_seeds) if max_seeds.isdecimal() else None
+    return group
 
+
+def _describe(table: Table, roles: Roles) -> str:
     if roles.arm is None:
-        layout = f"a column for each arm ({names(roles.scored)})"
+        layout = f"a column for each arm ({table.names(roles.scored)})"
         used = (roles.seed, *roles.scored, *roles.by)
-        if unused := names(n for n, name in enumerate(table.header) if name and n not in used):
+        if unused := table.names(
+            n for n, name in enumerate(table.header) if name and n not in used
+        ):
             layout += f", passing over {unused}"
     else:
-        layout = f"arms from {names([roles.arm])} and scores from {names(roles.scored)}"
-    apart = f", kept apart by {names(roles.by)}" if roles.by else ""
+        layout = f"arms from {table.names([roles.arm])} and scores from {table.names(roles.scored)}"
+    apart = f", kept apart by {table.names(roles.by)}" if roles.by else ""
     return f"Read {table.source}: {layout}{apart}."
-
-
-def _arm_column(table: Table, columns: Columns, taken: set[int | None]) -> int | None:
-    if columns.arm:
-        return table.require(columns.arm, "--arm-column")
-    free = [n for n in range(len(table.header)) if n not in taken and table.column(n)]
-    texts = [n for n in free if not table.is_numeric(n) and len(set(table.column(n))) > 1]
-    for name in _ARMS:
-        # In a wide table, variant or treatment may be the name of an arm.
-        if named := [n for n in texts if word(table.header[n]) == name]:
-            return named[0]
-    if (numbered := table.find(["arm"])) is not None:
-        return numbered
-    repeated = [
-        n
-        for n in texts
-        if word(table.header[n]) not in (*_GROUPS, "status")
-        and 2 * len(set(table.column(n))) <= len(table.rows) == len(table.column(n))
-    ]
-    if len(repeated) > 1:
-        names = " and ".join(table.header[n] for n in repeated)
-        raise InputError(f"In {table.source}, {names} could each name the arm. Pass --arm-column.")
-    lone = [n for n in free if word(table.header[n]) in _ARMS[:2] and not table.is_numeric(n)]
-    return next(iter(repeated + lone), None)
-
-
-def _score_column(table: Table, columns: Columns, numeric: Sequence[int]) -> int:
-    if columns.metric:
-        return table.require(columns.metric, "--metric")
-    if (named := table.find(["score"])) is not None:
-        return named
-    if len(numeric) != 1:
-        names = ", ".join(table.header[n] for n in numeric) or "none holds numbers"
-        raise InputError(
-            f"{table.source} has {len(numeric)} columns that could be the score ({names}). Name "
-            "one with --metric."
-        )
-    return numeric[0]
-
-
-def _read_about(table: Table, row: Row, group: Group) -> None:
-    """What our own scores.csv says of its score."""
-    metric, direction, max_seeds = (row.cells[table.header.index(name)] for name in ABOUT)
-    if group.metric in ("score", unescaped(metric)):
-        group.metric, group.lower_is_better = unescaped(metric), direction == "min"
-    group.max_seeds = int(max_seeds) if max_seeds.isdecimal() else None
-
-
-def _required(table: Table, row: Row, column: int) -> str:
-    if not row.cells[column]:
-        raise InputError(f"{table.source}, {row.place}, has no {table.header[column]}. Fill it in.")
-    return row.cells[column]
 
 
 def _label(cell: str) -> str:
     """7, 07 and 7.0 are one seed."""
     whole, _, fraction = cell.removeprefix("'").replace(",", ".").partition(".")
-    plain = looks_numeric(cell) and whole.isdecimal() and fraction in ("", "0", "00")
+    plain = whole.isdecimal() and fraction in ("", "0", "00") and looks_numeric(cell)
     return str(int(whole)) if plain else cell.casefold()
 
 
-def _without_ragged_ends(scores: list[Score]) -> list[Score]:
-    """A short column has fewer runs. Only a hole above a score is a missing run."""
-    last = {score.arm: n for n, score in enumerate(scores) if score.value is not None}
-    return [score for n, score in enumerate(scores) if n <= last.get(score.arm, -1)]
+def _without_ragged_ends(scores: list[Score]) -> Iterator[Score]:
+    """A short column has fewer runs. With seeds, only a very short one is taken to be so."""
+    present = [(n, score.arm) for n, score in enumerate(scores) if score.value is not None]
+    last, counts = {arm: n for n, arm in present}, Counter(arm for _, arm in present)
+    for n, score in enumerate(scores):
+        planned = score.seed is not None and not 0 < counts[score.arm] < MIN_SEEDS
+        if planned or n <= last.get(score.arm, -1):
+            yield score

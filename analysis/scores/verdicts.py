@@ -2,46 +2,35 @@
 
 import math
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from decimal import Decimal
 
 import numpy as np
 
-from ..errors import InputError, listed, suggest
+from ..errors import InputError, listed
 from ..report.findings import Evidence, Findings, ScoreRow
 from ..statistics.compare import judge
-from ..statistics.comparison import Labels
 from ..statistics.design import Design
-from ..statistics.direction import usual_direction
-from ..statistics.rule import MIN_SEEDS, Floats
+from ..statistics.interval import MIN_SEEDS
+from ..statistics.rows import Floats
+from ..statistics.rule import MIN_SEEDS_LARGE_GAP
 from ..statistics.stopping import looks
+from ..tables.table import bare
+from .columns import is_named_setting
 from .layout import Group, Reading, Score
-from .table import word
+from .question import Question, Said, each_comparison, labels_for
 
-MAX_COMPARISONS = 500
-_BASELINES = ("baseline", "base", "control", "reference", "ref", "original", "before", "old")
 Arms = dict[str, list[Score]]
-
-
-@dataclass(frozen=True)
-class Question:
-    baseline: str | None = None
-    variants: Sequence[str] = ()
-    margin: float | None = None
-    alpha: float = 0.05
-    paired: bool | None = None
-    lower_is_better: bool | None = None
+Keyed = dict[str, float | None]
 
 
 def findings_for(reading: Reading, question: Question, command: str) -> Findings:
     said = dict.fromkeys(reading.sentences)
     grouped = [(group, _arms(group)) for group in reading.groups]
     names = list(dict.fromkeys(name for _, arms in grouped for name in arms))
-    baseline = _baseline(names, question.baseline, said)
-    variants = [_named(name, names, "--variant") for name in question.variants]
-    if baseline in variants:
-        raise InputError(f"{baseline} is both the baseline and a variant. Pass --baseline.")
+    baseline, variants = question.arms_among(names, said)
     for group, arms in grouped:
         for name in variants or names:
             if name not in arms and name != baseline and not group.ours:
@@ -56,24 +45,22 @@ def findings_for(reading: Reading, question: Question, command: str) -> Findings
         for name in dict.fromkeys(variants or arms)
         if name in arms and name != baseline
     ]
-    if not 0 < len(pairs) <= MAX_COMPARISONS:
-        raise InputError(
-            f"There are {len(pairs)} arms to compare with {baseline}; it takes 1 to "
-            f"{MAX_COMPARISONS}. Check which column names the arm, with --arm-column."
-        )
     evidence, rows = [], {}
-    for group, arms, name in pairs:
+    for group, arms, name in each_comparison(pairs, baseline):
         if baseline not in arms:
             raise InputError(f"{group.settings} has scores for {name}, but none for {baseline}.")
         design = Design(
             margin=question.margin,
             alpha=question.alpha,
             comparisons=len(pairs),
-            lower_is_better=_direction(group, [baseline, name], question, said),
+            lower_is_better=question.lower_is_better_for(
+                group.metric, [baseline, name], said, group.lower_is_better
+            ),
         )
         evidence.append(_evidence(group, arms[baseline], arms[name], design, question.paired, said))
         for arm in (baseline, name):
-            rows[id(group), arm] = list(_rows(group, arms[arm], design))
+            if (id(group), arm) not in rows:
+                rows[id(group), arm] = list(_rows(group, arms[arm], design))
     return Findings(
         evidence, [r for part in rows.values() for r in part], command, reading=list(said)
     )
@@ -85,47 +72,12 @@ def _arms(group: Group) -> Arms:
     spelt: dict[str, str] = {}
     for score in group.scores:
         name = spelt.setdefault(unicodedata.normalize("NFKC", score.arm).casefold(), score.arm)
-        arms.setdefault(name, []).append(replace(score, arm=name))
+        arms.setdefault(name, []).append(score if name == score.arm else replace(score, arm=name))
     for name, scores in arms.items():
         others = [other for other in arms if len(arms[other]) >= MIN_SEEDS and other in name]
-        if len(scores) == 1 and others:
+        if len(scores) == 1 and any(len(name) - len(other) < 2 for other in others):
             raise InputError(f"Only {scores[0].place} has the arm {name!r}. Is it {others[0]!r}?")
     return arms
-
-
-def _baseline(names: Sequence[str], given: str | None, said: dict[str, None]) -> str:
-    if given:
-        return _named(given, names, "--baseline")
-    usual = [name for usual in _BASELINES for name in names if word(name) == usual]
-    usual += [name for name in names if "baseline" in word(name)]
-    if not usual:
-        said[f"{names[0]} comes first, so it is the baseline. Pass --baseline for another."] = None
-    return (usual or names)[0]
-
-
-def _named(given: str, names: Sequence[str], flag: str) -> str:
-    for name in names:
-        if word(name) == word(given):
-            return name
-    raise InputError(f"{flag} {given}: there is no such arm. {suggest(given, names)}")
-
-
-def _direction(
-    group: Group, arms: Sequence[str], question: Question, said: dict[str, None]
-) -> bool:
-    for stated in (question.lower_is_better, group.lower_is_better):
-        if stated is not None:
-            return stated
-    names = arms if group.metric == "score" else [group.metric]
-    lower = all(usual_direction(name) == "min" for name in names)
-    if lower:
-        said[
-            f"By its name, lower is better for {' and '.join(names)}. If not, pass "
-            "--higher-is-better."
-        ] = None
-    else:
-        said[f"Higher is better for {group.metric}. If not, pass --lower-is-better."] = None
-    return lower
 
 
 def _evidence(
@@ -134,21 +86,27 @@ def _evidence(
     variant: list[Score],
     design: Design,
     paired: bool | None,
-    said: dict[str, None],
+    said: Said,
 ) -> Evidence:
-    task = next((value for key, value in group.settings.items() if word(key) == "task"), None)
-    settings = {key: value for key, value in group.settings.items() if word(key) != "task"}
-    labels = Labels(
-        baseline[0].arm, variant[0].arm, group.metric, task or None, None, settings, tuple(settings)
-    )
+    labels = labels_for(baseline[0].arm, variant[0].arm, group.metric, group.settings)
     keyed = _pairing(baseline, variant, paired, said)
-    warnings = []
+    fewer, more = sorted(sum(s.value is not None for s in arm) for arm in (baseline, variant))
+    lopsided = 0 < fewer < MIN_SEEDS <= more and not group.ours
+    if keyed and lopsided and not paired and (design.margin is None or fewer < MIN_SEEDS_LARGE_GAP):
+        said[f"{labels.variant}: so few pairs say less than all the runs do, taken unpaired."] = (
+            None
+        )
+        keyed = None
+    elif keyed and baseline[0].seed is not None:
+        said["Scores are paired by seed."] = None
+    warnings = [*_uneven_ends([*baseline, *variant]), *_other_changes(group, baseline, variant)]
     if keyed:
         old, new = keyed
         seeds = list(new if group.max_seeds else old | new)  # the baseline outlasts an early stop
         both = [s for s in seeds if old.get(s) is not None and new.get(s) is not None]
         arms = [[old[seed] for seed in both], [new[seed] for seed in both]]
-        missing = sum(arm.get(seed) is None for seed in seeds for arm in keyed)
+        unplanned = 0.0 if lopsided else None  # an arm that is meant to have few runs
+        missing = sum(arm.get(seed, unplanned) is None for seed in seeds for arm in keyed)
         if alone := [seed for seed in seeds if old.get(seed) is None or new.get(seed) is None]:
             warnings.append(
                 f"These seeds lack a score in one arm, and are left out: {listed(alone, 20)}."
@@ -166,9 +124,51 @@ def _evidence(
     design = replace(design, paired=bool(keyed), missing_runs=missing)
     old_scores, new_scores = (np.array(arm, float) for arm in arms)
     design = replace(design, precision=max(map(_hiding_unit, (old_scores, new_scores))))
+    caveats = tuple(_mixed_settings(group, [baseline, variant]))
+    if caveats and design.margin is None:
+        design = replace(design, doubt="A spread across settings is no default margin: set margin.")
     comparison = judge(old_scores, new_scores, design, labels)
-    comparison = replace(comparison, warnings=(*comparison.warnings, *warnings))
+    comparison = replace(
+        comparison,
+        caveats=caveats,
+        guards=(*comparison.guards, *(["mixed_settings"] if caveats else [])),
+        warnings=(*comparison.warnings, *warnings),
+    )
     return Evidence(comparison, design, both, old_scores, new_scores)
+
+
+def _values(arm: Sequence[Score], setting: int) -> set[str]:
+    return {score.settings[setting] for score in arm if score.value is not None}
+
+
+def _other_changes(group: Group, old: Sequence[Score], new: Sequence[Score]) -> Iterator[str]:
+    changed = []
+    for n, name in enumerate(group.other_settings):
+        before, after = _values(old, n), _values(new, n)
+        if len(before) == len(after) == 1 and before != after and is_named_setting(name):
+            changed.append(f"{name} ({min(before) or 'unset'} to {min(after) or 'unset'})")
+    if changed:
+        yield f"The arms differ in {listed(changed, 8)}. The gap is that of all changes together."
+
+
+def _mixed_settings(group: Group, arms: Sequence[Sequence[Score]]) -> Iterator[str]:
+    mixed = [
+        name
+        for n, name in enumerate(group.other_settings)
+        if any(len(_values(arm, n)) > 1 for arm in arms)
+    ]
+    if mixed:
+        yield (
+            f"But the runs of one arm differ in {listed(mixed, 8)}, so their spread is not seed "
+            "noise, and those settings may explain the gap. Keep them apart with --by."
+        )
+
+
+def _uneven_ends(scores: Sequence[Score]) -> Iterator[str]:
+    ends = Counter(s.ended_at for s in scores if s.ended_at and s.value is not None)
+    if len(ends) > 1:
+        where = listed([f"{count} at {end}" for end, count in ends.most_common()], 4)
+        yield f"The runs ended at different points ({where}). Leave out any that was cut short."
 
 
 def _hiding_unit(scores: Floats) -> float:
@@ -180,8 +180,8 @@ def _hiding_unit(scores: Floats) -> float:
 
 
 def _pairing(
-    baseline: list[Score], variant: list[Score], paired: bool | None, said: dict[str, None]
-) -> tuple[dict[str, float | None], dict[str, float | None]] | None:
+    baseline: list[Score], variant: list[Score], paired: bool | None, said: Said
+) -> tuple[Keyed, Keyed] | None:
     """Each arm's scores by what pairs them, or None where they are not paired."""
     if baseline[0].seed is not None:
         old, new = (_keyed(arm, [str(s.seed) for s in arm], "seed") for arm in (baseline, variant))
@@ -189,7 +189,6 @@ def _pairing(
             said["The arms are taken as unpaired, as asked."] = None
             return None
         if any(old[seed] is not None and new[seed] is not None for seed in old.keys() & new.keys()):
-            said["Scores are paired by seed."] = None
             return old, new
         if paired:
             raise InputError("--paired: the arms have no seed in common. Leave the flag out.")
@@ -218,7 +217,7 @@ def _pairing(
     return _keyed(baseline, positions, "row"), _keyed(variant, positions, "row")
 
 
-def _keyed(arm: Sequence[Score], keys: Sequence[str], noun: str) -> dict[str, float | None]:
+def _keyed(arm: Sequence[Score], keys: Sequence[str], noun: str) -> Keyed:
     found: dict[str, Score] = {}
     for key, score in zip(keys, arm, strict=True):
         earlier = found.get(key)
@@ -234,12 +233,12 @@ def _keyed(arm: Sequence[Score], keys: Sequence[str], noun: str) -> dict[str, fl
 
 def _rows(group: Group, arm: Sequence[Score], design: Design) -> Iterator[ScoreRow]:
     swept = {
-        key: value for key, value in group.settings.items() if word(key) not in ("task", "metric")
+        key: value for key, value in group.settings.items() if bare(key) not in ("task", "metric")
     }
     for number, score in enumerate(arm):
         finite = score.value is not None and math.isfinite(score.value)
         yield ScoreRow(
-            task=next((v for key, v in group.settings.items() if word(key) == "task"), ""),
+            task=next((v for key, v in group.settings.items() if bare(key) == "task"), ""),
             variant=score.arm,
             seed=score.seed or f"{score.arm} {number}",  # so that nothing pairs them by accident
             status="finished" if finite else "missing" if score.value is None else "diverged",

@@ -1,12 +1,16 @@
 """The result of comparing a variant with a baseline."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Literal
 
+import numpy as np
+
 from . import wording
+from .rows import Floats
 
 Requirement = Literal["equivalent", "not_worse"]
 
@@ -45,6 +49,28 @@ class ArmSummary:
     sd: float | None
     diverged: int
     collapsed: int
+
+    @classmethod
+    def of(cls, scores: Floats, collapsed: int = 0) -> "ArmSummary":
+        ended = scores[np.isfinite(scores)]
+        with np.errstate(over="ignore", invalid="ignore"):
+            return cls(
+                runs=len(scores),
+                mean=finite(ended.mean()) if len(ended) else None,
+                sd=finite(ended.std(ddof=1)) if len(ended) > 1 else None,
+                diverged=len(scores) - len(ended),
+                collapsed=collapsed,
+            )
+
+
+@dataclass(frozen=True)
+class ItemChanges:
+    """How many test items the arms score differently."""
+
+    changed: int
+    lost: int | None = None
+    """This and `gained` are counted where each item is right or wrong."""
+    gained: int | None = None
 
 
 @dataclass(frozen=True)
@@ -87,6 +113,10 @@ class Comparison:
     baseline_scores: ArmSummary
     variant_scores: ArmSummary
     support: Support
+    identical: bool = False
+    """The arms have the same score on every seed or item, but for its last bits."""
+    items: ItemChanges | None = None
+    """Present where the unit is the test item. `seeds` and `seeds_needed` then count items."""
     step: float | None = None
     test_items: int | None = None
     seeds_needed: int | None = None
@@ -117,3 +147,13 @@ class Comparison:
 
     def __str__(self) -> str:
         return wording.sentence(self)
+
+
+def finite(value: float) -> float | None:
+    return float(value) + 0.0 if math.isfinite(value) else None  # adding 0 turns -0.0 into 0.0
+
+
+def ordered(one: float, other: float) -> tuple[float, float] | None:
+    """An interval from its two ends."""
+    low, high = finite(one), finite(other)
+    return None if low is None or high is None else (min(low, high), max(low, high))

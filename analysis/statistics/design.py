@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from numbers import Real
 
 from ..errors import InputError
+from .items import Statistic
+from .rows import Floats
 from .stopping import Look
 from .unit import Unit
 
@@ -31,6 +33,12 @@ class Design:
     step: float | None = None
     precision: float = 0.0
     test_items: int | None = None
+    doubt: str | None = None
+    """Why the variant must not be called harmless, though a gap would be real."""
+    weights: Floats | None = None
+    """Of the items."""
+    statistic: Statistic | None = None
+    """The score of a set of items, where that is not their mean."""
 
     def __post_init__(self) -> None:
         if self.margin is not None and not (_is_number(self.margin) and 0 < self.margin < math.inf):

@@ -9,7 +9,8 @@ import numpy as np
 import scipy
 from scipy import special
 
-from .rule import Decision, Flags, Floats, decide
+from .rows import Flags, Floats
+from .rule import Decision, decide
 
 SEEDS_A_LOOK = 5
 MAX_LOOKS = 200  # the recursion's cost grows with their square

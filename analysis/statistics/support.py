@@ -7,7 +7,7 @@ import numpy as np
 import scipy
 
 from .comparison import Support
-from .rule import Floats
+from .rows import Floats
 
 _MAX_PERMUTED = 5000
 

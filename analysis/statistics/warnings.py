@@ -3,45 +3,107 @@
 import math
 from collections.abc import Iterator
 
+import numpy as np
+
 from . import rule, wording
 from .comparison import Comparison
 from .design import Design
-from .unit import Unit
+from .interval import MIN_SEEDS
+from .rows import Floats
+
+DOUBTFUL_MARGIN = 0.1
+"""From here on, a margin for scores between 0 and 1 was more likely meant in points."""
 
 
-def warnings_for(c: Comparison, design: Design) -> Iterator[str]:
-    unit, over_items = c.labels.unit, design.unit is Unit.TEST_ITEM
-    if c.missing_runs:
+def warnings_for(
+    c: Comparison, design: Design, baseline: Floats, variant: Floats
+) -> tuple[str, ...]:
+    scores = np.concatenate([baseline, variant])
+    if design.statistic:
+        scores = np.array([c.baseline_scores.mean, c.variant_scores.mean], float)
+    scores = scores[np.isfinite(scores)]
+    own = _over_items(c) if c.items else _over_seeds(c, design, scores)
+    return (*_in_any_unit(c, design, scores), *own)
+
+
+def _in_any_unit(c: Comparison, design: Design, scores: Floats) -> Iterator[str]:
+    margin = design.margin or 0
+    if margin >= DOUBTFUL_MARGIN and len(scores) and 0 <= scores.min() <= scores.max() <= 1:
         yield (
-            f"Partial: {c.missing_runs} planned runs are missing, so it cannot be equivalent or "
+            f"The scores are fractions, so the margin of {margin:g} is {100 * margin:g} percentage "
+            f"points. If you meant {margin:g} points, the margin is {margin / 100:g}."
+        )
+    if c.missing_runs:
+        what = "scores of items" if c.items else "planned runs"
+        yield (
+            f"Partial: {c.missing_runs} {what} are missing, so it cannot be equivalent or "
             "better, and would fail a require check."
         )
-    if "few_seeds" in c.guards:
-        yield f"Few {unit}s: a verdict needs {rule.MIN_SEEDS} or more with finite scores."
-    elif "rough_margin" in c.guards:
+    if design.doubt and c.verdict != "worse":
+        yield design.doubt
+    if "skewed" in c.guards:
+        yield "Skewed gaps: the interval is widened on their long side, which decides the result."
+    if "fails_more" in c.guards:
+        yield (
+            "The variant fails more often than the baseline, so it cannot be equivalent or better."
+        )
+
+
+def _over_items(c: Comparison) -> Iterator[str]:
+    yield "The interval is over test items, not seeds: it is about these weights alone."
+    if c.margin is None:
+        yield "Over test items there is no default margin: set margin to the gap that matters."
+    if "few_changed" in c.guards:
+        yield "Few items carry the gap, so the interval is widened for changes that they may miss."
+    if "exact_test" in c.guards:
+        yield (
+            f"The interval excludes zero, but McNemar's exact test (p = {c.pvalue:.3g}) finds too "
+            "few changed items to call the gap real."
+        )
+    old, new = c.baseline_scores, c.variant_scores
+    if old.diverged or new.diverged:
+        yield (
+            f"The variant's score is not finite on {new.diverged} of {new.runs} items, and the "
+            f"baseline's on {old.diverged}. The interval leaves those items out."
+        )
+
+
+def _over_seeds(c: Comparison, design: Design, scores: Floats) -> Iterator[str]:
+    if "borrows_spread" in c.guards:
+        yield (
+            f"Few runs: the arm with only {c.seeds} is taken to vary as the other does. That can "
+            f"show a large gap, but equivalent needs {MIN_SEEDS} or more runs of each."
+        )
+    elif "few_seeds" in c.guards:
+        yield (
+            f"Few seeds: a verdict needs {MIN_SEEDS} or more with finite scores, or "
+            f"{rule.MIN_SEEDS_LARGE_GAP} and an interval wholly beyond a margin that you set."
+        )
+    elif "rough_margin" in c.guards and c.seeds < rule.MIN_SEEDS_DEFAULT_MARGIN:
         yield (
             f"Few seeds: under {rule.MIN_SEEDS_DEFAULT_MARGIN}, the spread is too rough a margin "
             "to call anything equivalent."
         )
+    elif "rough_margin" in c.guards:
+        yield (
+            "The default margin is itself an estimate, and the interval comes too near it to be "
+            "called equivalent. Set margin."
+        )
     if "coarse" in c.guards:
         yield (
-            f"Coarse scores: a third or more of the {'gaps' if c.paired else 'scores'} are equal, "
-            f"so equivalent and not_worse need {rule.MIN_SEEDS_COARSE} {unit}s."
+            "Coarse scores: all are equal, so the size of a step is unknown, and equivalent and "
+            f"not_worse need {rule.MIN_SEEDS_COARSE} seeds."
         )
-    if over_items:
-        yield "The interval is over test items, not seeds: it is about these weights alone."
-    if c.margin is None and over_items:
-        yield f"Over {unit}s there is no default margin: set margin to the gap that matters."
-    elif c.margin is None and c.seeds > 1:
+    if len(scores) >= 100 and np.isin(scores, (0, 1)).all():
+        yield (
+            "Every score is 0 or 1. If these are test items and not runs, pass --items, or "
+            "items=True in Python."
+        )
+    if c.margin is None and c.seeds > 1:
         yield "The baseline's scores do not vary, so there is no default margin: set margin."
     if c.step and c.margin and c.step > c.margin:
         yield f"The score's step ({wording.number(c.step)}) is larger than the margin."
-    if "margin_below_precision" in c.guards and over_items:
-        yield (
-            f"{c.seeds} {unit}s can hide a loss of {design.precision:.2g}, which is more than the "
-            "margin, so it cannot be equivalent or not_worse."
-        )
-    elif "margin_below_precision" in c.guards:
+    if "margin_below_precision" in c.guards:
         yield (
             f"The score is printed to {design.precision:g}, more coarsely than the margin, so it "
             "cannot be equivalent or not_worse. Print more digits."
@@ -56,21 +118,18 @@ def warnings_for(c: Comparison, design: Design) -> Iterator[str]:
         without = c.interval_without_collapses
         yield (
             f"Collapses: {new.collapsed} variant and {old.collapsed} baseline runs scored far "
-            "worse than the rest of their arm."
+            "worse than the rest of both arms."
         ) + (
             f" Without them the interval is {wording.span(without)}; equivalent needs both "
             "intervals inside the margin."
             if without
             else ""
         )
-    if "fails_more" in c.guards:
-        yield (
-            "The variant fails more often than the baseline, so it cannot be equivalent or better."
-        )
     skew = c.support.skew
     if skew is not None and abs(skew) > max(1, 2 * math.sqrt(6 / c.seeds)):
         yield (
-            f"The gaps are strongly skewed ({skew:+.1f}), so false alarms are likelier than alpha."
+            f"The gaps are strongly skewed ({skew:+.1f}). The verdict allows for that, but errors "
+            "are still a little likelier than alpha."
         )
     if design.extends_seeds:
         anytime = wording.span(c.anytime_interval) if c.anytime_interval else "still unbounded"

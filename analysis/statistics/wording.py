@@ -56,41 +56,54 @@ def guess(c: Comparison) -> str:
 
 
 def _finding(c: Comparison) -> str:
-    unit = c.labels.unit
-    if "fails_beyond_noise" in c.guards:
-        failed = [arm.diverged + arm.collapsed for arm in (c.variant_scores, c.baseline_scores)]
+    unit, metric = c.labels.unit, metric_name(c.labels.metric)
+    old, new = c.baseline_scores, c.variant_scores
+    noise = "the noise of the test items" if c.items else f"{unit} noise"
+    spread = "the seed-to-seed spread"
+    if "mixed_settings" in c.guards:
+        noise, spread = "the spread of the runs", "the baseline's spread"
+    if "fails_beyond_noise" in c.guards and c.items:
         return (
-            f"the variant is worse: it diverged or collapsed in {failed[0]} of "
-            f"{c.variant_scores.runs} runs and the baseline in {failed[1]} of "
-            f"{c.baseline_scores.runs}, which is beyond {unit} noise"
+            f"the variant is worse: its score is not finite on {new.diverged} of {new.runs} items, "
+            f"and the baseline's on {old.diverged}"
+        )
+    if "fails_beyond_noise" in c.guards:
+        return (
+            f"the variant is worse: it diverged or collapsed in {new.diverged + new.collapsed} of "
+            f"{new.runs} runs and the baseline in {old.diverged + old.collapsed} of {old.runs}, "
+            f"which is beyond {noise}"
         )
     if c.gap is None:
         return "there are no finite scores to compare"
-    if c.paired and c.gap == 0 and c.seeds == 1:
-        return f"the scores were identical on the one {unit}"
-    if c.paired and c.gap == 0 and c.interval == (0, 0):
-        return f"the scores were identical on all {c.seeds} {unit}s"
-    if c.interval is None or "few_seeds" in c.guards:
+    if c.identical:
+        where = f"the one {unit}" if c.seeds == 1 else f"all {c.seeds} {unit}s"
+        return f"the scores were identical on {where}"
+    if old.runs == new.runs == 1 and not c.items:
+        return (
+            f"the baseline scored {old.mean:.6g} and the variant {new.mean:.6g}, but one run of "
+            f"each is too few to tell that gap ({number(c.gap, signed=True)} {metric}) from noise"
+        )
+    has_spread = c.beyond_noise or "borrows_spread" in c.guards
+    if c.interval is None or ("few_seeds" in c.guards and not has_spread):
         return (
             f"there are too few {unit}s ({c.seeds}) to tell the gap "
-            f"({number(c.gap, signed=True)} {metric_name(c.labels.metric)}) from noise"
+            f"({number(c.gap, signed=True)} {metric}) from noise"
         )
     low, high = c.interval
     count = f"{c.seeds} paired {unit}s"
     if not c.paired:
-        count = f"{c.baseline_scores.runs} and {c.variant_scores.runs} unpaired runs"
+        count = f"{old.runs} and {new.runs} unpaired runs"
     figures = (
-        f"{number(c.gap, signed=True, beside=high - low)} {metric_name(c.labels.metric)}, "
+        f"{number(c.gap, signed=True, beside=high - low)} {metric}, "
         f"{100 * c.confidence_level:.4g}% interval {span(c.interval)}, {count}"
     )
-    noise = "real" if c.beyond_noise else f"within {unit} noise"
-    opening = f"the gap is {noise} ({figures})"
+    opening = f"the gap is {'real' if c.beyond_noise else f'within {noise}'} ({figures})"
     side = "worse" if (c.gap < 0) != c.lower_is_better else "better"
     if c.margin is None:
         return f"{opening}: the variant scores {side}" if c.beyond_noise else opening
     margin = f"the margin ({c.margin:g})"
     if c.margin_is_default:
-        margin = f"the seed-to-seed spread ({number(c.margin)})"
+        margin = f"{spread} ({number(c.margin)})"
     if c.verdict == "equivalent":
         return f"{opening} {'but' if c.beyond_noise else 'and'} smaller than {margin}"
     if -c.margin < low and high < c.margin:
@@ -98,17 +111,29 @@ def _finding(c: Comparison) -> str:
     if not c.beyond_noise:
         return f"{opening}, but a gap as large as {margin} is not ruled out"
     if c.verdict == "inconclusive":
-        return f"{opening} among the runs that ended well, but a warning keeps the verdict open"
+        return f"{opening}, but a warning keeps the verdict open"
     if low > c.margin or high < -c.margin:
         return f"{opening}: the variant is {side} by more than {margin}"
     return f"{opening}: the variant is {side}, by an amount that may or may not exceed {margin}"
 
 
 def notes(c: Comparison) -> Iterator[str]:
-    unit = c.labels.unit
-    if "few_seeds" in c.guards and c.gap is not None:
-        means = c.baseline_scores.mean, c.variant_scores.mean
-        yield f"Mean scores: baseline {means[0]:.6g}, variant {means[1]:.6g}."
+    unit, old, new = c.labels.unit, c.baseline_scores, c.variant_scores
+    if c.gap is not None and old.runs == new.runs == 1 and not c.items:
+        yield (
+            "The cheapest way to an answer: if only inference changed, score both arms item by "
+            "item on the same weights (compare --items). If training changed, four more runs can "
+            "show a large gap: two more seeds of each arm with a margin, or four more of the "
+            "baseline in compare. Equivalent takes five of each."
+        )
+    elif c.gap is not None and (c.items or "few_seeds" in c.guards):
+        title = "Scores on these items" if c.items else "Mean scores"
+        yield f"{title}: baseline {old.mean:.6g}, variant {new.mean:.6g}."
+    if c.items and c.items.changed:
+        ways = "" if c.items.lost is None else f": {c.items.lost} lost and {c.items.gained} gained"
+        yield f"The score changed on {c.items.changed} of {c.seeds} items{ways}."
+        if c.verdict == "equivalent":
+            yield "So the variant scores as well, but is not the same model."
     if c.verdict == "equivalent":
         yield (
             f"{c.seeds} {unit}s cannot rule out rare failures, in up to "
@@ -126,5 +151,5 @@ def notes(c: Comparison) -> Iterator[str]:
         yield f"The smallest step seen between two scores is {number(c.step)}."
     elif c.test_items:
         yield f"Each score comes from {c.test_items} test items."
-    if c.margin_is_default and c.margin is not None:
+    if c.margin_is_default and c.margin is not None and "mixed_settings" not in c.guards:
         yield "The margin is the seed-to-seed spread. Set margin to the gap that matters to you."

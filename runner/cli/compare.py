@@ -1,50 +1,45 @@
-"""A verdict on scores that you already have, in a table or in an MLflow experiment."""
+"""A verdict on scores that you already have, in files or in an MLflow experiment."""
 
 import argparse
+import os
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from runner.analysis.errors import InputError
-from runner.analysis.scores.layout import Columns, Reading, read_scores
-from runner.analysis.scores.table import read_table
+from runner.analysis.items.reading import ItemColumns, item_files, read_items, table_of_items
+from runner.analysis.items.verdicts import findings_for_items
+from runner.analysis.report.findings import Findings
+from runner.analysis.report.text import as_text
+from runner.analysis.scores.columns import Columns
+from runner.analysis.scores.layout import read_scores
+from runner.analysis.scores.question import Question
+from runner.analysis.scores.run_files import run_files, table_of_runs
+from runner.analysis.scores.verdicts import findings_for
+from runner.analysis.statistics.warnings import DOUBTFUL_MARGIN
+from runner.analysis.tables.formats import read_table
+from runner.analysis.tables.paths import ARM, files_by_arm
+from runner.analysis.tables.table import Table
 from runner.cli.console import answer, answer_json, say
 from runner.cli.exits import Exit
 from runner.cli.parser import Parser
 from runner.secrets import redact
 from runner.store import outputs
 
-_DOUBTFUL_MARGIN = 0.1
-
 
 def main(arguments: Sequence[str]) -> Exit:
-    options = _parser().parse_args(arguments)
-    if (options.table is None) == (options.experiment is None):
-        raise InputError("Give either a table of scores or --experiment NAME.")
-    if options.require and options.margin is None:
-        raise InputError(
-            f"--require {options.require} needs --margin: the gap that matters to you."
-        )
-    if options.filter and options.table:
-        raise InputError("--filter is for --experiment; it would do nothing to a table.")
+    options = _parser().parse_intermixed_args(arguments)
+    _check(options)
+    paths, arms = options.paths, {}
+    one_table = len(paths) == 1 and not os.path.isdir(paths[0]) and not _is_glob(paths[0])
+    if paths and not one_table:
+        arms = files_by_arm(paths, item_files if options.items else run_files)
+    read = [file for files in arms.values() for file in files] or list(map(Path, paths))
     if options.out:
-        outputs.check(options.out, spare=options.table)
-    reading = _read(options)
-
-    from runner.analysis.report.text import as_text
-    from runner.analysis.scores.verdicts import Question, findings_for
-
-    question = Question(
-        baseline=options.baseline,
-        variants=_variants(options.variant, reading),
-        margin=_margin(options.margin, reading),
-        alpha=options.alpha,
-        paired=options.paired,
-        lower_is_better=options.lower_is_better,
-    )
+        outputs.check(options.out, spare=read)
     command = redact(shlex.join(["python", "-m", "runner", "compare", *arguments]))
-    findings = findings_for(reading, question, command)
+    findings = _findings(*_table(options, arms), options, command)
     for sentence in findings.reading:
         say(sentence)
     if options.json:
@@ -54,7 +49,7 @@ def main(arguments: Sequence[str]) -> Exit:
     if options.out:
         from runner.analysis.report.files import render
 
-        outputs.write(options.out, render(findings), spare=options.table)
+        outputs.write(options.out, render(findings), spare=read)
         say(f"Report: {options.out / 'report.html'}")
     return Exit.DONE if findings.meets(options.require) else Exit.NOT_MET
 
@@ -62,9 +57,16 @@ def main(arguments: Sequence[str]) -> Exit:
 def _parser() -> Parser:
     parser = Parser("compare", __doc__)
     add = parser.add_argument
-    add(
-        "table", nargs="?", type=Path, help="a CSV file: long (arm, seed, score) or a column an arm"
-    )
+    add("paths", nargs="*", help="one table of all arms, or a file, folder or glob for each arm")
+    add("--sheet", help="the sheet of a workbook")
+    add("--items", action="store_true", help="the rows are test items, scored by two fixed models")
+    add("--id-column", help="with --items, the column that matches the items")
+    add("--weight", help="with --items, a column of weights, such as each item's tokens")
+    add("--label-column", help="with --items, the right answers, where the arms hold predictions")
+    rows = parser.add_mutually_exclusive_group()
+    for row in ("last", "best"):
+        text = f"of a run with a row for each epoch, take the {row}"
+        rows.add_argument(f"--{row}", dest="row", action="store_const", const=row, help=text)
     add("--experiment", help="an MLflow experiment, in place of a table")
     add("--filter", default="", help="an MLflow search filter for its runs")
     add("--baseline", help="the arm to compare against")
@@ -88,13 +90,59 @@ def _parser() -> Parser:
     return parser
 
 
-def _read(options: argparse.Namespace) -> Reading:
-    named = [
-        name for given in (options.baseline, *options.variant) if given for name in given.split(",")
-    ]
-    columns = Columns(options.arm_column, options.seed_column, options.metric, options.by, named)
-    if options.table:
-        return read_scores(read_table(options.table), columns)
+def _check(options: argparse.Namespace) -> None:
+    if bool(options.paths) == (options.experiment is not None):
+        raise InputError(
+            "Give either a table of scores, a path for each arm, or --experiment NAME."
+        )
+    if options.require and options.margin is None:
+        raise InputError(
+            f"--require {options.require} needs --margin: the gap that matters to you."
+        )
+    if options.filter and options.paths:
+        raise InputError("--filter is for --experiment; it would do nothing to a table.")
+    if options.sheet and not options.paths:
+        raise InputError("--sheet is for a workbook; it would do nothing to an experiment.")
+    for flag in ("id_column", "weight", "label_column"):
+        if getattr(options, flag) and not options.items:
+            raise InputError(f"--{flag.replace('_', '-')} is for test items. Pass --items too.")
+    for_runs = {
+        "--experiment": options.experiment,
+        "--seed-column": options.seed_column,
+        "--unpaired": options.paired is False,
+        f"--{options.row}": options.row,
+    }
+    for flag, given in for_runs.items():
+        if given and options.items:
+            raise InputError(f"{flag} is for runs, and does not go with --items.")
+    if options.row and options.experiment:
+        raise InputError(f"--{options.row} is for files. An experiment gives each last value.")
+
+
+def _is_glob(path: str) -> bool:
+    return not os.path.exists(path) and any(mark in path for mark in "*?[")
+
+
+def _table(options: argparse.Namespace, arms: dict[str, list[Path]]) -> tuple[Table, Columns]:
+    given = (options.baseline, *options.variant)
+    columns = Columns(
+        arm=options.arm_column,
+        seed=options.seed_column,
+        metric=options.metric,
+        by=options.by,
+        arms=[name for text in given if text for name in (text, *text.split(","))],
+        row=options.row,
+        lower_is_better=options.lower_is_better,
+    )
+    if arms:
+        source = " and ".join(options.paths) if len(options.paths) < 3 else "these files"
+        if options.items:
+            table = table_of_items(arms, options.sheet, source)
+        else:
+            table = table_of_runs(arms, columns, options.sheet, source)
+        return table, replace(columns, arm=columns.arm or ARM)
+    if options.paths:
+        return read_table(Path(options.paths[0]), options.sheet), columns
     from runner.store.tracking.scores import experiment_table
 
     table = experiment_table(
@@ -106,25 +154,42 @@ def _read(options: argparse.Namespace) -> Reading:
         query=options.filter,
     )
     metric = table.header[table.header.index("status") + 1]
-    return read_scores(table, replace(columns, arm="arm", seed=None, metric=metric))
+    return table, replace(columns, arm="arm", seed=None, metric=metric)
 
 
-def _variants(given: Sequence[str], reading: Reading) -> list[str]:
-    """Commas separate names, unless an arm has them in its own."""
-    arms = {score.arm for group in reading.groups for score in group.scores}
-    return [name for text in given for name in ([text] if text in arms else text.split(","))]
+def _findings(
+    table: Table, columns: Columns, options: argparse.Namespace, command: str
+) -> Findings:
+    def question(percent: bool) -> Question:
+        return Question(
+            baseline=options.baseline,
+            variants=options.variant,
+            margin=_margin(options.margin, percent),
+            alpha=options.alpha,
+            paired=options.paired,
+            lower_is_better=options.lower_is_better,
+        )
+
+    if not options.items:
+        runs = read_scores(table, columns)
+        return findings_for(runs, question(runs.percent), command)
+    given = ItemColumns(
+        options.id_column, options.weight, options.label_column, bool(options.paired)
+    )
+    items = read_items(table, columns, given)
+    return findings_for_items(items, question(items.percent), command)
 
 
-def _margin(text: str | None, reading: Reading) -> float | None:
+def _margin(text: str | None, percent: bool) -> float | None:
     if text is None:
         return None
     try:
         margin = float(text.removesuffix("%"))
     except ValueError:
         raise InputError(f"--margin {text} must be a number above 0, such as 0.005.") from None
-    if text.endswith("%") and not reading.percent:
+    if text.endswith("%") and not percent:
         raise InputError(f"--margin {text}: the scores have no percent signs. Use their own units.")
-    if reading.percent and not text.endswith("%") and margin >= _DOUBTFUL_MARGIN:
+    if percent and not text.endswith("%") and margin >= DOUBTFUL_MARGIN:
         raise InputError(
             f"--margin {text} would be {100 * margin:g} percentage points. Write {text}% or "
             f"{100 * margin:g}%, whichever you mean."

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from runner.analysis.errors import InputError
@@ -13,7 +13,7 @@ _OTHERS = ("report.html", "scores.csv", "summary.md")
 _PLOTS = "seedtrial-plots"
 
 
-def check(folder: Path, spare: Path | None = None) -> None:
+def check(folder: Path, spare: Collection[Path] = ()) -> None:
     """Refuse a folder that cannot be written, or where files of the user's would be replaced."""
     existing = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
     if not existing.is_dir():
@@ -30,19 +30,19 @@ def check(folder: Path, spare: Path | None = None) -> None:
         )
 
 
-def clear(folder: Path, spare: Path | None = None) -> None:
+def clear(folder: Path, spare: Collection[Path] = ()) -> None:
     """An earlier verdict must not be taken for this one, should this one never come."""
     with storing(folder):
         for path in _files(folder, spare):
             path.unlink(missing_ok=True)
 
 
-def write(folder: Path, rendered: Mapping[str, bytes], spare: Path | None = None) -> None:
-    """`spare` is a file that was read, and stays as it is."""
+def write(folder: Path, rendered: Mapping[str, bytes], spare: Collection[Path] = ()) -> None:
+    """`spare` are files that were read, and stay as they are."""
     clear(folder, spare)
     for name in sorted(rendered, key=lambda name: name != _VERDICT):  # it marks the rest as ours
         path = folder / (f"{_PLOTS}/{name}" if name.endswith(".png") else name)
-        if not _same(path, spare):
+        if not _is_among(path, spare):
             write_whole(path, rendered[name])
 
 
@@ -55,13 +55,13 @@ def is_output(path: Path) -> bool:
     return named or path.parent.name == _PLOTS
 
 
-def _files(folder: Path, spare: Path | None) -> list[Path]:
+def _files(folder: Path, spare: Collection[Path]) -> list[Path]:
     paths = [*(folder / _PLOTS).glob("*.png"), *(folder / name for name in (*_OTHERS, _VERDICT))]
-    return [path for path in paths if not _same(path, spare)]
+    return [path for path in paths if not _is_among(path, spare)]
 
 
-def _same(path: Path, other: Path | None) -> bool:
-    return other is not None and path.resolve() == other.resolve()
+def _is_among(path: Path, others: Collection[Path]) -> bool:
+    return any(path.resolve() == other.resolve() for other in others)
 
 
 def _is_ours(verdict: Path) -> bool:

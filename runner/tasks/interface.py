@@ -245,7 +245,6 @@ class Review:
     """The unit to which scores were rounded."""
     test_items: int | None = None
     item_metric: str | None = None
-    items_are_right_or_wrong: bool = False
     same_start: bool = True
     """Both arms are meant to begin each seed from the same weights."""
     refusal: InputError | None = None

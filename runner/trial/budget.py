@@ -4,7 +4,7 @@ import itertools
 import statistics
 from collections.abc import Iterator
 
-from runner.analysis.statistics.rule import MIN_SEEDS
+from runner.analysis.statistics.interval import MIN_SEEDS
 from runner.trial.runs import RunTable
 
 
@@ -37,7 +37,11 @@ def seeds_that_fit(table: RunTable, workers: int, seconds: float) -> int:
 
 
 def fit_note(seeds: int, budget: float) -> str:
-    few = f" That is too few for a verdict, which takes {MIN_SEEDS}." if seeds < MIN_SEEDS else ""
+    few = (
+        f" That is too few for any but a large gap: a verdict takes {MIN_SEEDS}."
+        if seeds < MIN_SEEDS
+        else ""
+    )
     return f"A budget of {duration(budget)} fits {seeds} seed{'s' if seeds > 1 else ''}.{few}"
 
 

@@ -9,7 +9,7 @@ import runner
 from runner.analysis.errors import listed
 from runner.analysis.report.findings import Cost, Evidence, FailedRun, Findings, ScoreRow
 from runner.analysis.statistics.compare import judge
-from runner.analysis.statistics.comparison import Labels, Support, Verdict
+from runner.analysis.statistics.comparison import Labels, Support
 from runner.analysis.statistics.design import Design
 from runner.analysis.statistics.unit import Unit
 from runner.config.settings import Settings
@@ -55,6 +55,7 @@ def conclude(
             step=found.step,
             precision=found.precision,
             test_items=found.test_items,
+            doubt=found.doubt,
         )
         diff = diffs.get(pair.keys, StoredDiff())
         support = same.comparisons[number].support if same else None
@@ -106,26 +107,10 @@ def _evidence(
     mode, metric = pair.planned.mode, found.metric
     scores = mode.scores(runs.baseline, runs.variant)
     if mode.unit is Unit.TEST_ITEM:
-        # Had no item changed, the interval would have no width, though this share could change.
-        hidden = (
-            1 - design.level ** (1 / (len(scores.names) or 1))
-            if found.items_are_right_or_wrong
-            else 0
-        )
-        design = replace(
-            design, unit=mode.unit, step=None, test_items=None, precision=hidden, extends_seeds=0
-        )
+        design = replace(design, unit=mode.unit, step=None, test_items=None, extends_seeds=0)
         metric = found.item_metric or metric
     comparison = judge(scores.baseline, scores.variant, design, _labels(pair, metric), support)
     changed = [m for r in runs.variant if (m := r.metrics.get("predictions_changed")) is not None]
-    if found.doubt and (comparison.not_worse or comparison.verdict is Verdict.EQUIVALENT):
-        harmless = comparison.verdict is Verdict.EQUIVALENT
-        comparison = replace(
-            comparison,
-            verdict=Verdict.INCONCLUSIVE if harmless else comparison.verdict,
-            not_worse=False,
-            warnings=(*comparison.warnings, found.doubt),
-        )
     return Evidence(
         comparison=replace(
             comparison,

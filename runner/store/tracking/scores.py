@@ -3,10 +3,11 @@
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from runner.analysis.errors import InputError, listed, suggest
-from runner.analysis.scores.table import Row, Table
+from runner.analysis.tables.table import Table, of_rows
 from runner.store.tracking import client as store
 from runner.store.tracking.entries import KEY, KIND, METRIC, STATE, TRIAL, reads_in
 
@@ -47,29 +48,28 @@ def experiment_table(
     # Our own runs log their score under its real name too, which tells its direction.
     real = {run.data.tags.get(METRIC, metric) for run in runs if metric in run.data.metrics}
     title = real.pop() if metric == "score" and len(real) == 1 else metric
-    rows = [
-        Row(
-            f"run {run.info.run_id}",
-            [
-                run.data.params[arm],
-                *([run.data.params.get(seed, "")] if seed else []),
-                run.info.status,
-                _text(run.data.metrics.get(metric)),
-                *(run.data.params.get(key, "") for key in by),
-            ],
-        )
+    varying = sorted(_varying(runs, by) - {arm, seed or ""})
+    rows: dict[str, Sequence[str]] = {
+        f"run {run.info.run_id}": [
+            run.data.params[arm],
+            *([run.data.params.get(seed, "")] if seed else []),
+            run.info.status,
+            _text(run.data.metrics.get(metric)),
+            *(run.data.params.get(key, "") for key in (*by, *varying)),
+        ]
         for run in sorted(runs, key=lambda run: (run.info.start_time, run.info.run_id))
-    ]
+    }
     notes = [f"{len(runs)} runs were read, with the arm from the param {arm}."]
     if lacking:
         notes.append(f"{lacking} runs have no such param, and are left out.")
-    if varying := _varying(runs, by) - {arm, seed}:
+    if varying:
         notes.append(
-            f"These params also differ between the runs: {listed(sorted(varying), 8)}. If one "
+            f"These params also differ between the runs: {listed(varying, 8)}. If one "
             "is no part of the variant, pass --by or --filter."
         )
     header = ["arm", *(["seed"] if seed else []), "status", title, *by]
-    return Table(f"the experiment {name}", header, rows, notes=notes)
+    header += [f"params.{key}" for key in varying]
+    return replace(of_rows(f"the experiment {name}", header, rows), notes=notes)
 
 
 def _runs(name: str, query: str) -> list["Run"]:

@@ -72,7 +72,6 @@ class LoopTask(LoopSettings, Task):
             step=first.step,
             test_items=first.test_items,
             item_metric="mIoU of an image" if self.segments else "accuracy",
-            items_are_right_or_wrong=not self.segments,
             same_start=(old.network_settings, old.data) == (new.network_settings, new.data),
             warnings=list(_warnings(runs, runs.preview.chance)),
             examples=examples_of(runs, runs.preview.examples),

@@ -6,18 +6,24 @@ from decimal import Decimal
 
 from ..errors import InputError
 
+PLAIN = r"-?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?"
+_TRUTH = {"true": "1", "false": "0"}
 _NUMBER = re.compile(r"[-+]?((\d[\d.,]*|[.,]\d+)(e[-+]?\d{1,4})?|nan|inf|infinity)%?", re.I | re.A)
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*%?")
 _GROUP_SPACE = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(\D|$))|\s(?=%)")
 
 
 def looks_numeric(cell: str) -> bool:
-    return bool(_NUMBER.fullmatch(_tidy(cell)))
+    return bool(re.fullmatch(PLAIN, cell) or _NUMBER.fullmatch(_tidy(cell)))
+
+
+def is_value(cell: str) -> bool:
+    return cell.lower() in _TRUTH or looks_numeric(cell)
 
 
 def read_numbers(cells: Sequence[tuple[str, str]], delimiter: str) -> tuple[list[float], bool]:
     """The values of (place, text) cells in one notation, and whether they are percentages."""
-    tidy = [_tidy(text) for _, text in cells]
+    tidy = [_TRUTH.get(text.lower()) or _tidy(text) for _, text in cells]
     for (place, text), number in zip(cells, tidy, strict=True):
         if not _NUMBER.fullmatch(number):
             raise InputError(

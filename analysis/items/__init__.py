@@ -1,0 +1,1 @@
+"""Verdicts from a table with the scores of test items."""

@@ -1,0 +1,88 @@
+"""From scores by item to findings."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import cast
+
+import numpy as np
+import pandas as pd
+
+from ..errors import InputError, listed
+from ..report.findings import Evidence, Findings
+from ..scores.question import Question, each_comparison, labels_for
+from ..statistics.compare import judge
+from ..statistics.comparison import Labels
+from ..statistics.design import Design
+from ..statistics.unit import Unit
+from .reading import ArmItems, ItemReading, ItemSet
+
+
+def findings_for_items(reading: ItemReading, question: Question, command: str) -> Findings:
+    said = dict.fromkeys(reading.sentences)
+    names = list(dict.fromkeys(name for found in reading.sets for name in found.arms))
+    baseline, variants = question.arms_among(names, said)
+    pairs = [(s, name) for s in reading.sets for name in variants or names if name != baseline]
+    evidence = []
+    for found, name in each_comparison(pairs, baseline):
+        design = Design(
+            margin=question.margin,
+            alpha=question.alpha,
+            comparisons=len(pairs),
+            unit=Unit.TEST_ITEM,
+            lower_is_better=question.lower_is_better_for(found.metric, [baseline, name], said),
+            statistic=found.statistic,
+        )
+        evidence.append(
+            _evidence(found, design, labels_for(baseline, name, found.metric, found.settings))
+        )
+    return Findings(evidence, [], command, reading=list(said))
+
+
+def _evidence(found: ItemSet, design: Design, labels: Labels) -> Evidence:
+    either = next(iter(found.arms.values()))
+    nothing = ArmItems(either.ids[:0], either.scores[:0], None, None, either.ids[:0])
+    old, new = (found.arms.get(name, nothing) for name in (labels.baseline, labels.variant))
+    if (
+        isinstance(old.ids, pd.RangeIndex)
+        and len(old.ids) != len(new.ids)
+        and not len(old.blank) + len(new.blank)
+    ):
+        raise InputError(
+            f"--paired: with no ids items are matched in order, but {labels.baseline} has "
+            f"{len(old.ids)} and {labels.variant} has {len(new.ids)}."
+        )
+    same = old.ids.equals(new.ids)
+    places = np.arange(len(old.ids)) if same else new.ids.get_indexer(old.ids)
+    in_old, in_new = np.flatnonzero(places >= 0), places[places >= 0]
+    ids = old.ids if same else old.ids[in_old]
+    if len(old.ids) and len(new.ids) and not len(ids):
+        raise InputError(
+            f"{labels.baseline} and {labels.variant} have no id in common: one begins with "
+            f"{old.ids[0]} and the other with {new.ids[0]}. Name the column with --id-column."
+        )
+    for what, ours, theirs in (
+        ("weight", old.weights, new.weights),
+        ("content", old.contents, new.contents),
+    ):
+        if ours is not None and theirs is not None:
+            for position in np.flatnonzero(np.asarray(ours)[in_old] != np.asarray(theirs)[in_new])[
+                :1
+            ]:
+                if what == "content" or np.isfinite(ours[in_old[position]]):
+                    raise InputError(
+                        f"The item {ids[position]} has another {what} in {labels.variant} than in "
+                        f"{labels.baseline}. Score both arms on the same items."
+                    )
+    lacking = old.blank.append(new.blank)
+    if not same:
+        lacking = lacking.append(old.ids.symmetric_difference(new.ids, sort=False))
+    lacking = lacking.unique()
+    weights = old.weights[in_old] if old.weights is not None and len(ids) else None
+    design = replace(design, weights=weights, missing_runs=len(lacking))
+    baseline, variant = old.scores[in_old], new.scores[in_new]
+    comparison = judge(baseline, variant, design, labels)
+    if len(lacking):
+        named = listed([*map(str, lacking[:8]), *[""] * (len(lacking) - 8)], 8)
+        warning = f"These items lack a score in an arm, and are left out: {named}."
+        comparison = replace(comparison, warnings=(*comparison.warnings, warning))
+    return Evidence(comparison, design, cast(Sequence[str], ids), baseline, variant)

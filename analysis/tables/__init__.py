@@ -1,0 +1,1 @@
+"""From files that people already have to a table of text, with no regard to what it holds."""
