@@ -68,7 +68,7 @@ class ItemReading:
 
 
 @dataclass(frozen=True)
-class _Roles:
+class _ItemRoles:
     """Columns by their number."""
 
     ids: int | None
@@ -135,7 +135,7 @@ def read_items(table: Table, columns: Columns, given: ItemColumns) -> ItemReadin
     unused = [n for n in free if re.fullmatch(_WEIGHTS, names[n]) and weight is None]
     contents = table.find(["doc_hash"]) if label is None else label
     scorable = [n for n in free if n not in unused]
-    roles = _Roles(ids, arm, weight, label, contents)
+    roles = _ItemRoles(ids, arm, weight, label, contents)
     sets, sentences, percent = [], [], False
     for settings, part in _parts(table, by):
         if not (scored := _scored(part, columns, arm, scorable, label)):
@@ -160,7 +160,7 @@ def read_items(table: Table, columns: Columns, given: ItemColumns) -> ItemReadin
 
 
 def _arms(
-    table: Table, roles: _Roles, scored: list[int]
+    table: Table, roles: _ItemRoles, scored: list[int]
 ) -> tuple[dict[str, ArmItems], Statistic | None, bool]:
     """Each arm's items, the score of a whole set of them, and whether they are percentages."""
     if roles.arm is None:
@@ -291,7 +291,7 @@ def _scores(table: Table, column: int, label: int | None) -> tuple[Floats, Stati
     return values, None, percent
 
 
-def _describe(table: Table, roles: _Roles, scored: list[int]) -> str:
+def _describe(table: Table, roles: _ItemRoles, scored: list[int]) -> str:
     if roles.arm is None:
         layout = f"a row for each item, and a column for each arm ({table.names(scored)})"
     else:

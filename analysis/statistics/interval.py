@@ -40,7 +40,7 @@ class Estimate:
 
 
 @dataclass(frozen=True)
-class _Sample:
+class _Spread:
     moments: rows.Moments
     tied: Flags
     allowance: Floats
@@ -54,7 +54,7 @@ def estimate(
 ) -> Estimate:
     """`step` is the smallest change that each trial's score can make."""
     samples = [variant - baseline] if paired else [-baseline, variant]
-    parts = [_sample(values, step) for values in samples]
+    parts = [_spread(values, step) for values in samples]
     counts = np.stack([part.moments.count for part in parts])
     variances = np.stack([part.variance for part in parts])
     seeds, errors = counts.min(0), variances / counts
@@ -92,11 +92,11 @@ def johnson(third_cumulant: Floats, variance: Floats, quantile: Floats) -> Float
     return np.nan_to_num(third_cumulant / variance * (2 * quantile**2 + 1) / 6)
 
 
-def _sample(values: Floats, step: Floats) -> _Sample:
+def _spread(values: Floats, step: Floats) -> _Spread:
     # 3/12 - 2/12 and 2/12 - 1/12 differ a little in floating point, and more once printed.
     tolerance = 2e-3 * step[:, None]
     moments, tied = rows.moments(values), rows.often_tied(values, tolerance)
     # By the rule of three, n seeds may miss a step that comes 3 times in n.
     jump = np.maximum(step, rows.smallest_step(values, tolerance))
     allowance = np.where(tied, 3 * jump**2 / moments.count, 0)
-    return _Sample(moments, tied, allowance, moments.variance + allowance)
+    return _Spread(moments, tied, allowance, moments.variance + allowance)

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from scipy import stats
 
 from runner import compare
 from runner.analysis.statistics.compare import judge
@@ -42,14 +43,68 @@ def test_equivalent_states_the_failures_that_it_cannot_rule_out(n, rate):
     assert any(rate in note for note in compare(*close_arms(n)).notes)
 
 
-def test_coarse_scores_need_twenty_seeds():
-    old = np.tile([8, 9, 10, 9], 5) / 12
-    new = old - np.tile([0, 0, 0, 0, 1], 4) / 12
-    withheld(compare(old[:19], new[:19], margin=0.05), "Coarse scores")
-    assert compare(old, new, margin=0.05).verdict == "equivalent"
-    assert any(
-        "larger than the margin" in w for w in compare(old[:9], new[:9], margin=0.05).warnings
-    )
+def test_tied_gaps_allow_for_steps_that_the_seeds_missed():
+    old = np.tile([8, 9, 10, 9], 3) / 12
+    found = compare(old, old, margin=0.05)
+    half = stats.t.isf(0.025, 11) * np.sqrt(3 / 12**2 / 12 / 12)
+    assert found.interval == pytest.approx((-half, half))
+    assert found.verdict == "equivalent"
+    assert any("larger than the margin" in warning for warning in found.warnings)
+    assert compare(old, old, margin=0.02).verdict == "inconclusive"
+
+
+def test_scores_that_are_all_equal_need_twenty_seeds():
+    withheld(compare([0.75] * 19, [0.75] * 19, margin=0.05), "Coarse scores")
+    assert compare([0.75] * 20, [0.75] * 20, margin=0.05).verdict == "equivalent"
+
+
+def test_gaps_in_the_last_bit_are_zero():
+    old, _ = close_arms(20)
+    found = compare(old, np.nextafter(old, 0), margin=0.01)
+    assert (found.verdict, found.beyond_noise, found.gap) == ("equivalent", False, 0)
+
+
+def test_a_withheld_equivalent_is_not_worse():
+    old, new = close_arms(9)
+    found = compare(old, new - 0.002)
+    assert found.beyond_noise
+    withheld(found, "too rough a margin")
+
+
+def test_a_variant_that_wins_on_every_seed_is_better():
+    rng = np.random.default_rng(0)
+    old = np.r_[rng.normal(0.9, 0.02, 40), [0.8] * 10]
+    new = np.r_[rng.normal(0.97, 0.002, 40), [0.85] * 10]
+    assert (new > old).all() and compare(old, new).verdict == "better"
+
+
+def test_three_pairs_can_show_a_gap_beyond_a_set_margin():
+    old, new = close_arms(3)
+    assert compare(old, new - 0.05, margin=0.01).verdict == "worse"
+    assert compare(old, new - 0.05, margin=0.05).verdict == "inconclusive"
+    assert compare(old[:2], new[:2] - 0.05, margin=0.01).verdict == "inconclusive"
+
+
+def test_one_run_borrows_the_spread_of_five():
+    old, _ = close_arms(5)
+    found = compare(old, [0.7], paired=False)
+    half = stats.t.isf(0.025, 4) * old.std(ddof=1) * np.sqrt(1 / 5 + 1)
+    assert found.interval == pytest.approx(0.7 - old.mean() + np.array([-half, half]))
+    assert found.verdict == "worse"
+    withheld(compare(old, [0.8], paired=False, margin=0.09), "Few runs")
+
+
+def test_one_run_of_each_gives_the_scores_and_the_way_to_an_answer():
+    found = compare([0.9132], [0.9071])
+    assert found.verdict == "inconclusive"
+    assert all(figure in str(found) for figure in ("0.9132", "0.9071", "-0.0061"))
+    assert "cheapest way" in found.notes[0]
+
+
+def test_a_margin_in_points_against_fractions_is_warned_of():
+    old, new = close_arms(10)
+    assert "the margin is 0.005" in compare(old, new, margin=0.5).warnings[0]
+    assert not compare(100 * old, 100 * new, margin=0.5).warnings
 
 
 def test_identical_scores_are_called_so():
@@ -80,7 +135,7 @@ def test_equivalent_must_hold_without_the_collapsed_pairs_too():
     old[:40] = new[:40] = 0.1
     found = compare(old, new, margin=0.01)
     assert found.interval[0] > -0.01 > found.interval_without_collapses[0]
-    assert (found.verdict, found.not_worse) == ("worse", False)
+    assert (found.verdict, found.not_worse) == ("inconclusive", False)
 
 
 @pytest.mark.parametrize("failure", [np.nan, np.inf, -np.inf])

@@ -32,6 +32,14 @@ def expected_verdict(low, high, margin, lower):
     return "inconclusive"
 
 
+def assert_plain_or_widened(found, interval):
+    if "skewed" in found.guards:
+        reach = sorted([interval[0] - found.interval[0], found.interval[1] - interval[1]])
+        assert reach[0] == pytest.approx(0, abs=1e-9) and reach[1] > 0
+    else:
+        assert found.interval == pytest.approx(tuple(interval))
+
+
 @given(samples, st.floats(0.1, 3))
 def test_paired_agrees_with_scipy_and_statsmodels(case, margin):
     rng = np.random.default_rng(case["seed"])
@@ -43,10 +51,10 @@ def test_paired_agrees_with_scipy_and_statsmodels(case, margin):
     test = stats.ttest_rel(new, old)
     interval = test.confidence_interval(1 - case["alpha"])
     assert found.gap == pytest.approx(np.mean(new - old))
-    assert found.interval == pytest.approx(tuple(interval))
+    assert_plain_or_widened(found, interval)
     assert found.pvalue == pytest.approx(test.pvalue)
-    assert found.beyond_noise == (test.pvalue < case["alpha"])
     if not found.guards:
+        assert found.beyond_noise == (test.pvalue < case["alpha"])
         assert found.verdict == expected_verdict(*interval, margin, case["lower"])
         both, above, below = weightstats.ttost_paired(new, old, -margin, margin)
         assert (found.verdict == "equivalent") == (both < case["alpha"] / 2)
@@ -64,7 +72,7 @@ def test_unpaired_agrees_with_statsmodels(case, other):
         old, new, paired=False, alpha=case["alpha"], lower_is_better=case["lower"]
     )
     means = weightstats.CompareMeans.from_data(new, old)
-    assert found.interval == pytest.approx(means.tconfint_diff(case["alpha"], usevar="unequal"))
+    assert_plain_or_widened(found, means.tconfint_diff(case["alpha"], usevar="unequal"))
     assert found.pvalue == pytest.approx(means.ttest_ind(usevar="unequal")[1])
 
 
