@@ -30,6 +30,7 @@ class Score:
     place: str
     arm: str
     seed: str | None
+    """Empty for a run that died before it gave one."""
     counter: str | None
     """A run's number, which pairs it only if the user says so."""
     value: float | None
@@ -105,8 +106,7 @@ def read_scores(table: Table, columns: Columns) -> Reading:
             arm = unescaped(table.header[n] if roles.arm is None else row[roles.arm])
             value = number if row[n] and state not in _NO_RESULT else None
             value = math.nan if state == "diverged" else value
-            own_seed = f"(none, {place})" if seed == "" else seed
-            groups[key].scores.append(Score(place, arm, own_seed, counter, value, settings, moment))
+            groups[key].scores.append(Score(place, arm, seed, counter, value, settings, moment))
     if roles.arm is None:
         for group in groups.values():
             group.scores = list(_without_ragged_ends(group.scores))

@@ -129,8 +129,9 @@ def _with_epochs(table: Table, columns: Columns) -> Table:
 
 def _settings(path: Path) -> dict[str, str]:
     """From the file of settings that Ultralytics or Lightning saves beside a log."""
-    for file in (path.parent / name for name in _SETTINGS):
-        if file.is_file() and path.name in _LOGS:
+    folder = path if path.is_dir() else path.parent
+    for file in (folder / name for name in _SETTINGS):
+        if file.is_file() and (path.is_dir() or path.name in _LOGS):
             try:  # this loader builds no objects, and so passes over Python's tags
                 found = yaml.load(file.read_bytes(), yaml.BaseLoader)
             except (OSError, yaml.YAMLError) as error:

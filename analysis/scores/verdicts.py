@@ -103,10 +103,12 @@ def _evidence(
     if keyed:
         old, new = keyed
         seeds = list(new if group.max_seeds else old | new)  # the baseline outlasts an early stop
+        seeds = [seed for seed in seeds if seed]
         both = [s for s in seeds if old.get(s) is not None and new.get(s) is not None]
         arms = [[old[seed] for seed in both], [new[seed] for seed in both]]
         unplanned = 0.0 if lopsided else None  # an arm that is meant to have few runs
         missing = sum(arm.get(seed, unplanned) is None for seed in seeds for arm in keyed)
+        missing = max(missing, sum(score.seed == "" for score in (*baseline, *variant)))
         if alone := [seed for seed in seeds if old.get(seed) is None or new.get(seed) is None]:
             warnings.append(
                 f"These seeds lack a score in one arm, and are left out: {listed(alone, 20)}."
@@ -193,6 +195,8 @@ def _pairing(
         if paired:
             raise InputError("--paired: the arms have no seed in common. Leave the flag out.")
         said["The arms have no seed in common, so they are unpaired."] = None
+        return None
+    if not paired and len(baseline) == len(variant) == 1:
         return None
     if not paired:
         said[

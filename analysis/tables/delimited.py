@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, zip_longest
 
 import pandas as pd
 import pyarrow as pa
@@ -68,6 +68,6 @@ def _body(text: str, delimiter: str, skip: int, width: int) -> pd.DataFrame:
     if cells is None:
         lines = islice(io.StringIO(text), skip, None)
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-        cells = pd.DataFrame(reader, dtype=TEXT).fillna("")
+        cells = pd.DataFrame(dict(enumerate(zip_longest(*reader, fillvalue=""))), dtype=TEXT)
     cells.index, cells.columns = cells.index + skip + 1, range(cells.shape[1])
     return cells
