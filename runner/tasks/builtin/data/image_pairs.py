@@ -1,8 +1,9 @@
 """Finding which image goes with which mask, in the layouts that people use."""
 
+import os
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,10 +47,10 @@ class _File:
 def find_pairs(data: FolderData) -> layout.Listing[ImagePair]:
     root = Path(data.root)
     files = layout.find_files(root, _SUFFIXES)
-    pictures = [path for path in files if not _is_array(path)]
+    pictures = [path for path in files if not layout.is_array(path)]
     images = _in_folders(root, pictures, "images", data.images, IMAGE_FOLDERS)
     masks = _in_folders(root, files, "masks", data.masks, MASK_FOLDERS)
-    if not data.masks and all(_is_array(mask.path) for mask in masks):
+    if not data.masks and all(layout.is_array(mask.path) for mask in masks):
         masks = _in_folders(root, pictures, "masks", None, MASK_FOLDERS) or masks
     if masks and not images:  # such as train/1.png beside train/masks/1.png
         taken = {mask.path for mask in masks}
@@ -60,21 +61,25 @@ def find_pairs(data: FolderData) -> layout.Listing[ImagePair]:
         together = together or [_locate(root, path, None) for path in files]
         masks = [file for file in together if _MASK_BESIDE_IMAGE.search(file.name[-1])]
         images = [file for file in together if not _MASK_BESIDE_IMAGE.search(file.name[-1])]
-    images = [image for image in images if not _is_array(image.path)]
+    images = [image for image in images if not layout.is_array(image.path)]
     if not images or not masks:
         raise InputError(_nothing_found(root, "masks" if images else "images"))
 
-    notes = []
+    notes, known = [], [image.path for image in images]
     for split in {image.split for image in images} - {mask.split for mask in masks}:
         if split in layout.HELD_OUT:
             images = [image for image in images if image.split != split]
             notes.append(f"The {split} images have no masks at all, so they are not used.")
     by_split = _match(images, masks)
-    used = {pair.mask.with_suffix("") for pairs in by_split.values() for pair in pairs}
-    if spare := [mask.path.name for mask in masks if mask.path.with_suffix("") not in used]:
-        notes.append(f"{len(spare)} masks have no image, and are not used: {listed(spare, 5)}.")
+    used = [pair.mask for pairs in by_split.values() for pair in pairs]
+    stems = {mask.with_suffix("") for mask in used}
+    if spare := [mask.path for mask in masks if mask.path.with_suffix("") not in stems]:
+        names = listed([mask.name for mask in spare], 5)
+        notes.append(f"{len(spare)} masks have no image, and are not used: {names}.")
+    if unread := _unread(root, known + used + spare):
+        notes.append(f"Not read as images or masks: {listed(unread, 5)}.")
     train, test, origin = layout.choose_split(by_split, root)
-    if test is None or origin is None:
+    if not test:
         if len(train) < 2:
             raise InputError(f"{root} has one image; training and scoring need at least two.")
         train, test = layout.hold_out_last(train, data.test_fraction)
@@ -82,8 +87,15 @@ def find_pairs(data: FolderData) -> layout.Listing[ImagePair]:
     return layout.Listing(train, test, origin, sorted(notes))
 
 
-def _is_array(path: Path) -> bool:
-    return path.suffix.lower() == layout.ARRAY_SUFFIX
+def _unread(root: Path, known: Iterable[Path]) -> list[str]:
+    """The other files that could be data: in another format, or in a folder that was not chosen."""
+    taken = set(map(os.path.abspath, known))
+    return [
+        str(path)
+        for path in layout.find_files(root)
+        if path.suffix.lower() not in ("", *layout.PAPERWORK_SUFFIXES)
+        and os.path.abspath(root / path) not in taken
+    ]
 
 
 def _in_folders(
@@ -141,7 +153,7 @@ def _match(images: Sequence[_File], masks: Sequence[_File]) -> dict[str, list[Im
         bare = (*name[:-1], _IMAGE_MARK.sub("", name[-1]))
         found = exact.get(name) or unmarked.get(name) or unmarked.get(bare)
         # Some tools save each mask twice, as an image and as an array.
-        found = [path for path in found or () if not _is_array(path)] or found
+        found = [path for path in found or () if not layout.is_array(path)] or found
         if not found:
             lonely.append(str(image.path))
         elif len(found) > 1:

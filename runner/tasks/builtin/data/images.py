@@ -45,9 +45,8 @@ def load(data: FolderData, crop: int) -> Dataset:
         _require_same_shape(pair, sizes[index], masks[-1].shape)
     classes, numbered = number_classes(masks, data.ignore_index, notes)
     for target, own, (rows, columns) in zip(targets, numbered, extents.tolist(), strict=True):
-        target[:rows, :columns] = Image.fromarray(own).resize(
-            (columns, rows), Image.Resampling.NEAREST
-        )
+        resized = Image.fromarray(own).resize((columns, rows), Image.Resampling.NEAREST)
+        target[:rows, :columns] = np.asarray(resized)
 
     def split(part: slice, name: str) -> Split:
         if (targets[part] == VOID).all():
@@ -69,7 +68,7 @@ def _one_sided(
     )
     if unseen := [name for number, name in enumerate(classes) if not trained[number]]:
         yield (
-            f"Classes found only in the held-out masks: {listed(unseen, 12)}. They cannot be "
+            f"Classes found only in the held-out masks: {', '.join(unseen)}. They cannot be "
             "learnt, and lower the mean IoU of every run."
         )
     if unscored := [name for number, name in enumerate(classes) if not scored[number]]:

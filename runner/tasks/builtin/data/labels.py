@@ -30,7 +30,8 @@ def channels(label: int) -> tuple[int, ...]:
 
 def points(labels: NDArray[np.int64], white: int = 255) -> NDArray[np.float32]:
     """(N, 4), weighted by alpha so that a blend of two labels lies on the line between them."""
-    found = (labels[:, None] >> np.array([24, 16, 8, 0]) & 255).astype(np.float32)
+    shifted = labels[:, None] >> np.array([24, 16, 8, 0])
+    found: NDArray[np.float32] = (shifted & 255).astype(np.float32)
     found[:, :3] *= found[:, 3:] / 255
     numbers = labels < COLOUR
     found[numbers, :3], found[numbers, 3] = labels[numbers, None] * (255 / white), 255

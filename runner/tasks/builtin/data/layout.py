@@ -27,6 +27,10 @@ VIDEO_SUFFIXES = (
     ".mpeg", ".m2v", ".vob", ".mts", ".m2ts", ".m2t", ".ts", ".wmv", ".asf", ".ogv", ".flv", ".f4v",
     ".mxf", ".dv", ".y4m", ".mjpeg", ".mjpg", ".h264", ".264", ".h265", ".hevc", ".rm", ".rmvb",
 )  # fmt: skip
+PAPERWORK_SUFFIXES = (
+    ".txt", ".md", ".csv", ".tsv", ".json", ".xml", ".yaml", ".yml", ".ini", ".db", ".log", ".py",
+    ".srt", ".pdf",
+)  # fmt: skip
 _SYSTEM_FOLDERS = (
     "__macosx", "__pycache__", "@eadir", "@recycle", "@recently-snapshot", "#recycle",
     "$recycle.bin",
@@ -45,6 +49,10 @@ class Listing(Generic[T]):
 
 def is_hidden(name: str) -> bool:
     return name.startswith(".") or name.lower() in _SYSTEM_FOLDERS
+
+
+def is_array(path: Path) -> bool:
+    return path.suffix.lower() == ARRAY_SUFFIX
 
 
 def composed(name: str) -> str:
@@ -89,10 +97,8 @@ def hold_out_last(items: Sequence[T], fraction: float) -> tuple[list[T], list[T]
     return list(items[: len(items) - held]), list(items[len(items) - held :])
 
 
-def choose_split(
-    by_split: dict[str, list[T]], root: Path
-) -> tuple[list[T], list[T] | None, str | None]:
-    """Items to train on, then those to score on with a description, where folders say so.
+def choose_split(by_split: dict[str, list[T]], root: Path) -> tuple[list[T], list[T], str]:
+    """Items to train on, then those to score on with a description: none unless folders say so.
 
     `by_split` is keyed by each split folder's name, with "" for items outside any.
     """
@@ -111,7 +117,7 @@ def choose_split(
             f"{used[0]} if it is not a split."
         )
     if len(used) == 1:
-        return by_split[used[0]], None, None
+        return by_split[used[0]], [], ""
     origin = f"the {used[0]} and {used[1]} folders"
     origin += f"; not used: {', '.join(unused)}" if unused else ""
     return by_split[used[0]], by_split[used[1]], origin

@@ -34,14 +34,10 @@ class MaskFile:
     def counts(self) -> NDArray[np.intp]:
         return np.bincount(self.positions.ravel(), minlength=len(self.values))
 
-    @property
-    def is_array(self) -> bool:
-        return self.path.suffix.lower() == layout.ARRAY_SUFFIX
-
 
 def read_mask(path: Path, size: tuple[int, int]) -> MaskFile:
     """Scaled down to the width and height `size` if it is larger, and never up."""
-    if path.suffix.lower() == layout.ARRAY_SUFFIX:
+    if layout.is_array(path):
         return _read(path, _from_array(path, _load_array(path)), size)
     with opened(path) as file:
         lossy = _lossy_format(path, file)
@@ -69,7 +65,8 @@ def _read(path: Path, image: Image.Image, size: tuple[int, int]) -> MaskFile:
         return mask
     swatch = image.crop((0, 0, len(values), 1))
     swatch.frombytes(values.astype(np.uint8).tobytes())
-    return replace(mask, values=labels.of_colours(swatch.convert("RGBA"))[0], indices=values)
+    colours = labels.of_colours(np.asarray(swatch.convert("RGBA")))[0]
+    return replace(mask, values=colours, indices=values)
 
 
 def _labels(path: Path, pixels: NDArray[Any]) -> NDArray[np.int64]:
@@ -80,10 +77,17 @@ def _labels(path: Path, pixels: NDArray[Any]) -> NDArray[np.int64]:
 
 
 def _require_whole(path: Path, pixels: NDArray[Any]) -> None:
-    if pixels.dtype.kind == "f" and not (np.isfinite(pixels) & (pixels == pixels.round())).all():
+    if pixels.dtype.kind != "f":
+        return
+    if not (np.isfinite(pixels) & (pixels == pixels.round())).all():
         raise InputError(
             f"The mask {path} holds fractions or NaN; classes are whole numbers. Threshold or "
             "round it."
+        )
+    if abs(extreme := float(pixels.flat[np.abs(pixels).argmax()])) > 2**31:
+        raise InputError(
+            f"The mask {path} holds {extreme:g}, which is too large for a class. If it marks void, "
+            "save it as -1 and set data.ignore_index=-1."
         )
 
 

@@ -36,7 +36,6 @@ def repair(masks: Sequence[MaskFile], exact: Collection[int], void: int | None) 
         if (small := _small_class(census, odd, centres)) is None:
             break
         classes.append(small)
-    centres = labels.points(np.array(classes), census.white)
     if len(classes) < 2:
         raise _beyond_repair(masks[0], "its values are too close to tell apart")
     foreign = odd * (_distance_from_blends(census.points, centres) > _FRINGE)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runner.analysis.errors import InputError
-from runner.tasks.builtin.data import labels
+from runner.tasks.builtin.data import labels, layout
 from runner.tasks.builtin.data.dataset import MAX_CLASSES, VOID
 from runner.tasks.builtin.data.mask_files import MaskFile
 from runner.tasks.builtin.data.mask_repair import repair
@@ -20,7 +20,7 @@ def number_classes(
     masks: Sequence[MaskFile], ignored: Ignored, notes: list[str]
 ) -> tuple[list[str], Iterator[NDArray[np.uint8]]]:
     """The classes' names, and each mask as class numbers. Adds to `notes`."""
-    masks, void = _resolve_palettes(_resolve_transparency(masks), ignored, notes)
+    masks, void = _resolve_palettes(_resolve_transparency(masks, notes), ignored, notes)
     masks = _resolve_smearing(masks, void, notes)
     shown = [set(mask.values[mask.counts > 0].tolist()) for mask in masks]
     present = set[int]().union(*shown)
@@ -35,7 +35,7 @@ def number_classes(
         raise InputError(
             f"The masks have {len(classes)} values ({most.path} has {len(most.values)}); the limit "
             f"is {MAX_CLASSES} classes. Masks that number each object must number classes instead, "
-            "and those that were smoothed or resized with interpolation must be saved again without."
+            "and smoothed or interpolated ones must be saved again without smoothing."
         )
     if len(classes) < 2:
         raise InputError(
@@ -68,9 +68,14 @@ def _all_values(masks: Iterable[MaskFile]) -> set[int]:
     return {value for mask in masks for value in mask.values.tolist()}
 
 
-def _resolve_transparency(masks: Sequence[MaskFile]) -> Sequence[MaskFile]:
+def _resolve_transparency(masks: Sequence[MaskFile], notes: list[str]) -> Sequence[MaskFile]:
     """Transparent and black are both background, unless some mask tells them apart."""
-    if any(labels.TRANSPARENT in mask.values and 0 in mask.values for mask in masks):
+    clear = [mask for mask in masks if labels.TRANSPARENT in mask.values]
+    distinct = any(0 in mask.values for mask in clear)
+    if any(mask.indices is None for mask in clear):  # a palette's index stays a label
+        name = "one class" if distinct else "0"
+        notes.append(f"Fully transparent pixels count as {name}, whatever their colour.")
+    if distinct:
         return masks
     return [
         replace(mask, values=np.where(mask.values == labels.TRANSPARENT, 0, mask.values))
@@ -121,19 +126,20 @@ def _resolve_smearing(
     if len(_all_values(lossless)) > 2:
         census = Census.of(lossless)
         by_index = any(m.indices is not None and m.values is m.indices for m in lossless)
-        if not by_index and not any(mask.is_array for mask in lossless) and census.smeared:
+        if not by_index and not any(layout.is_array(m.path) for m in lossless) and census.smeared:
             lossless, smeared = [], list(masks)
-        elif not by_index and (thin := set(census.values[census.blends].tolist()) - void):
+        elif not by_index and (thin := set(census.values[census.thin].tolist()) - void):
             notes.append(
-                f"The mask values {labels.names(thin)} lie only along the edges of others, and "
-                "count as classes; if smoothing made them, save the masks without it."
+                f"The mask values {labels.names(thin)} form only thin lines or specks, and count "
+                "as classes; if smoothing or compression made them, save the masks without it."
             )
     if not smeared:
         return masks
     repaired = repair(smeared, _all_values(lossless), min(void, default=None))
     notes.append(
         f"{len(smeared)} masks were smoothed or compressed: their {len(_all_values(smeared))} "
-        f"values are read as {labels.names(_all_values(repaired))}."
+        f"values are read as {labels.names(_all_values(repaired))}. If a class is missing, export "
+        "the masks without loss; if every value is a class, save them as .npy."
     )
     by_path = {mask.path: mask for mask in repaired}
     return [by_path.get(mask.path, mask) for mask in masks]

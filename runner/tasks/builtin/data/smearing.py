@@ -33,15 +33,17 @@ class Census:
     """Those whose eight neighbours have the same label."""
     sloping: NDArray[Any]
     """Those between the labels of two opposite neighbours."""
+    rippling: NDArray[Any]
+    """Those that differ from two opposite neighbours, and only slightly from one of them."""
 
     @classmethod
     def of(cls, masks: Sequence[MaskFile]) -> "Census":
         values = np.unique(np.concatenate([mask.values for mask in masks]))
         white = int(values[values < labels.COLOUR].max(initial=255))
-        counts = np.zeros((3, len(values)), np.int64)
+        counts = np.zeros((4, len(values)), np.int64)
         for mask in with_progress(masks, "Checking masks"):
             inner = uniform(mask.positions)
-            own = [mask.counts, tally(mask, inner), tally(mask, _sloping(mask, ~inner, white))]
+            own = [mask.counts, tally(mask, inner), *_slopes_and_ripples(mask, ~inner, white)]
             np.add.at(counts.T, np.searchsorted(values, mask.values), np.transpose(own))
         seen = counts[0] > 0
         return cls(values[seen], white, *counts[:, seen])
@@ -51,9 +53,14 @@ class Census:
         return labels.points(self.values, self.white)
 
     @property
+    def thin(self) -> NDArray[np.bool_]:
+        """Which labels are found only as lines or specks."""
+        return np.asarray(10 * self.inner < self.pixels)
+
+    @property
     def blends(self) -> NDArray[np.bool_]:
         """Which labels are found only as thin lines between two others."""
-        return np.asarray((10 * self.inner < self.pixels) & (2 * self.sloping > self.pixels))
+        return np.asarray(self.thin & (2 * self.sloping > self.pixels))
 
     @property
     def smeared(self) -> bool:
@@ -64,9 +71,10 @@ class Census:
             return False
         if 5 * self.inner.sum() < self.pixels.sum():  # a texture, with no areas to go by
             return False
-        points, loose = self.points, 4 * self.inner < self.pixels
+        # A small object with a number near its background's is flat, where ringing ripples.
+        points, loose = self.points, 2 * self.rippling > self.pixels
         ringing, ringed = np.zeros_like(loose), 0
-        for centre in apart(points, plateaus(self.pixels, self.inner)):
+        for centre in _apart(points, plateaus(self.pixels, self.inner)):
             around = loose & (labels.distance(points, points[centre]) <= NEAR)
             ringing, ringed = ringing | around, ringed + bool(around.any())
         # Thin classes 1, 2 and 3 on a background of 0 look like ringing, but around one class only.
@@ -83,7 +91,7 @@ def plateaus(pixels: NDArray[Any], inner: NDArray[Any]) -> NDArray[np.intp]:
     return found[np.argsort(-inner[found], kind="stable")]
 
 
-def apart(points: NDArray[np.float32], candidates: NDArray[np.intp]) -> list[int]:
+def _apart(points: NDArray[np.float32], candidates: NDArray[np.intp]) -> list[int]:
     """The candidates that are not near an earlier one."""
     kept: list[int] = []
     for candidate in candidates.tolist():
@@ -105,13 +113,19 @@ def tally(mask: MaskFile, where: NDArray[np.bool_]) -> NDArray[np.intp]:
     return np.bincount(mask.positions[where], minlength=len(mask.values))
 
 
-def _sloping(mask: MaskFile, among: NDArray[np.bool_], white: int) -> NDArray[np.bool_]:
+def _slopes_and_ripples(
+    mask: MaskFile, among: NDArray[np.bool_], white: int
+) -> list[NDArray[np.intp]]:
+    """How many of these pixels slope, and how many ripple, for each of the mask's values."""
     points, wide = labels.points(mask.values, white), np.pad(mask.positions, 1, "edge")
     rows, columns = np.nonzero(among)
-    own, found = points[mask.positions[among]], np.zeros_like(among)
+    places = mask.positions[among]
+    own, (slopes, ripples) = points[places], np.zeros((2, len(places)), bool)
     for down, right in ((0, 1), (1, 0)):
-        rise = own - points[wide[rows + 1 - down, columns + 1 - right]]
-        onward = points[wide[rows + 1 + down, columns + 1 + right]] - own
-        same_way = rise * onward
-        found[among] |= (same_way.sum(1) > 0) & (same_way.min(1) >= -1)
-    return found
+        before = points[wide[rows + 1 - down, columns + 1 - right]]
+        after = points[wide[rows + 1 + down, columns + 1 + right]]
+        same_way = (own - before) * (after - own)
+        slopes |= (same_way.sum(1) > 0) & (same_way.min(1) >= -1)
+        step = np.minimum(labels.distance(own, before), labels.distance(own, after))
+        ripples |= (step > 0) & (step <= NEAR)
+    return [np.bincount(places[found], minlength=len(points)) for found in (slopes, ripples)]

@@ -11,11 +11,6 @@ from runner.tasks.builtin.data import layout
 from runner.tasks.builtin.data.image_pairs import IMAGE_FOLDERS, MASK_FOLDERS
 from runner.tasks.builtin.settings import FolderData
 
-_PAPERWORK = (
-    ".txt", ".md", ".csv", ".tsv", ".json", ".xml", ".yaml", ".yml", ".ini", ".db", ".log", ".py",
-    ".srt", ".pdf",
-)  # fmt: skip
-
 
 @dataclass(frozen=True)
 class VideoItem:
@@ -46,7 +41,7 @@ def find_videos(data: FolderData) -> layout.Listing[VideoItem]:
     if len(classes) < 2:
         lone = f"data.root={root} needs a folder of videos for each of two or more classes"
         raise InputError(" ".join([f"{lone}, but has only {classes[0]}.", *notes]))
-    if test is None or origin is None:
+    if not test:
         groups = ([video for video in train if video.label == name] for name in classes)
         parts = [layout.hold_out_last(group, data.test_fraction) for group in groups]
         train, test = ([video for part in parts for video in part[side]] for side in (0, 1))
@@ -56,7 +51,7 @@ def find_videos(data: FolderData) -> layout.Listing[VideoItem]:
     test = [_spelt_as(classes, video) for video in test]
     if unseen := {video.label: video.path for video in test if video.label not in classes}:
         raise InputError(
-            f"The held-out classes {listed(list(unseen), 12)} have no training videos, so "
+            f"The held-out classes {', '.join(unseen)} have no training videos, so "
             f"{next(iter(unseen.values()))} could never be right. Add some, or move the class out."
         )
     scored = {video.label for video in test}
@@ -164,7 +159,7 @@ def _notes(root: Path, files: Sequence[Path], videos: Sequence[VideoItem]) -> It
     unused = [path for path in files if root / path not in used]
     if outside := [str(path) for path in unused if path.suffix.lower() in layout.VIDEO_SUFFIXES]:
         yield f"Not used, being in no class's folder: {listed(outside, 5)}."
-    known = (*layout.VIDEO_SUFFIXES, *_PAPERWORK)
+    known = (*layout.VIDEO_SUFFIXES, *layout.PAPERWORK_SUFFIXES)
     if others := [str(path) for path in unused if path.suffix.lower() not in known]:
         yield f"Not read as videos: {listed(others, 5)}."
     filled = {folder for video in videos for folder in video.path.parents}
@@ -182,7 +177,7 @@ def _notes(root: Path, files: Sequence[Path], videos: Sequence[VideoItem]) -> It
 
 
 def _nothing_found(root: Path, files: Sequence[Path]) -> str:
-    suffixes = sorted({path.suffix.lower() for path in files} - {"", *_PAPERWORK})
+    suffixes = sorted({path.suffix.lower() for path in files} - {"", *layout.PAPERWORK_SUFFIXES})
     problem = (
         f"data.root={root} has no videos in folders named for their class, such as walk/1.mp4 or "
         "walk/clip1/001.jpg."
