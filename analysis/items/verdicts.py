@@ -6,6 +6,9 @@ from typing import cast
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute
+from numpy.typing import NDArray
 
 from ..errors import InputError, listed
 from ..report.findings import Evidence, Findings
@@ -51,10 +54,8 @@ def _evidence(found: ItemSet, design: Design, labels: Labels) -> Evidence:
             f"--paired: with no ids items are matched in order, but {labels.baseline} has "
             f"{len(old.ids)} and {labels.variant} has {len(new.ids)}."
         )
-    same = old.ids.equals(new.ids)
-    places = np.arange(len(old.ids)) if same else new.ids.get_indexer(old.ids)
-    in_old, in_new = np.flatnonzero(places >= 0), places[places >= 0]
-    ids = old.ids if same else old.ids[in_old]
+    in_old, in_new = _shared(old.ids, new.ids)
+    ids = old.ids if len(in_old) == len(old.ids) else old.ids[in_old]
     if len(old.ids) and len(new.ids) and not len(ids):
         raise InputError(
             f"{labels.baseline} and {labels.variant} have no id in common: one begins with "
@@ -64,19 +65,16 @@ def _evidence(found: ItemSet, design: Design, labels: Labels) -> Evidence:
         ("weight", old.weights, new.weights),
         ("content", old.contents, new.contents),
     ):
-        if ours is not None and theirs is not None:
-            for position in np.flatnonzero(np.asarray(ours)[in_old] != np.asarray(theirs)[in_new])[
-                :1
-            ]:
-                if what == "content" or np.isfinite(ours[in_old[position]]):
-                    raise InputError(
-                        f"The item {ids[position]} has another {what} in {labels.variant} than in "
-                        f"{labels.baseline}. Score both arms on the same items."
-                    )
-    lacking = old.blank.append(new.blank)
-    if not same:
-        lacking = lacking.append(old.ids.symmetric_difference(new.ids, sort=False))
-    lacking = lacking.unique()
+        if ours is None or theirs is None:
+            continue
+        differs = np.asarray(ours)[in_old] != np.asarray(theirs)[in_new]
+        for position in np.flatnonzero(differs)[:1]:
+            if what == "content" or np.isfinite(ours[in_old[position]]):
+                raise InputError(
+                    f"The item {ids[position]} has another {what} in {labels.variant} than in "
+                    f"{labels.baseline}. Score both arms on the same items."
+                )
+    lacking = old.blank.append([new.blank, old.ids.delete(in_old), new.ids.delete(in_new)]).unique()
     weights = old.weights[in_old] if old.weights is not None and len(ids) else None
     design = replace(design, weights=weights, missing_runs=len(lacking))
     baseline, variant = old.scores[in_old], new.scores[in_new]
@@ -86,3 +84,13 @@ def _evidence(found: ItemSet, design: Design, labels: Labels) -> Evidence:
         warning = f"These items lack a score in an arm, and are left out: {named}."
         comparison = replace(comparison, warnings=(*comparison.warnings, warning))
     return Evidence(comparison, design, cast(Sequence[str], ids), baseline, variant)
+
+
+def _shared(old: pd.Index, new: pd.Index) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """The places in each arm of the ids that both have, in the order of the first."""
+    if old.equals(new):
+        return np.arange(len(old)), np.arange(len(old))
+    # pandas' get_indexer would make a Python string of every id.
+    places = pyarrow.compute.index_in(pa.array(old), pa.array(new)).fill_null(-1).to_numpy()
+    in_old = np.flatnonzero(places >= 0)
+    return in_old, places[in_old]

@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any
 
 import pandas as pd
+from tqdm import tqdm
 
 from ..errors import InputError
 from .table import TEXT, Table
@@ -21,9 +22,12 @@ def read_json(source: str, text: str) -> Table:
 
 
 def read_json_lines(source: str, text: str) -> Table:
-    lines = {n: line for n, line in enumerate(text.split("\n"), 1) if line.strip()}
-    records = [_parsed(source, line, n) for n, line in lines.items()]
-    return of_columns(source, _columns(source, records), list(lines))
+    lines = enumerate(text.split("\n"), 1)
+    lines_read = tqdm(lines, "Reading", unit="line", delay=2, mininterval=1, leave=False)
+    records = {n: _parsed(source, line, n) for n, line in lines_read if line.strip()}
+    numbers, columns = list(records), _columns(source, list(records.values()))
+    del records  # they take more memory than all that follows
+    return of_columns(source, columns, numbers)
 
 
 def of_columns(source: str, columns: Columns, numbers: Sequence[int] = ()) -> Table:

@@ -85,6 +85,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _dispatch(arguments: list[str]) -> int:
     first = arguments[0] if arguments else ""
+    if first == "compare" or first not in _COMMANDS:
+        # Collecting during large imports, and again at the exit, would take up to seconds.
+        gc.set_threshold(1_000_000)
+        atexit.register(gc.freeze)
     if first in _COMMANDS:
         status: int = importlib.import_module(f"runner.cli.{first}").main(arguments[1:])
         return status
@@ -98,9 +102,6 @@ def _dispatch(arguments: list[str]) -> int:
         raise InputError(
             f"There is no command {first}. {suggest(first, _COMMANDS)} Your own goes after --."
         )
-    # Collecting while MLflow is imported, and again at the exit, would take seconds.
-    gc.set_threshold(1_000_000)
-    atexit.register(gc.freeze)
     from runner.cli import trial
 
     return trial.main(arguments)
