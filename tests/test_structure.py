@@ -25,7 +25,7 @@ LIBRARIES = {
     "runner.analysis.statistics": {"numpy", "scipy"},
     "runner.analysis.tables": {"numpy", "pandas", "pyarrow", "charset_normalizer", "tqdm"},
     "runner.analysis.scores": {"numpy", "pandas", "tqdm", "yaml"},
-    "runner.analysis.items": {"numpy", "pandas"},
+    "runner.analysis.items": {"numpy", "pandas", "pyarrow"},
     "runner.analysis.report": {"numpy", "matplotlib", "jinja2"},
     "runner.analysis.numerics": {"numpy", "torch", "yaml"},
 }

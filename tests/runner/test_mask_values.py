@@ -77,6 +77,29 @@ def test_exact_masks_keep_every_pixel(tmp_path, mask, suffix, classes):
     assert np.array_equal(found.test.targets[0], THREE)
 
 
+BAND = ((ROWS - 30) ** 2 + (COLUMNS - 27) ** 2 < 20**2).astype(np.uint8) + DISC
+
+
+def test_one_smeared_mask_is_named_and_leaves_the_others_alone(tmp_path):
+    exact = painted(BAND, 0, 128, 255)
+    found = load(tmp_path, [exact, once_jpeg(exact), exact, exact])
+    assert np.array_equal(found.test.targets[0], BAND)
+    assert "1 masks were smoothed or compressed (1.png)" in found.describe()
+
+
+def test_a_thin_band_between_two_classes_survives_jpeg(tmp_path):
+    found = load(tmp_path, [painted(BAND + BOX, 0, 128, 255)] * 3, ".jpg")
+    assert np.mean(found.test.targets[0][BAND == 1] == 1) > 0.9
+
+
+def test_cityscapes_names_match(tmp_path):
+    for split in ("train", "val"):
+        save(tmp_path / f"leftImg8bit/{split}/ulm/ulm_0_leftImg8bit.png", TWO)
+        save(tmp_path / f"gtFine/{split}/ulm/ulm_0_gtFine_labelIds.png", THREE)
+        save(tmp_path / f"gtFine/{split}/ulm/ulm_0_gtFine_color.png", TWO)
+    assert images.load(settings(tmp_path), 8).classes == ["0", "1", "2"]
+
+
 def test_small_objects_numbered_near_their_background_are_not_ringing(tmp_path):
     mask = np.where(COLUMNS < 48, 0, 100).astype(np.uint8)
     for place, number in enumerate((3, 7, 12, 104, 109, 115)):

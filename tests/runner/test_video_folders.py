@@ -27,6 +27,8 @@ def find(root, names):
         ("train/bus/1.mp4 train/train/1.mp4 test/bus/1.mp4 test/train/1.mp4", "bus train"),
         ("a/train/1.mp4 a/val/1.mp4 b/train/1.mp4 b/val/1.mp4", "a b"),
         ("train/a/1.mp4 train/b/1.mp4 test/A/1.mp4 test/B/1.mp4", "a b"),
+        ("Training_set/a/1.mp4 Training_set/b/1.mp4 testset/a/1.mp4 testset/b/1.mp4", "a b"),
+        ("test_tube/1.mp4 test_tube/2.mp4 toy_train/1.mp4 toy_train/2.mp4", "test_tube toy_train"),
         ("all/a/1.mp4 all/a/2.mp4 all/b/1.gif all/b/2.gif", "a b"),
         ("a/x/1.jpg a/x/2.jpg a/y/1.jpg b/x/1.jpg b/y/1.jpg", "a b"),
     ],
@@ -55,6 +57,11 @@ def test_what_is_left_out_or_merged_is_named(tmp_path, extra, note):
 def test_a_class_that_is_only_held_out_is_refused(tmp_path):
     with pytest.raises(InputError, match="held-out classes c have no training videos"):
         find(tmp_path, "train/a/1.mp4 train/b/1.mp4 test/a/1.mp4 test/c/1.mp4")
+
+
+def test_a_class_outside_the_splits_is_named(tmp_path):
+    found = find(tmp_path, "a/train/1.mp4 a/test/1.mp4 b/train/1.mp4 b/test/1.mp4 run/1.mp4")
+    assert found.notes == ["Not used, being in neither the training nor the scored split: run."]
 
 
 def test_a_cut_file_is_named(tmp_path):

@@ -16,11 +16,14 @@ IMAGE_FOLDERS = ("images", "image", "imgs", "img", "jpegimages", "img_dir", "lef
 MASK_FOLDERS = (
     "masks", "mask", "segmentationclass", "labels", "label", "annotations", "annotation", "ann_dir",
     "segmentations", "segmentation", "trimaps", "ground_truth", "groundtruth", "gt", "targets",
+    "gtfine",
 )  # fmt: skip
 _MASK_WORDS = "masks?|labels?|gt|seg|segmentation|annotation|anno?|target"
-_MASK_MARK = re.compile(rf"[_\-. ]({_MASK_WORDS}|l|m)$|^({_MASK_WORDS})[_\-. ]?(?![a-z])")
+_MASK_MARK = re.compile(
+    rf"[_\-. ]({_MASK_WORDS}|l|m|gtfine_labelids)$|^({_MASK_WORDS})[_\-. ]?(?![a-z])"
+)
 _MASK_BESIDE_IMAGE = re.compile(rf"[_\-. ]({_MASK_WORDS})$|^({_MASK_WORDS})[_\-. ]")
-_IMAGE_MARK = re.compile(r"[_\-. ](image|img|sat)$|^(image|img)[_\-. ]?(?![a-z])")
+_IMAGE_MARK = re.compile(r"[_\-. ](image|img|sat|leftimg8bit)$|^(image|img)[_\-. ]?(?![a-z])")
 _SUFFIXES = (*layout.IMAGE_SUFFIXES, layout.ARRAY_SUFFIX)
 
 

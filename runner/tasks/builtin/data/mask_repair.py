@@ -136,7 +136,8 @@ def _assign(mask: MaskFile, centres: NDArray[np.float32], white: int) -> NDArray
     found: NDArray[np.uint8] = nearest[mask.positions]
     if len(centres) == 2:
         return found
-    inner = uniform(found) & (gaps <= NEAR)[mask.positions]
+    firm = np.where(gaps <= NEAR, nearest, np.uint8(255))[mask.positions]
+    inner = uniform(found) & (firm != 255)
     own, chosen = points[mask.positions[~inner]], found[~inner]
     around = _windows(np.where(inner, found, np.uint8(255)), _REACH_PIXELS)[~inner]
     best, local = chosen.copy(), np.full(len(own), np.inf)
@@ -148,7 +149,10 @@ def _assign(mask: MaskFile, centres: NDArray[np.float32], white: int) -> NDArray
         low[here], high[here] = np.minimum(low[here], centre), np.maximum(high[here], centre)
     # A pixel that is no mixture of the areas around it is part of a thin line, and keeps its class.
     mixture = ((own >= low - 2 * NEAR) & (own <= high + 2 * NEAR)).all(1)
-    found[~inner] = np.where(mixture, best, chosen)
+    # So does one of a band. Smoothing draws lines one pixel wide, and compression does not.
+    alike = (_windows(firm, 1)[~inner] == chosen[:, None, None]).sum((1, 2))
+    band = (firm[~inner] == chosen) & (alike >= (3 if mask.lossy else 4))
+    found[~inner] = np.where(mixture & ~band, best, chosen)
     return found
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from runner.analysis.errors import InputError
+from runner.analysis.errors import InputError, listed
 from runner.tasks.builtin.data import labels, layout
 from runner.tasks.builtin.data.dataset import MAX_CLASSES, VOID
 from runner.tasks.builtin.data.mask_files import MaskFile
@@ -127,7 +127,9 @@ def _resolve_smearing(
         census = Census.of(lossless)
         by_index = any(m.indices is not None and m.values is m.indices for m in lossless)
         if not by_index and not any(layout.is_array(m.path) for m in lossless) and census.smeared:
-            lossless, smeared = [], list(masks)
+            lossless = _clean_majority(lossless)
+            clean = {mask.path for mask in lossless}
+            smeared = [mask for mask in masks if mask.path not in clean]
         elif not by_index and (thin := set(census.values[census.thin].tolist()) - void):
             notes.append(
                 f"The mask values {labels.names(thin)} form only thin lines or specks, and count "
@@ -136,10 +138,22 @@ def _resolve_smearing(
     if not smeared:
         return masks
     repaired = repair(smeared, _all_values(lossless), min(void, default=None))
+    classes = _all_values(repaired)
+    changed = {
+        old.path: new
+        for old, new in zip(smeared, repaired, strict=True)
+        if old.lossy or not _all_values([old]) <= classes
+    }
+    which = "" if len(changed) == len(masks) else f" ({listed([p.name for p in changed], 5)})"
     notes.append(
-        f"{len(smeared)} masks were smoothed or compressed: their {len(_all_values(smeared))} "
-        f"values are read as {labels.names(_all_values(repaired))}. If a class is missing, export "
-        "the masks without loss; if every value is a class, save them as .npy."
+        f"{len(changed)} masks were smoothed or compressed{which}: their "
+        f"{len(_all_values(smeared))} values are read as {labels.names(classes)}. If a class is "
+        "missing, export the masks without loss; if every value is a class, save them as .npy."
     )
-    by_path = {mask.path: mask for mask in repaired}
-    return [by_path.get(mask.path, mask) for mask in masks]
+    return [changed.get(mask.path, mask) for mask in masks]
+
+
+def _clean_majority(masks: Sequence[MaskFile]) -> list[MaskFile]:
+    """The masks that show no smearing, if they are most and show none together either."""
+    clean = [mask for mask in masks if not Census.of([mask]).smeared]
+    return clean if 2 * len(clean) > len(masks) and not Census.of(clean).smeared else []

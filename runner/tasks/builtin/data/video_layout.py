@@ -11,6 +11,8 @@ from runner.tasks.builtin.data import layout
 from runner.tasks.builtin.data.image_pairs import IMAGE_FOLDERS, MASK_FOLDERS
 from runner.tasks.builtin.settings import FolderData
 
+_SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(layout.SPLITS)})(set|data)?(?![a-z])", re.I)
+
 
 @dataclass(frozen=True)
 class VideoItem:
@@ -29,7 +31,7 @@ class VideoItem:
 def find_videos(data: FolderData) -> layout.Listing[VideoItem]:
     root = Path(data.root)
     files = layout.find_files(root)
-    found = _with_classes(_with_splits(_videos(root, files)))
+    found = _with_classes(_with_splits(_with_plain_splits(_videos(root, files))))
     if not found:
         raise InputError(_nothing_found(root, files))
     by_split = defaultdict(list)
@@ -37,7 +39,7 @@ def find_videos(data: FolderData) -> layout.Listing[VideoItem]:
         by_split[video.split].append(video)
     train, test, origin = layout.choose_split(by_split, root)
     classes = list(dict.fromkeys(video.label for video in train))
-    notes = list(_notes(root, files, found))
+    notes = list(_notes(root, files, found, train + test))
     if len(classes) < 2:
         lone = f"data.root={root} needs a folder of videos for each of two or more classes"
         raise InputError(" ".join([f"{lone}, but has only {classes[0]}.", *notes]))
@@ -107,6 +109,19 @@ def _one_sequence(root: Path, frames: list[Path]) -> list[Path]:
     return frames
 
 
+def _with_plain_splits(videos: list[VideoItem]) -> list[VideoItem]:
+    """Folders such as training_set and test_set are splits, if they hold other folders."""
+    for depth in range(min((len(video.folders) for video in videos), default=0) - 1):
+        found = {name: _SPLIT_WORD.search(name) for name in {v.folders[depth] for v in videos}}
+        plain = {name: word[1].lower() for name, word in found.items() if word}
+        if len(set(plain.values())) == len(found) > 1:
+            return [
+                replace(v, folders=(*f[:depth], plain[f[depth]], *f[depth + 1 :]))
+                for v, f in ((video, video.folders) for video in videos)
+            ]
+    return videos
+
+
 def _with_splits(videos: list[VideoItem]) -> list[VideoItem]:
     """A folder named train or test may also be a class, as it is beside bus and car."""
     depths = range(max((len(video.folders) for video in videos), default=0))
@@ -154,7 +169,14 @@ def _spelt_as(classes: Sequence[str], video: VideoItem) -> VideoItem:
     return replace(video, folders=(alike[0], *video.folders[1:])) if len(alike) == 1 else video
 
 
-def _notes(root: Path, files: Sequence[Path], videos: Sequence[VideoItem]) -> Iterator[str]:
+def _notes(
+    root: Path, files: Sequence[Path], videos: Sequence[VideoItem], chosen: Sequence[VideoItem]
+) -> Iterator[str]:
+    classes, splits = {v.label.casefold() for v in chosen}, {v.split for v in chosen}
+    left = [v for v in videos if v.split not in splits and v.label.casefold() not in classes]
+    if folders := dict.fromkeys(str(video.path.parent.relative_to(root)) for video in left):
+        names = listed(list(folders), 12)
+        yield f"Not used, being in neither the training nor the scored split: {names}."
     used = {file for video in videos for file in video.files}
     unused = [path for path in files if root / path not in used]
     if outside := [str(path) for path in unused if path.suffix.lower() in layout.VIDEO_SUFFIXES]:
@@ -172,7 +194,7 @@ def _notes(root: Path, files: Sequence[Path], videos: Sequence[VideoItem]) -> It
     ]
     if empty:
         yield f"These folders have no videos, and are not classes: {listed(empty, 12)}."
-    if nested := dict.fromkeys("/".join(v.folders[:2]) for v in videos if len(v.folders) > 1):
+    if nested := dict.fromkeys("/".join(v.folders[:2]) for v in chosen if len(v.folders) > 1):
         yield f"Folders within a class count as that class: {listed(list(nested), 3)}."
 
 
