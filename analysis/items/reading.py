@@ -27,6 +27,7 @@ _IDS = (
 _ANSWERS = r"(true_|gold_)?(label|target|gold|truth|class|answer)|y|y_true|ground_truth"
 _PREDICTIONS = r"(.*_)?(pred|prediction|predicted|output|logit|prob|confidence)s?(_.*)?"
 _WEIGHTS = r"weight|((n|num)_)?(tokens|words|bytes|pixels)|(seq_)?len(gth)?"
+_AS_NUMBERS = {"True": "1", "true": "1", "TRUE": "1", "False": "0", "false": "0", "FALSE": "0"}
 
 
 @dataclass(frozen=True)
@@ -228,11 +229,32 @@ def _scored(
         found = [n for n in values if n not in predictions or table.header[n] in columns.arms]
     else:
         known = set(table.sample(label))
-        found = predictions or [n for n in free if known & set(table.sample(n))]
+        alike = [n for n in free if known & set(table.sample(n))]
+        found = predictions or alike
+        if arm is not None and found and not columns.metric:
+            if len(found := [n for n in found if n in alike] or found) > 1:
+                raise InputError(
+                    f"{table.names(found)} could each be the prediction. Name one with --metric."
+                )
+            return found
     if arm is not None and (found or columns.metric or not predictions):
         named = table.find(["correct", "is_correct"]) if label is None else None
         metric = columns.metric or (None if named is None else table.header[named])
-        return [score_column(table, metric, found)]
+        column = score_column(table, metric, found)
+        doubtful = label is None and not metric and bare(table.header[column]) == "score"
+        if doubtful and answers and predictions and len(set(table.sample(column))) > 2:
+            raise InputError(
+                f"In {table.source}, score may be the confidence of a prediction. For accuracy, "
+                f"pass --label-column {table.header[answers[0]]}; if it is the item's score, pass "
+                "--metric score."
+            )
+        return [column]
+    if arm is not None:
+        answer = table.header[answers[0]] if answers else "NAME"
+        raise InputError(
+            f"{table.source} may hold predictions ({table.names(predictions)}). Name the right "
+            f"answers with --label-column {answer}, or a column of scores with --metric."
+        )
     found = arms_in_columns(table, columns, found)
     like_labels = answers and all(
         set(table.sample(n)) <= set(table.filled(answers[0])) and "correct" not in table.header[n]
@@ -277,7 +299,8 @@ def _scores(table: Table, column: int, label: int | None) -> tuple[Floats, Stati
         for position in np.flatnonzero(table.cells[label] == "")[:1]:
             raise InputError(f"{table.source}, {table.place(position)}, has no label. Fill it in.")
         said, truth = (
-            table.cells[n].str.replace(r"\.0+$", "", regex=True) for n in (column, label)
+            table.cells[n].str.replace(r"\.0+$", "", regex=True).replace(_AS_NUMBERS)
+            for n in (column, label)
         )
         if len(said) and not said.isin(truth).any():
             raise InputError(

@@ -79,6 +79,7 @@ def score_column(table: Table, metric: str | None, numeric: Sequence[int]) -> in
         raise InputError(
             f"{table.source} has {len(scores)} columns that could be the score "
             f"({table.names(scores) or 'none holds numbers'}). Name one with --metric."
+            + ("" if scores else " If the rows are test items, pass --items.")
         )
     return scores[0]
 
@@ -99,7 +100,8 @@ def arms_in_columns(table: Table, columns: Columns, numeric: Sequence[int]) -> l
 
 
 def _is_no_score(name: str) -> bool:
-    return is_about_the_run(name) or is_named_setting(name)
+    bound = name.endswith(("__MIN", "__MAX"))  # of a line in a chart of W&B
+    return bound or is_about_the_run(name) or is_named_setting(name)
 
 
 def _measure(name: str) -> tuple[str, frozenset[str]] | None:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from ..errors import InputError
 from ..statistics.direction import usual_direction
@@ -36,7 +37,8 @@ def one_row_a_run(table: Table, roles: Roles, columns: Columns) -> tuple[Table, 
         lower = usual_direction(columns.metric or table.header[roles.scored[0]]) == "min"
     times = np.nan_to_num(table.numbers(moments)[0], nan=-np.inf)
     values = table.numbers(roles.scored)[0] * (-1 if lower else 1)
-    filled, kept = (cells[roles.scored] != "").to_numpy(bool).T, []
+    present, kept, notes = (cells != "").to_numpy(bool), [], []
+    filled = present[:, roles.scored].T
     for number, rows in run.groupby(run).indices.items():
         scored = rows[filled[:, rows].any(0)]
         if not is_log[number] or not len(scored):
@@ -51,6 +53,13 @@ def one_row_a_run(table: Table, roles: Roles, columns: Columns) -> tuple[Table, 
                 "several runs. Give each its own file, or add a seed or run column."
             )
         scored = scored[order]
+        if columns.row != "best" and _ends_blank(present, times, rows, scored):
+            kept.append(rows[-1])
+            notes.append(
+                f"The score is blank at the end of a run ({table.place(rows[-1])}), as pandas "
+                "writes NaN. That is a missing run."
+            )
+            continue
         kept.append(scored[-1])
         for column, own, has in zip(roles.scored, values, filled, strict=True):
             if len(found := scored[has[scored]]):
@@ -67,4 +76,22 @@ def one_row_a_run(table: Table, roles: Roles, columns: Columns) -> tuple[Table, 
     # In a log, a learning rate is a schedule's value and not a setting.
     given = [n for n in roles.settings if word(table.header[n]).startswith("params.") or not file]
     cells = cells.set_axis(table.cells.index).iloc[sorted(kept)]
-    return replace(table, cells=cells, notes=[*table.notes, note]), replace(roles, settings=given)
+    table = replace(table, cells=cells, notes=[*table.notes, note, *notes])
+    return table, replace(roles, settings=given, from_logs=True)
+
+
+def _ends_blank(
+    present: NDArray[np.bool_],
+    times: NDArray[np.float64],
+    rows: NDArray[np.intp],
+    scored: NDArray[np.intp],
+) -> bool:
+    """Rows were scored at a steady pace, and then a later one of the same kind was due and is not.
+
+    A closing row of test scores or totals is of another kind: it fills other columns.
+    """
+    places, last = np.searchsorted(rows, scored), rows[-1]
+    paces = set(np.diff(places)) or {places[0] + 1}
+    overdue = len(paces) == 1 and len(rows) - 1 - places[-1] >= min(paces)
+    same_kind = not (present[last] & ~present[rows[: places[-1] + 1]].any(0)).any()
+    return bool(overdue and same_kind and times[0, last] > times[0, scored[-1]])

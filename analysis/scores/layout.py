@@ -53,6 +53,7 @@ class Group:
     """It is from a trial, which leaves a variant out only where that does not apply."""
     other_settings: tuple[str, ...] = ()
     """The names of each score's `settings`."""
+    from_logs: bool = False
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class Reading:
     groups: list[Group]
     sentences: list[str]
     percent: bool
+    arms_from_names: bool
 
 
 def read_scores(table: Table, columns: Columns) -> Reading:
@@ -113,7 +115,8 @@ def read_scores(table: Table, columns: Columns) -> Reading:
     sentences = [_describe(table, roles), *table.notes, *notes]
     if percent:
         sentences.append("Percentages are read as fractions, so 1% is 0.01.")
-    return Reading(list(groups.values()), sentences, percent)
+    from_names = roles.arm is not None and " without its " in table.header[roles.arm]
+    return Reading(list(groups.values()), sentences, percent, from_names)
 
 
 def _states(table: Table) -> pd.Series:
@@ -140,6 +143,7 @@ def _group(table: Table, roles: Roles, row: list[str], metric: str) -> Group:
     named = (value for name, value in settings.items() if bare(name) == "metric")
     others = tuple(table.header[n] for n in roles.settings)
     group = Group(settings, next(named, metric), ours=roles.ours, other_settings=others)
+    group.from_logs = roles.from_logs
     if roles.ours:  # what our own scores.csv says of its score
         name, direction, max_seeds = (row[table.header.index(title)] for title in ABOUT)
         if group.metric in ("score", unescaped(name)):

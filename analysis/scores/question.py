@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from tqdm import tqdm
 
-from ..errors import InputError, suggest
+from ..errors import InputError, listed, suggest
 from ..statistics.comparison import Labels
 from ..statistics.direction import usual_direction
 from ..tables.table import bare, word
@@ -26,11 +26,21 @@ class Question:
     alpha: float = 0.05
     paired: bool | None = None
     lower_is_better: bool | None = None
+    gates: bool = False
+    """The exit status is the answer, and nobody may read what was guessed."""
 
-    def arms_among(self, names: Sequence[str], said: Said) -> tuple[str, list[str]]:
+    def arms_among(
+        self, names: Sequence[str], said: Said, *, any_order: bool = False
+    ) -> tuple[str, list[str]]:
         """The baseline, and the variants that were asked for by name."""
         usual = [name for usual in _BASELINES for name in names if word(name) == usual]
         usual += [name for name in names if "baseline" in word(name)]
+        usual += [name for name in names if word(name) in ("false", "off")]
+        if self.gates and any_order and not (usual or self.baseline):
+            raise InputError(
+                f"Which of {listed(names, 8)} is the baseline? An export may list the newest run "
+                "first, so --require needs --baseline."
+            )
         baseline = (
             _named(self.baseline, names, "--baseline") if self.baseline else (usual or names)[0]
         )

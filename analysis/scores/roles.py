@@ -41,6 +41,8 @@ class Roles:
     scored: list[int]
     settings: list[int]
     ours: bool
+    from_logs: bool = False
+    """Each row was chosen among those of a run."""
 
 
 def roles_in(table: Table, columns: Columns) -> tuple[Table, Roles]:

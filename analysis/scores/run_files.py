@@ -14,7 +14,7 @@ from ..errors import InputError, listed
 from ..tables.formats import read_table
 from ..tables.paths import joined
 from ..tables.table import TEXT, Table, bare
-from .columns import Columns
+from .columns import ROW_NUMBERS, Columns
 from .roles import MOMENTS, RUNS, SEEDS
 
 _LOGS = ("results.csv", "metrics.csv", "trainer_state.json")
@@ -44,15 +44,18 @@ def table_of_runs(
     arms: Mapping[str, Sequence[Path]], columns: Columns, sheet: str | None, source: str
 ) -> Table:
     arms = {arm: _with_dead_runs(_latest(files)) for arm, files in arms.items()}
+    by_seed = {arm for arm, files in arms.items() if len(set(map(_seeds_in, files))) > 1}
 
-    def read(_: str, path: Path) -> Table:
+    def read(arm: str, path: Path) -> Table:
         if path.is_dir():
             table = Table(str(path), ["status"], pd.DataFrame(["missing"], [1], dtype=TEXT))
         else:
-            table = _with_epochs(read_table(path, sheet), columns)
+            table = _with_epochs(read_table(path, sheet), columns, len(arms[arm]) > 1)
         settings = _settings(path)
-        seed = settings.pop("seed", None) or next(reversed(_SEED.findall(str(path))), None)
-        if seed and not columns.seed and table.find(SEEDS) is None and _is_one_run(table):
+        seed = settings.pop("seed", None) or next(reversed(_seeds_in(path)), None)
+        # The folds of one seed are no more seeds than its epochs are.
+        of_one_seed = _is_one_run(table) or arm in by_seed
+        if seed and not columns.seed and table.find(SEEDS) is None and of_one_seed:
             table = table.with_column("seed", seed)
         for key, value in settings.items():
             table = (
@@ -99,31 +102,33 @@ def _is_one_run(table: Table) -> bool:
     return len(table.cells) == 1 or any(bare(name) in MOMENTS for name in table.header)
 
 
-def _with_epochs(table: Table, columns: Columns) -> Table:
+def _seeds_in(path: Path) -> tuple[str, ...]:
+    return tuple(_SEED.findall(str(path)))
+
+
+def _with_epochs(table: Table, columns: Columns, one_of_several: bool) -> Table:
     """A log may leave its rows unnumbered, as a Keras history does."""
-    if len(table.cells) < 2 or any(
-        bare(n) in (*MOMENTS, *SEEDS, *RUNS, "name") for n in table.header
-    ):
+    names, rows = [bare(name) for name in table.header], np.arange(len(table.cells))
+    numbered = list(table.cells[0]) == list(map(str, rows))
+    if numbered and names[0] == "id" and table.source.endswith(".json"):
+        names[0] = "index"  # as pandas saves any frame
+        table = replace(table, header=["index", *table.header[1:]])
+    if len(rows) < 2 or columns.seed or {*names} & {*MOMENTS, *SEEDS, *RUNS, "name"}:
         return table
     if columns.row:
-        return table.with_column("epoch", np.arange(1, len(table.cells) + 1).astype(str))
-    for n, name in enumerate(table.header):
+        return table.with_column("epoch", (rows + 1).astype(str))
+    signs = [f"has loss and {name}" for name in names if name[:4] == "val_" and "loss" in names]
+    signs += ["is one of its arm's several files"] if one_of_several else []
+    for n, name in enumerate(names):
         values = pd.to_numeric(table.cells[n], errors="coerce").astype(float).dropna()
-        trend = (
-            values.rank().corr(pd.Series(range(len(values)), values.index))
-            if values.nunique() > 5
-            else 0
+        if name not in ROW_NUMBERS and values.nunique() > 5:
+            if abs(np.corrcoef(values.rank(), range(len(values)))[0, 1]) > 0.95:
+                signs.insert(0, f"has a {table.header[n]} that moves steadily from row to row")
+    if signs:
+        raise InputError(
+            f"{table.source} {signs[0]}, so its rows may be epochs, which are not separate runs. "
+            "Pass --last or --best, or if each row is a run, add a seed or run column."
         )
-        if (
-            abs(trend) > 0.95
-            and name
-            and not columns.seed
-            and bare(name) not in ("index", "unnamed:_0")
-        ):
-            raise InputError(
-                f"In {table.source}, {name} moves steadily from row to row, as over epochs, and "
-                "those are not separate runs. Pass --last or --best, or add a seed or run column."
-            )
     return table
 
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from decimal import Decimal
 
 import numpy as np
+import pandas as pd
 
 from ..errors import InputError, listed
 from ..report.findings import Evidence, Findings, ScoreRow
@@ -30,7 +31,7 @@ def findings_for(reading: Reading, question: Question, command: str) -> Findings
     said = dict.fromkeys(reading.sentences)
     grouped = [(group, _arms(group)) for group in reading.groups]
     names = list(dict.fromkeys(name for _, arms in grouped for name in arms))
-    baseline, variants = question.arms_among(names, said)
+    baseline, variants = question.arms_among(names, said, any_order=reading.arms_from_names)
     for group, arms in grouped:
         for name in variants or names:
             if name not in arms and name != baseline and not group.ours:
@@ -129,10 +130,14 @@ def _evidence(
     caveats = tuple(_mixed_settings(group, [baseline, variant]))
     if caveats and design.margin is None:
         design = replace(design, doubt="A spread across settings is no default margin: set margin.")
+    shorter = tuple(_shorter_arm(baseline, variant)) if group.from_logs else ()
+    if shorter:
+        doubt = "Runs may have been cut short. If they were not, compare a table of final scores."
+        design = replace(design, doubt=doubt)
     comparison = judge(old_scores, new_scores, design, labels)
     comparison = replace(
         comparison,
-        caveats=caveats,
+        caveats=(*caveats, *shorter),
         guards=(*comparison.guards, *(["mixed_settings"] if caveats else [])),
         warnings=(*comparison.warnings, *warnings),
     )
@@ -171,6 +176,17 @@ def _uneven_ends(scores: Sequence[Score]) -> Iterator[str]:
     if len(ends) > 1:
         where = listed([f"{count} at {end}" for end, count in ends.most_common()], 4)
         yield f"The runs ended at different points ({where}). Leave out any that was cut short."
+
+
+def _shorter_arm(*arms: Sequence[Score]) -> Iterator[str]:
+    """Early stopping ends runs at scattered points, and seldom all of one arm's first."""
+    ends = [
+        [s.ended_at.split()[-1] for s in arm if s.ended_at and s.value is not None] for arm in arms
+    ]
+    one, other = (pd.Series(pd.to_numeric(own, errors="coerce")) for own in ends)
+    for arm, sooner in zip(arms, (one.max() < other.min(), other.max() < one.min()), strict=True):
+        if sooner:
+            yield f"But every run of {arm[0].arm} ended sooner, which may explain the gap."
 
 
 def _hiding_unit(scores: Floats) -> float:

@@ -8,6 +8,7 @@ import numpy as np
 from ..errors import InputError
 from .comparison import Comparison, Labels, Support
 from .design import Design
+from .direction import usual_direction
 from .items import Statistic
 from .over_items import judge_items
 from .over_seeds import judge_seeds
@@ -22,7 +23,7 @@ def compare(
     margin: float | None = None,
     alpha: float = 0.05,
     paired: bool = True,
-    lower_is_better: bool = False,
+    lower_is_better: bool | None = None,
     comparisons: int = 1,
     metric: str = "score",
     items: bool = False,
@@ -34,7 +35,8 @@ def compare(
     With `paired`, the two hold the same seeds in the same order; otherwise Welch's interval is
     used. NaN or infinity marks a run that diverged. `margin` is the gap that matters, in the
     metric's units, and defaults to one SD of the baseline's scores. `comparisons` is the number
-    of comparisons that share `alpha`. Raises `ValueError` on bad input.
+    of comparisons that share `alpha`. Unless `lower_is_better` is given, it is true of a `metric`
+    that is named like a loss or an error. Raises `ValueError` on bad input.
 
     With `items`, the scores are those of two fixed models on the same test items, and there is no
     default margin. Mappings and pandas Series are matched by id; sequences are taken to be in the
@@ -64,6 +66,8 @@ def compare(
             else f"Paired scores need the same seeds in both arms, but there are {sizes}. Pass "
             "paired=False for unrelated runs."
         )
+    if lower_is_better is None:
+        lower_is_better = usual_direction(metric) == "min"
     design = Design(
         margin=margin, alpha=alpha, comparisons=comparisons, paired=paired,
         lower_is_better=lower_is_better, unit=Unit.TEST_ITEM if items else Unit.SEED,

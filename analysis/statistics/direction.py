@@ -6,7 +6,8 @@ from typing import Literal
 _LOWER = re.compile(
     r"(loss(es)?|errors?|perplexity|entropy)\b|\b(bce|bpb|bpc|bpd|brier|ce|cer|cost|distance|ece"
     r"|eer|epe|err|fid|fnr|fpr|hausdorff|hd|kl|latency|lpips|mae|mape|mse|nll|ppl|regret|rmse"
-    r"|rmsle|smape|time|wer|xent|(bits|nats) per)\b"
+    r"|rmsle|smape|time|wer|xent|(bits|nats) per|abs ?rel|(min)?[af]de|chamfer|crps|der|fvd"
+    r"|hallucinations?|kid|mpjpe|niqe|ter|toxicity)\b"
 )
 _HIGHER = re.compile(
     r"(accuracy|iou)\b|\b(acc|ap|auc|auprc|auroc|bleu|chrf|cider|correct|corr|correlation|dice|dsc"

@@ -42,7 +42,9 @@ def files_by_arm(given: Sequence[str], choose: Chooser) -> dict[str, list[Path]]
         given, found = [str(file) for file in found[0]], [[file] for file in found[0]]
     stems = [_stem(path) for path in given]
     names = _told_apart([_RUN_NUMBER.sub("", stem) for stem in stems])
-    if len(given) == 2 and names[0] == names[1]:
+    if len(given) == 2 and (
+        names[0] == names[1] or any(_RUN_NUMBER.fullmatch(Path(s).name) for s in stems)
+    ):
         names = _told_apart(stems)
         names = names if names[0] != names[1] else list(given)
     arms: dict[str, list[Path]] = defaultdict(list)

@@ -168,6 +168,7 @@ def _findings(
             alpha=options.alpha,
             paired=options.paired,
             lower_is_better=options.lower_is_better,
+            gates=bool(options.require),
         )
 
     if not options.items:

@@ -63,3 +63,10 @@ def test_a_second_change_between_the_arms_is_named(folder):
         f"{arm},{seed},{0.1 if arm == 'fused' else 0.2},{score}\n" for arm, seed, score in RUNS
     )
     assert any("lr (0.2 to 0.1)" in w for w in only(compared(folder, table))["warnings"])
+
+
+def test_a_gate_does_not_take_the_newest_run_for_the_baseline(folder):
+    rows = [f"{arm}-seed{n},{0.8 + n / 99}" for arm in ("fused", "eager") for n in range(6)]
+    folder.write("runs.csv", "\n".join(["Name,val_acc", *rows]))
+    gate = "--margin", "0.01", "--require", "not_worse"
+    folder.run("compare", "runs.csv", *gate).refused("needs --baseline")

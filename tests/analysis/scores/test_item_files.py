@@ -130,3 +130,12 @@ def test_the_report_speaks_of_items(folder):
     assert folder.run(*arm_files(folder), "--out", "out").status == 0
     assert folder.comparison()["interval"] == INTERVAL
     assert "1000 paired test items" in (folder.folder / "out/report.html").read_text()
+
+
+def test_a_confidence_is_not_taken_for_the_score(folder):
+    for name, right in ("old", OLD), ("new", NEW):
+        columns = {"label": 1, "pred": np.array(right, bool), "score": np.linspace(0.5, 1, 1000)}
+        pd.DataFrame(columns).to_csv(folder.folder / f"{name}.csv", index_label="id")
+    command = "compare", "old.csv", "new.csv", "--items", "--json"
+    folder.run(*command).refused("may be the confidence")
+    assert only(folder.run(*command, "--label-column", "label"))["interval"] == INTERVAL

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from tests.analysis.scores.test_compare_command import INTERVAL, NEW, OLD, only
@@ -103,3 +104,48 @@ def test_one_log_of_each_is_one_run_of_each(folder):
         folder.write(f"{arm}.csv", f"epoch,acc\n{rows}")
     found = only(folder.run("compare", "baseline.csv", "fused.csv", "--json"))
     assert (found["verdict"], found["gap"]) == ("inconclusive", pytest.approx(NEW[-1] - OLD[-1]))
+
+
+def histories(folder, save, shorten=lambda arm, seed, frame: frame):
+    for arm, scores in ARMS.items():
+        (folder.folder / arm).mkdir()
+        for seed, last in enumerate(scores):
+            frame = pd.DataFrame({"lr": 0.1, "val_acc": curve(last, arm)})
+            save(shorten(arm, seed, frame), folder.folder / arm / f"seed{seed}")
+    return "compare", "baseline", "fused", "--metric", "val_acc", "--json"
+
+
+def with_epochs(frame, path):
+    frame.to_csv(f"{path}.csv", index_label="epoch")
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda frame, path: frame.to_json(f"{path}.json"),
+        lambda frame, path: frame.to_csv(f"{path}.csv"),
+    ],
+)
+def test_a_short_history_without_epoch_numbers_is_one_run(folder, save):
+    command = histories(folder, save)
+    folder.run(*command).refused("may be epochs")
+    assert only(folder.run(*command, "--last"))["interval"] == pytest.approx(INTERVAL)
+
+
+def test_the_folds_of_a_seed_are_not_seeds(folder):
+    command = histories(folder, lambda frame, path: frame.to_csv(f"{path}.csv", index_label="fold"))
+    folder.run(*command).refused("has seed 0 twice")
+
+
+def test_a_run_whose_last_scores_are_blank_is_missing(folder):
+    def diverge(arm, seed, frame):
+        return frame.assign(val_acc=[0.5, 0.9, np.nan]) if (arm, seed) == ("fused", 0) else frame
+
+    ended = folder.run(*histories(folder, with_epochs, diverge), "--margin", "5")
+    assert (only(ended)["missing_runs"], only(ended)["not_worse"]) == (1, False)
+
+
+def test_an_arm_that_was_cut_short_is_not_harmless(folder):
+    command = histories(folder, with_epochs, lambda arm, _, f: f[:2] if arm == "baseline" else f)
+    found = only(folder.run(*command, "--margin", "5"))
+    assert "every run of baseline ended sooner" in found["sentence"] and not found["not_worse"]

@@ -112,3 +112,10 @@ def test_items_with_ids_are_matched_by_them(kind):
 def test_bad_input(old, new, options, words):
     with pytest.raises(ValueError, match=words):
         compare(old, new, items=True, **options)
+
+
+def test_a_metric_named_like_a_loss_is_lower_is_better_unless_told():
+    old, new = np.linspace(1, 2, 200), np.linspace(1.5, 2.6, 200)
+    assert compare(old, new, items=True, metric="val_loss").verdict == "worse"
+    told = compare(old, new, items=True, metric="val_loss", lower_is_better=False)
+    assert told.verdict == "better"
