@@ -2,58 +2,144 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
-from . import patterns, probes
+from . import location, patterns, probes, slips
+from .distances import distance, dtype_name, relative_error, scale_of
 from .observe import BUFFER, GRADIENT, OUTPUT, Observation, cotangent_for, equal, observe
-from .pair import SAME_FUNCTION, SIDES, Case, distance, relative_error
+from .pair import SAME_FUNCTION, SIDES, Case
 
 _DRAWS = 40
 
 
-def explain(apart: Sequence[Case], modes: Sequence[str | None]) -> str:
-    """`apart` holds the ordinary calls on which they differ, and `modes` all that were tried."""
-    failing = {case.call.mode for case in apart}
-    only = f"In {next(iter(failing))} mode only, " if len(failing) < len(set(modes)) else ""
-    # Evaluation has no batch statistics and no dropout to cloud a pattern.
-    ordered = sorted(apart, key=lambda case: case.call.mode != "eval")
-    sentence = next(filter(None, map(_specific, ordered)), None) or _plain(ordered[0])
-    return only + sentence[0].lower() + sentence[1:] if only else sentence
-
-
-def exact_replacement(case: Case) -> str | None:
-    resizes = [side.trace.calls["interpolate"] if side.trace else 0 for side in case.exact.sides]
-    return "matmul_interp" if resizes[1] > resizes[0] == 1 else None
-
-
-def _specific(case: Case) -> str | None:
+def explain(case: Case) -> str:
+    """For an ordinary call on which the sides differ."""
     if case.native.mismatch:
         return case.native.mismatch
-    own, others = case.pair.state
-    unequal = [
-        n
-        for n in own
-        if n in others and own[n].shape == others[n].shape and not equal(own[n], others[n])
-    ]
     outputs = [name for name in case.apart if name.startswith(OUTPUT)]
     if not outputs:
         return _beyond_the_output(case)
     name = outputs[0]
     if found := _relation(case, name):
         return f"The candidate's {name} is {found}."
-    if unequal and own.keys() == others.keys():
-        first = unequal[0].removeprefix(GRADIENT)
-        return (
-            f"The two sides hold different weights ({first}), so their outputs differ "
-            f"{_size(case, name)}."
-        )
-    return _randomness(case, name) or _batch_statistics(case, name)
+    return (
+        _randomness(case, name)
+        or slips.in_the_weights(case, name)
+        or _other_weights(case, name)
+        or _batch_statistics(case, name)
+        or _slip(case, name)
+        or _plain(case, name)
+    )
 
 
-def _plain(case: Case) -> str:
+def describe(case: Case) -> str:
+    """From the values alone, for sides that cannot be run again."""
+    if case.native.mismatch:
+        return case.native.mismatch
     name = case.apart[0]
-    return f"The {name} differs {_size(case, name)}, with no pattern found in it."
+    if found := _relation(case, name):
+        return f"The candidate's {name} is {found}."
+    return f"The {name} differs {_size_and_place(case, name)}."
+
+
+def exact_replacement(case: Case) -> str | None:
+    """Where one bilinear resize was made into several."""
+    old, new = (options.get("interpolate", []) for options in _options(case))
+    bilinear = all(one.get("mode") == "bilinear" and not one.get("antialias") for one in old + new)
+    return "matmul_interp" if len(new) > len(old) == 1 and bilinear else None
+
+
+def _options(case: Case) -> list[dict[str, list[dict[str, Any]]]]:
+    return [side.trace.options if side.trace else {} for side in case.exact.sides]
+
+
+def _other_options(case: Case) -> str | None:
+    """A lead, and no proof."""
+    old, new = _options(case)
+    for op in old:
+        if len(old[op]) == len(new.get(op, ())) == 1 and op not in ("to", "softmax", "sum", "mean"):
+            [one], [other] = old[op], new[op]
+            for key in (k for k in one | other if k not in ("inplace", "keepdim", "dim")):
+                if one.get(key) != other.get(key) and (one.get(key) or other.get(key)):
+                    was, now = (repr(o[key]) if key in o else "left out" for o in (one, other))
+                    return (
+                        f"Both call {op}, but its {key} is {was} in the reference and {now} in the "
+                        "candidate."
+                    )
+    return None
+
+
+def _other_weights(case: Case, name: str) -> str | None:
+    own, others = case.pair.state
+    for n in own if own.keys() == others.keys() else ():
+        if own[n].shape == others[n].shape and not equal(own[n], others[n]):
+            return (
+                f"The two sides hold different weights ({n.removeprefix(GRADIENT)}), so their "
+                f"outputs differ {_size(case, name)}."
+            )
+    return None
+
+
+def _slip(case: Case, name: str) -> str | None:
+    found = slips.in_the_call(case, name, lambda ndim: _axes(case, ndim))
+    return found and f"{found} The {name} differs {_size_and_place(case, name)}."
+
+
+def _plain(case: Case, name: str) -> str:
+    text = f"The {name} differs {_size_and_place(case, name)}"
+    if found := _precision(case, name) or _other_options(case):
+        return f"{text}. {found}"
+    if _place(case, name):
+        return f"{text}."
+    most = location.peak(distance(*case.best.values[name]), _given(case))
+    evenly = most or ("all over it" if case.best.values[name][0].numel() > 1 else "")
+    return ", ".join(filter(None, [text, evenly, "with no pattern found in it."]))
+
+
+def _precision(case: Case, name: str) -> str | None:
+    """Where the cause is something that only one side rounds."""
+    if case.eps > 1e-4:
+        wider = Case(case.pair, case.call, torch.float32)
+        if wider.native.ran and not wider.native.mismatch and name not in wider.apart:
+            low = dtype_name(case.dtype)
+            return (
+                f"That is in {low} only, and in float32 they agree: one side rounds to {low} a "
+                "value that the other keeps wide."
+            )
+    used = [side.trace.dtypes if side.trace else set() for side in case.exact.sides]
+    for side, own, others in zip(SIDES, used, reversed(used), strict=True):
+        if low_types := (own - others) & {torch.float16, torch.bfloat16}:
+            return f"Only the {side} computes in {dtype_name(min(low_types, key=str))}."
+    return None
+
+
+def _axes(case: Case, ndim: int, *, weight: bool = False) -> Sequence[str]:
+    calls = {op: 1 for side in case.exact.sides if side.trace for op in side.trace.calls}
+    return location.axis_names(ndim, calls, weight=weight)
+
+
+def _given(case: Case) -> dict[str, torch.Tensor]:
+    return {case.call.names[n]: x.cpu() for n, x in case.call.varied.items()}
+
+
+def _place(case: Case, name: str) -> str | None:
+    old, new = case.best.values[name]
+    level = 1e-9 if case.has_exact else 4 * case.eps
+    gap = distance(old, new)
+    # What is far below the largest gap is rounding, such as that of a float32 constant.
+    floor = min(1e-5 * float(gap.nan_to_num(0, 0).max()), 1e-6 * float(scale_of(old).max()))
+    apart = gap > (level * scale_of(old) + floor) * old.is_floating_point()
+    weight = name.startswith(GRADIENT) and "input" not in name
+    # A gap that only fades away, as an approximation's does, has no threshold in the input.
+    sharp = not case.has_exact or (gap <= 1e-13 * scale_of(old))[~apart].all()
+    given = _given(case) if sharp and not weight else {}
+    return location.locate(old, new, apart, _axes(case, old.ndim, weight=weight), given)
+
+
+def _size_and_place(case: Case, name: str) -> str:
+    return ", ".join(filter(None, [_size(case, name), _place(case, name)]))
 
 
 def _size(case: Case, name: str) -> str:
@@ -75,7 +161,7 @@ def _relation(case: Case, name: str) -> str | None:
     level = SAME_FUNCTION if case.has_exact else 16 * case.eps
     # A fit must leave far less than the difference that it claims to explain.
     tolerance = min(level * float(old.double().abs().max()), 0.01 * float(distance(old, new).max()))
-    return patterns.relation(old, new, tolerance)
+    return patterns.relation(old, new, tolerance, _axes(case, old.ndim))
 
 
 def _beyond_the_output(case: Case) -> str:
@@ -92,7 +178,7 @@ def _beyond_the_output(case: Case) -> str:
                     f"{agree} only the {SIDES[wrote.index(True)]} writes to "
                     f"{'the ' if what.startswith(BUFFER) else ''}{what}."
                 )
-            return f"{agree} the {name} differs {_size(case, name)}."
+            return f"{agree} the {name} differs {_size_and_place(case, name)}."
     name = case.apart[0]
     for side, value in zip(SIDES, best.values[name], strict=True):
         if not value.any():
@@ -109,7 +195,16 @@ def _beyond_the_output(case: Case) -> str:
     blame = (
         "" if wrong is None else f": the {SIDES[wrong]}'s backward pass does not match its forward"
     )
-    return f"{agree} the {name} differs {_size(case, name)}{blame}."
+    return f"{agree} the {name} differs {_size_and_place(case, name)}{blame}{_padding(case, name)}."
+
+
+def _padding(case: Case, name: str) -> str:
+    for side, seen, gradient in zip(SIDES, case.exact.sides, case.best.values[name], strict=True):
+        if seen.trace and seen.trace.calls["embedding"] and gradient.ndim == 2:
+            rows = distance(*case.best.values[name]).sum(1) > 1e-6
+            if rows.sum() == 1 and not gradient[rows].any():
+                return f": only the {side} has that row as its padding_idx"
+    return ""
 
 
 def _wrong_backward(case: Case) -> int | None:
@@ -126,11 +221,13 @@ def _wrong_backward(case: Case) -> int | None:
 
     def loss(sign: int) -> float:
         moved = call.with_inputs({number: start + sign * step.to(start.device)})
-        values = observe(case.pair.reference, moved, torch.float64).values
+        values = observe(case.pair.copies[0], moved, torch.float64).values
         outputs = {
             n: v for n, v in values.items() if n.startswith(OUTPUT) and v.is_floating_point()
         }
-        return sum(float((v * cotangent_for(n, v, case.dtype)).sum()) for n, v in outputs.items())
+        return sum(
+            float((v * cotangent_for(n, v, call, case.dtype)).sum()) for n, v in outputs.items()
+        )
 
     slope = (loss(1) - loss(-1)) / 2
     errors = [abs(float((gradient * step).sum()) - slope) for gradient in (old, new)]
@@ -146,14 +243,14 @@ def _randomness(case: Case, name: str) -> str | None:
             f"The {name} differs {_size(case, name)}, and only the {SIDES[random.index(True)]} "
             "draws random numbers."
         )
-    still = replace(case.call, differentiable=(False,) * len(case.call.inputs))
+    still = replace(case.call, gradients="none")
     with torch.no_grad():
         old, new = (
             torch.stack(
                 [observe(side, replace(still, seed=seed)).values[name].double() for seed in seeds]
             )
             for side, seeds in zip(
-                case.pair.sides, (range(_DRAWS), range(_DRAWS, 2 * _DRAWS)), strict=True
+                case.pair.copies, (range(_DRAWS), range(_DRAWS, 2 * _DRAWS)), strict=True
             )
         )
     variances = old.var(0), new.var(0)

@@ -1,14 +1,18 @@
 """The result of comparing a candidate computation with a reference. Imports no torch."""
 
 import dataclasses
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
+from . import account
+
 FORMAT = 1
 ROOT = "(model)"
 """The name shown for the outermost module, whose own is empty."""
-_ROWS_SHOWN = 8
+MODES = ("train", "eval")
 
 
 class Kind(str, Enum):
@@ -25,22 +29,6 @@ class Kind(str, Enum):
 
     def __str__(self) -> str:
         return self.value
-
-
-_ADVICE = {
-    Kind.IDENTICAL: "No trial is needed: on this device both arms compute the same numbers.",
-    Kind.ROUNDING: (
-        "A trial is seldom worth it: rounding acts like another seed. If you need evidence, run "
-        "one with the control ulp_noise beside it."
-    ),
-    Kind.EDGE: (
-        "Guard that case, or check that your inputs stay clear of it. A trial shows it only if "
-        "training gets there."
-    ),
-    Kind.DIFFERENT: (
-        "If that is not a bug, a trial is worth running: only it can say what this costs."
-    ),
-}
 
 
 @dataclass(frozen=True)
@@ -79,6 +67,12 @@ class Place:
     cause: str
     probed: bool = True
     """If not, it was compared on its real inputs alone, where no edge need show."""
+    relative: float | None = 0.0
+    """The largest relative error there, in what differs. None if it is not finite."""
+    calls: int = 1
+    """How many of its calls were compared."""
+    same_as: str | None = None
+    """Another place with the same arguments and no smaller errors, whose class it takes."""
 
     @property
     def shown_kind(self) -> str:
@@ -93,6 +87,31 @@ class Layer:
 
 
 @dataclass(frozen=True)
+class Timing:
+    """Median seconds, of the reference and then of the candidate."""
+
+    forward: tuple[float, float]
+    backward: tuple[float, float] | None
+    device: str
+    threads: int
+    place: str | None = None
+
+
+@dataclass(frozen=True)
+class WholeRun:
+    """What a whole run of the baseline showed. A step is a call of a model."""
+
+    steps: int
+    compared_steps: int
+    last_compared_step: int
+    reached_at: int | None = None
+    """The first compared step at which the sides were further apart than rounding."""
+    steps_apart: int = 0
+    metric: str | None = None
+    score: float | None = None
+
+
+@dataclass(frozen=True)
 class Difference:
     """Prints as a short account. `kind` is what `to_dict` calls `class`."""
 
@@ -103,18 +122,32 @@ class Difference:
     """The side nearer the reference's float64 result: reference, candidate or neither."""
     trigger: Trigger | None = None
     hazards: tuple[str, ...] = ()
-    """What goes wrong in lower precision, or at float32's limits. It does not change the class."""
+    """What goes wrong in lower precision, or at float32's limits, or at shapes that a model does
+    not see. It does not change the class."""
     notes: tuple[str, ...] = ()
     replacement: str | None = None
     """A built-in variant that does the same job exactly."""
     places: tuple[Place, ...] = ()
+    """The worst first."""
     layers: tuple[Layer, ...] = ()
+    """From the first that differs."""
+    equal_layers: tuple[str, ...] = ()
+    """Those before it."""
+    covered: tuple[str, ...] = ()
+    not_covered: tuple[str, ...] = ()
+    provisos: tuple[str, ...] = ()
+    """Sentences that advice to do nothing must not be read without."""
+    also_changes: tuple[str, ...] = ()
+    """What else differs between the arms, which only a trial can judge."""
+    timings: tuple[Timing, ...] = ()
+    trains: bool = False
+    """It is in a model that trains, so a whole run can be watched."""
+    whole_run: WholeRun | None = None
     picture: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
 
     @property
     def advice(self) -> str:
-        exact = f" The variant {self.replacement} is an exact replacement."
-        return _ADVICE[self.kind] + (exact if self.replacement else "")
+        return account.advice(self)
 
     def within(self, kind: Kind | str) -> bool:
         return self.kind.rank <= Kind(kind).rank
@@ -124,65 +157,22 @@ class Difference:
         return {"format": FORMAT, **fields, "advice": self.advice, "text": str(self)}
 
     def __str__(self) -> str:
-        parts = [[f"{self.kind}: {self.cause}"], self._trigger(), self._places(), self._errors()]
-        if self.layers:
-            shown = self.layers[:: -(-len(self.layers) // _ROWS_SHOWN)]
-            shown = tuple(dict.fromkeys((*shown, self.layers[-1])))
-            rows = [(layer.name, _figure(layer.relative)) for layer in shown]
-            parts.append(_table([("Layer, from the first that differs", "relative"), *rows]))
-        parts += [[*self.notes, *(f"Hazard: {hazard}" for hazard in self.hazards)], [self.advice]]
-        return "\n\n".join("\n".join(part) for part in parts if part)
+        return account.text(self)
 
-    def _trigger(self) -> list[str]:
-        if not (trigger := self.trigger):
-            return []
-        sides = f"reference {trigger.reference}, candidate {trigger.candidate}"
-        if trigger.quantity.startswith("gradient"):
-            sides += " (for a random gradient of the output)"
-        return [
-            "For example:",
-            *(f"  {line}" for line in (*trigger.inputs, f"{trigger.quantity}: {sides}")),
-        ]
 
-    def _places(self) -> list[str]:
-        rows = [(place.name, place.shown_kind, place.rewrite) for place in self.places]
-        return _table([("Fired in", "class", "rewrite"), *rows]) if rows else []
+def after_comma(sentence: str) -> str:
+    return sentence[0].lower() + sentence[1:]
 
-    def _errors(self) -> list[str]:
-        """The worst of each quantity in each dtype."""
-        worst: dict[tuple[str, str], Measurement] = {}
-        for m in sorted(
-            self.measurements, key=lambda m: m.relative if m.relative is not None else 1e300
-        ):
-            worst[m.quantity, m.dtype] = m
-        order = list(dict.fromkeys(m.quantity for m in self.measurements))
-        order.sort(
-            key=lambda quantity: all(
-                m.absolute == 0 for m in worst.values() if m.quantity == quantity
-            )
-        )
-        rows = [
-            (m.quantity, m.mode or "", m.dtype, *map(_figure, (m.absolute, m.relative, m.ulps)))
-            for quantity in order[: _ROWS_SHOWN // 2]
-            for (name, _), m in sorted(worst.items())
-            if name == quantity
-        ]
-        if not rows or self.kind is Kind.IDENTICAL:
-            return []
-        return _table([("Error in", "mode", "dtype", "absolute", "relative", "ULPs"), *rows])
+
+def without_repeats(texts: Iterable[str]) -> tuple[str, ...]:
+    """The first of those that differ only in their figures."""
+    found: dict[str, str] = {}
+    for text in texts:
+        found.setdefault(re.sub(r"(?<![a-z\d])-?\d[-+.\de]*", "", text), text)
+    return tuple(found.values())
 
 
 def _with_class(items: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(
         ("class", value.value) if name == "kind" else (name, value) for name, value in items
     )
-
-
-def _figure(value: float | None) -> str:
-    return "not finite" if value is None else f"{value:.2g}"
-
-
-def _table(rows: list[tuple[str, ...]]) -> list[str]:
-    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
-    padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
-    return ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]

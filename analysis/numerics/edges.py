@@ -1,21 +1,27 @@
 """Looking for inputs on which two forms of one function part."""
 
+import functools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import dataclass, replace
+from fractions import Fraction
 
 import torch
 from torch import Tensor
 
-from . import probes
+from . import probes, progress
+from .call import Call, cast
+from .cutting import cut_down, halves
 from .difference import Trigger
-from .observe import GRADIENT, OUTPUT, Call, cast, observe
-from .pair import SIDES, Case, Pair, distance, dtype_name, scale_of, typical
+from .distances import distance, dtype_name, scale_of, typical
+from .observe import GRADIENT, OUTPUT, observe
+from .pair import SIDES, Case
 from .probes import Probe
 from .trace import Trace
 
 _PROBED_VALUES = 1 << 14
+_IGNORED_LABELS = {-100: -101, -1: -2, 255: 254}
+"""Each with a neighbour that has no such meaning."""
 _VALUES_SHOWN = 12
 _ROUNDINGS = 30  # a gap must be this many roundings of the quantity's usual size
 _HALF_SIZES = (100, 1e3, 1e-3, 1e-4)
@@ -44,15 +50,44 @@ class Disagreement:
             return mismatch[0].lower() + mismatch[1:]
         old, new = (f"{value:.6g}" for value in self.values)
         text = f"the {self.quantity} is {old} in the reference and {new} in the candidate"
-        if self.wrong is None:
+        if self.wrong is not None:
+            return f"{text}. The {SIDES[self.wrong]} is wrong: {self.fault()}."
+        ratio = self.values[1] / self.values[0] if self.values[0] else 0
+        simple = Fraction(ratio).limit_denominator(16) if 0 < ratio < 100 else 1
+        fractional = self.quantity == OUTPUT and self.values[0] % 1
+        if simple in (0, 1) or abs(simple / ratio - 1) > 1e-5 or not fractional:
             return f"{text}."
+        if self.probe.name.startswith("ignored"):
+            return f"{text}: {simple} of it, as when one side's mean counts the ignored ones."
+        return f"{text}: exactly {simple} of it."
+
+    def fault(self) -> str | None:
+        if self.wrong is None:
+            return None
         trace = Trace(values=True)
-        observe(self.case.pair.sides[self.wrong], self.case.call, self.case.cast, trace=trace)
-        faults = [f for f in ("overflow", "underflow", "cancellation") if f in trace.faults]
-        fault = f"{faults[0]} in its {trace.faults[faults[0]]}" if faults else "it loses precision"
-        if not faults and math.isinf(self.values[self.wrong]):
-            fault = "overflow"
-        return f"{text}. The {SIDES[self.wrong]} is wrong: {fault}."
+        observe(self.case.pair.copies[self.wrong], self.case.call, self.case.cast, trace=trace)
+        for fault in ("overflow", "underflow", "cancellation"):
+            if fault in trace.faults:
+                return f"{fault} in its {trace.faults[fault]}"
+        return "overflow" if math.isinf(self.values[self.wrong]) else "it loses precision"
+
+    @property
+    def place(self) -> str:
+        """Completes "at ..."."""
+        call, numbers = self.case.call, self.probe.numbers
+        one_of_several = len(numbers) == 1 < len(call.varied)
+        return self.probe.name + (f" in {call.names[numbers[0]]}" if one_of_several else "")
+
+    @property
+    def is_magnified_rounding(self) -> bool:
+        """Huge inputs magnify the rounding in any gradient. One side may merely be lucky there."""
+        rounds = self.wrong is not None or not self.case.has_exact
+        in_gradient = (self.quantity or "").startswith(GRADIENT)
+        if not (self.probe.size >= 100 and in_gradient and rounds):
+            return False
+        # A fused attention takes the exponential of what rounding leaves of a difference.
+        hidden = self.probe.size >= 1e4 and self.fault() == "overflow"
+        return hidden or all(map(math.isfinite, self.values))
 
 
 class Search:
@@ -60,33 +95,71 @@ class Search:
 
     def __init__(self, ordinary: Case) -> None:
         self._pair, self._given, self._dtype = ordinary.pair, ordinary.call, ordinary.dtype
-        self._call = _reduced(ordinary.pair, ordinary.call)
-        self._usual = {name: typical(old) for name, (old, _) in ordinary.native.values.items()}
+        self.usual = {name: typical(old) for name, (old, _) in ordinary.native.values.items()}
         self.all_equal = True
+        self.magnified: Disagreement | None = None
+
+    @functools.cached_property
+    def call(self) -> Call:
+        """The given one, made quick to run."""
+        small = cut_down(self._pair, self._given, _PROBED_VALUES)
+        return replace(small, gradients="some") if small.gradients == "all" else small
 
     def edge(self) -> Disagreement | None:
         """One in an output if there is any; else in a gradient, and there too in float64."""
         weights, disagreements = any(self._pair.state), []
-        for probe, call in probes.edge_calls(self._call, self._dtype, weights=weights):
+        calls = [*self._labels(), *probes.edge_calls(self.call, self._dtype, weights=weights)]
+        for probe, call in progress.over(calls, "Trying unusual values"):
             case = Case(self._pair, call)
-            if found := self.disagreement(probe, case):
+            found = self.disagreement(probe, case)
+            if found and found.is_magnified_rounding:
+                self.magnified = self.magnified or found
+            elif found:
+                found = self._rightly_named(found)
                 if not (found.quantity or "").startswith(GRADIENT):
                     return found
                 disagreements.append(found)
             self.all_equal &= case.native.equal or not case.native.ran
         return min(disagreements, key=lambda found: found.wrong is not None, default=None)
 
+    def _labels(self) -> Iterator[tuple[Probe, Call]]:
+        """A label is special where a side takes it, and rejects the number next to it."""
+        for number in probes.integers(self.call):
+            for label, neighbour in _IGNORED_LABELS.items():
+                if self.call.inputs[number].dtype != torch.int8 or label < 0:
+                    both = [probes.ignored(label), probes.ignored(neighbour)]
+                    special, (_, other) = probes.probed(self.call, both, [number])
+                    if not Case(self._pair, replace(other, gradients="none")).native.ran:
+                        yield special
+
+    def _rightly_named(self, found: Disagreement) -> Disagreement:
+        """If noise does not cure it, the cause is the values' range, and not a tie or a zero."""
+        probe, call = found.probe, found.case.call
+        if not probe.needs or not found.quantity:
+            return found
+        shaken = probes.generic(call)
+        values = torch.cat([shaken.inputs[n].double().flatten() for n in probe.numbers])
+        low, high = float(values.min()), float(values.max())
+        span = Probe(
+            f"values outside the given range (from {low:.2g} to {high:.2g})",
+            probe.change,
+            lambda _: False,
+            numbers=probe.numbers,
+        )
+        again = self.disagreement(span, Case(self._pair, shaken))
+        return again if again and again.quantity == found.quantity else found
+
     def at_limits(self) -> Iterator[Disagreement]:
         """Where a square leaves the range of a dtype that has range to spare."""
         if self._dtype in (torch.float32, torch.bfloat16):
-            for probe, call in self._sized(probes.FLOAT32_LIMITS, self._call):
+            for probe, call in self._sized(probes.FLOAT32_LIMITS, self.call):
                 found = self.disagreement(probe, Case(self._pair, call), outputs_only=True)
                 if found and found.wrong is not None:
                     yield found
 
     def hazard(self, dtype: torch.dtype) -> Disagreement | None:
         """Where a side that is right in the inputs' dtype goes wrong in a lower one."""
-        for probe, call in [(probes.given(), self._call), *self._sized(_HALF_SIZES, self._call)]:
+        for probe, call in [(probes.given(), self.call), *self._sized(_HALF_SIZES, self.call)]:
             rounded = call.with_inputs({n: cast(x, dtype) for n, x in enumerate(call.inputs)})
             case = Case(self._pair, rounded, dtype)
             if not case.native.ran:
@@ -112,17 +185,27 @@ class Search:
         return None
 
     def smallest(self, found: Disagreement) -> Disagreement:
-        """The same, on the smallest part of the input that still shows it."""
-        probe, shrunk = found.probe, True
-        while shrunk:
-            shrunk = False
-            for call in chain(_halves(found.case.call), _halves(found.case.call, last=True)):
+        """The same, on the smallest part of the input that shows it for the same cause."""
+        probe, fault = found.probe, found.fault()
+        control = probes.generic(self.call if probe.numbers else found.case.call)
+
+        def kind(one: Disagreement) -> object:
+            return one.quantity, one.wrong, [math.isfinite(value) for value in one.values]
+
+        while True:
+            for call, ordinary in zip(halves(found.case.call), halves(control), strict=True):
+                if probe.needs and not all(probe.needs(call.inputs[n]) for n in probe.numbers):
+                    continue
                 case = Case(self._pair, call)
                 smaller = self.disagreement(probe, case) if case.native.ran else None
-                if smaller and (smaller.quantity, smaller.wrong) == (found.quantity, found.wrong):
-                    found, shrunk = smaller, True
+                if not smaller or kind(smaller) != kind(found) or smaller.fault() != fault:
+                    continue
+                # The smaller shape must not be a cause of its own.
+                if not self.disagreement(probes.given(), Case(self._pair, ordinary)):
+                    found, control = smaller, ordinary
                     break
-        return found
+            else:
+                return found
 
     def trigger(self, found: Disagreement) -> Trigger:
         probe, call, given = found.probe, found.case.call, self._given
@@ -130,8 +213,7 @@ class Search:
         old, new = (
             (f"{value:.6g}" for value in found.values) if found.quantity else ("runs", "fails")
         )
-        real = [x for n, x in enumerate(given.inputs) if given.data[n] and x.numel()]
-        suited = [x for x in real if x.is_floating_point() or "mask" in probe.name] or real
+        suited = [given.inputs[n] for n in probe.numbers or given.varied]
         reached = any(map(probe.near, suited))
         return Trigger(probe.name, tuple(shown), found.quantity or "the call", old, new, reached)
 
@@ -142,16 +224,19 @@ class Search:
         old, new = case.native.values[name]
         if torch.equal(old, new):
             return None
-        gap = distance(old, new)
         if not old.is_floating_point():
+            gap = distance(old, new)
             exact = case.best.values.get(name, (old, old))
             repeats = torch.equal(exact[0] != exact[1], old != new)  # or rounding chose an index
             return Disagreement(probe, case, name, int(gap.argmax())) if repeats else None
         # What rounding leaves of a value that should be zero grows with the terms that cancelled.
         growth = max(probe.size, 1) ** 2 if name.startswith(GRADIENT) else min(probe.size, 1)
         floor = (
-            _ROUNDINGS * case.eps * self._usual.get(name, 0) * growth + torch.finfo(case.dtype).tiny
+            _ROUNDINGS * case.eps * self.usual.get(name, 0) * growth + torch.finfo(case.dtype).tiny
         )
+        if (old - new).abs().max() <= floor:
+            return None
+        gap = distance(old, new)
         scale = torch.minimum(scale_of(old), scale_of(new)).clamp(min=typical(old))
         large = gap > floor + _ROUNDINGS * case.eps * scale
         if not large.any():
@@ -184,46 +269,11 @@ class Search:
 
 
 def hazard_sentence(found: Disagreement) -> str:
-    return f"in {dtype_name(found.case.dtype)}, at {found.probe.name}, {found.sentence()}"
+    return f"in {dtype_name(found.case.dtype)}, at {found.place}, {found.sentence()}"
 
 
 def _first(flags: Tensor, gap: Tensor) -> int:
     return int(torch.where(flags, gap, -1).argmax())
-
-
-def _halves(call: Call, *, last: bool = False) -> Iterator[Call]:
-    """The call with one size halved: in every input that has it there, or wherever it occurs."""
-    data = {n: x for n, x in enumerate(call.inputs) if call.data[n]}
-    axes = dict.fromkeys(
-        (a, size) for x in data.values() for a, size in enumerate(x.shape) if size > 1
-    )
-    for axis, size in axes:
-        part = slice(size // 2, None) if last else slice((size + 1) // 2)
-        yield call.with_inputs(
-            {
-                n: x[(slice(None),) * axis + (part,)].clone()
-                for n, x in data.items()
-                if x.shape[axis : axis + 1] == (size,)
-            }
-        )
-        if len(data) > 1:
-            yield call.with_inputs(
-                {
-                    n: x[tuple(part if s == size else slice(None) for s in x.shape)].clone()
-                    for n, x in data.items()
-                }
-            )
-
-
-def _reduced(pair: Pair, call: Call) -> Call:
-    """Fewer samples, so that many probes stay quick."""
-    while call.inputs and call.inputs[0].numel() > _PROBED_VALUES and len(call.inputs[0]) > 3:
-        smaller = next(_halves(call), call)
-        native = Case(pair, smaller).native
-        if smaller.inputs[0].shape == call.inputs[0].shape or not native.ran or native.mismatch:
-            break
-        call = smaller
-    return call
 
 
 def _show(tensor: Tensor) -> str:

@@ -1,58 +1,108 @@
 """How a difference grows on its way through a model."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable
-from itertools import dropwhile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from .difference import ROOT, Layer
-from .pair import relative_error
+from .call import Call
+from .difference import ROOT, Difference, Layer
+from .distances import relative_error
+from .observe import as_called
+from .pair import Pair
+from .state import seed_everything
 
-_VALUES_KEPT = 1 << 20
+_VALUES_KEPT = 1 << 13
+BEFORE = "input of "
+Activations = dict[str, "Sketch"]
 
 
-def activations(model: nn.Module, run: Callable[[], Any]) -> dict[str, Tensor]:
-    """Each module's output during `run`, in the order in which they first end."""
-    outputs = defaultdict(list)
+class Sketch:
+    """A layer's values from all of its calls, in little memory.
 
-    def keeper(name: str) -> Callable[..., None]:
-        def keep(_: nn.Module, __: Any, output: Any) -> None:
-            with torch._C.DisableTorchFunction():
-                first = next(
-                    (leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)), None
-                )
-                if first is not None:
-                    outputs[name].append(
-                        first.detach().flatten()[:_VALUES_KEPT].to("cpu", copy=True)
-                    )
+    Rows of them are summed with random weights. That keeps a relative error, wherever it lies. And
+    four calls on a clip each line up with one call on all four.
+    """
 
-        return keep
+    def __init__(self) -> None:
+        self.count = 0
+        self.values = torch.zeros(_VALUES_KEPT, dtype=torch.float64)
 
-    hooks = [
-        module.register_forward_hook(keeper(name or ROOT))
-        for name, module in model.named_modules()
-        if not isinstance(module, nn.Sequential | torch.jit.ScriptModule) or not name
-    ]
+    def add(self, tensor: Tensor) -> None:
+        flat = tensor.detach().flatten()
+        for part in (torch.view_as_real(flat).flatten() if flat.is_complex() else flat).split(
+            1 << 18
+        ):
+            first, offset = divmod(self.count, _VALUES_KEPT)
+            self.count += len(part)
+            wide = part.to("cpu", torch.float64)
+            rows = F.pad(wide, (offset, -self.count % _VALUES_KEPT)).view(-1, _VALUES_KEPT)
+            turns = torch.arange(first, first + len(rows), dtype=torch.float64) ** 2
+            self.values += (turns * math.sqrt(2)).cos() @ rows
+
+
+@contextmanager
+def watching(model: nn.Module, *, inputs: bool = False) -> Iterator[Activations]:
+    """Each module's output meanwhile, in the order in which they first end."""
+    found: Activations = {}
+
+    def keep(name: str, *hooked: Any) -> None:
+        with torch._C.DisableTorchFunction(), torch.autocast("cpu", enabled=False):
+            tensors = (leaf for leaf in tree_leaves(hooked[-1]) if isinstance(leaf, Tensor))
+            first = next(tensors, None)
+            if first is not None and first.layout == torch.strided and not first.is_nested:
+                found.setdefault(name, Sketch()).add(first)
+
+    hooks = []
+    for name, module in model.named_modules():
+        if not isinstance(module, nn.Sequential | torch.jit.ScriptModule) or not name:
+            hooks.append(module.register_forward_hook(partial(keep, name or ROOT)))
+            if inputs and name:
+                hooks.append(module.register_forward_pre_hook(partial(keep, BEFORE + name)))
     try:
-        run()
+        yield found
     finally:
         for hook in hooks:
             hook.remove()
-    # Joined, four calls on a clip each line up with one call on all four.
-    return {name: torch.cat(parts) for name, parts in outputs.items()}
 
 
-def growth(reference: dict[str, Tensor], candidate: dict[str, Tensor]) -> tuple[Layer, ...]:
-    """From the first module whose output differs."""
-    errors = (
-        (name, relative_error(old, candidate[name]))
+def errors(reference: Activations, candidate: Activations) -> list[Layer]:
+    """Of each layer that both have, with as many values."""
+    found = (
+        (name, relative_error(old.values, candidate[name].values))
         for name, old in reference.items()
-        if name in candidate and candidate[name].shape == old.shape
+        if name in candidate and candidate[name].count == old.count
     )
-    after = dropwhile(lambda item: item[1] == 0, errors)
-    return tuple(Layer(name, error if math.isfinite(error) else None) for name, error in after)
+    return [Layer(name, error if math.isfinite(error) else None) for name, error in found]
+
+
+def with_layers(found: Difference, each_mode: Sequence[Sequence[Layer]]) -> Difference:
+    """With the first of these that shows any difference."""
+    layers = next((own for own in each_mode if any(one.relative != 0 for one in own)), [])
+    equal = tuple(layer.name for layer in takewhile(lambda layer: layer.relative == 0, layers))
+    return replace(found, equal_layers=equal, layers=tuple(layers[len(equal) :]))
+
+
+def with_growth(found: Difference, pair: Pair, call: Call, modes: Sequence[Any]) -> Difference:
+    """For two modules, by the names that their layers share."""
+    each_mode, call = [], replace(call, gradients="none")
+    for mode in modes:
+        with suppress(Exception):  # the class has said that a side raises
+            seen = []
+            for copies in pair.copies:
+                with copies.lent(mode, None) as (side, module), as_called(call):
+                    args, kwargs = call.filled(call.laid_out(call.inputs))
+                    seed_everything(0)
+                    with watching(module) as activations:
+                        side(*args, **kwargs)
+                    seen.append(activations)
+            each_mode.append(errors(*seen))
+    return with_layers(found, [own for own in each_mode if len(own) > 1])

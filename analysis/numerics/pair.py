@@ -1,26 +1,17 @@
 """Both sides on one call, and whether they are further apart than rounding explains."""
 
 import functools
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from .call import Call, is_mask
+from .copies import Copies, Side, module_of
 from .difference import Measurement
-from .observe import (
-    BUFFER,
-    GRADIENT,
-    OUTPUT,
-    Call,
-    Observation,
-    Side,
-    equal,
-    is_mask,
-    module_of,
-    observe,
-)
+from .distances import distance, dtype_name, measure, scale_of
+from .observe import BUFFER, GRADIENT, OUTPUT, Observation, equal, observe
 from .trace import Trace
 
 SIDES = ("reference", "candidate")
@@ -39,6 +30,10 @@ class Pair:
     @property
     def sides(self) -> tuple[Side, Side]:
         return self.reference, self.candidate
+
+    @functools.cached_property
+    def copies(self) -> tuple[Copies, Copies]:
+        return Copies(self.reference), Copies(self.candidate)
 
     @functools.cached_property
     def state(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
@@ -132,16 +127,13 @@ class Both:
         return None
 
     def measurements(self, mode: str | None) -> Iterator[Measurement]:
-        for name, (old, new) in self.values.items():
-            gap, scale = distance(old, new), old.double().nan_to_num(0, 0, 0)
-            largest = float(scale.abs().max())
-            unit = 1.0
-            if old.is_floating_point():
-                info = torch.finfo(old.dtype)
-                unit = info.eps * 2.0 ** math.floor(math.log2(max(largest, info.tiny)))
-            errors = float(gap.max()), relative_error(old, new), float(gap.max()) / unit
-            absolute, relative, ulps = (e if math.isfinite(e) else None for e in errors)
-            yield Measurement(name, mode, dtype_name(old.dtype), absolute, relative, ulps)
+        return (measure(name, mode, old, new) for name, (old, new) in self.values.items())
+
+    @property
+    def one_raises(self) -> str | None:
+        """The side that alone raises, in either pass."""
+        failed = [bool(side.error or side.backward_error) for side in self.sides]
+        return SIDES[failed.index(True)] if sum(failed) == 1 else None
 
 
 class Case:
@@ -205,6 +197,8 @@ class Case:
         found = []
         level = _SAME_IN_FLOAT64 if self.dtype == torch.float64 else SAME_FUNCTION
         for name, (old, new) in self.exact.values.items():
+            if torch.equal(old, new):
+                continue
             excess = distance(old, new) - level * scale_of(old) * old.is_floating_point()
             if excess.max() > 0:
                 noise = _moved(name, self.exact, self._single)
@@ -224,46 +218,18 @@ class Case:
         if equal(old, new) or not old.is_floating_point():
             return not equal(old, new)
         noise = self.eps * scale_of(old) + self.sensitivity(name) / 4
+        truth = self.exact.reference.values.get(name)
+        if truth is not None and truth.shape == old.shape and not self.why_not_exact(0):
+            own = distance(truth, old).nan_to_num(0, 0)  # a deep network's rounding adds up
+            noise += min(float(own.max()), 100 * float(noise.max())) / 4
         return bool((distance(old, new) > _NOISE_MULTIPLE * noise).any())
 
     def _both(self, call: Call, dtype: torch.dtype | None, *, traced: bool = False) -> Both:
         seen = (
             observe(side, call, dtype, trace=Trace() if traced else None, cotangent=self.dtype)
-            for side in self.pair.sides
+            for side in self.pair.copies
         )
         return Both(self.pair, *seen)
-
-
-def distance(old: Tensor, new: Tensor) -> Tensor:
-    """For each value: infinite where just one side is finite, and zero where neither is."""
-    if not old.is_floating_point() and not new.is_floating_point():
-        return torch.maximum((old.double() - new.double()).abs(), (old != new).double())
-    finite = old.isfinite(), new.isfinite()
-    gap = torch.where(finite[0] & finite[1], (old.double() - new.double()).abs(), 0)
-    return gap.masked_fill(finite[0] != finite[1], math.inf)
-
-
-def relative_error(old: Tensor, new: Tensor) -> float:
-    gap = float(distance(old, new).norm())
-    size = float(old.double().nan_to_num(0, 0, 0).norm()) or float(
-        new.double().nan_to_num(0, 0, 0).norm()
-    )
-    return gap and gap / (size or 1)
-
-
-def typical(values: Tensor) -> float:
-    """A size that a few huge values, such as a mask's, do not sway."""
-    sizes = values.flatten()[:: values.numel() // 4093 + 1].double().nan_to_num(0, 0, 0).abs()
-    sizes = sizes[sizes > 0]
-    return float(sizes.quantile(0.75)) if len(sizes) else 0.0
-
-
-def scale_of(values: Tensor) -> Tensor:
-    return values.double().nan_to_num(0, 0, 0).abs() + typical(values)
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _leaf(quantity: str) -> str:

@@ -1,13 +1,13 @@
 """Unusual inputs, made from the given ones."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from .observe import Call, is_mask
-from .pair import typical
+from .call import Call, is_mask
+from .distances import typical
 
 _VARIED_ALONE = 4
 _NEAR = 10  # a size this many times off the given one still counts as near
@@ -25,6 +25,10 @@ class Probe:
     size: float = 1.0
     may_raise: bool = False
     """It may well be outside what either side accepts."""
+    needs: Callable[[Tensor], bool] | None = None
+    """What an input must still be, once shrunk, for the name to be the cause. Noise undoes it."""
+    numbers: tuple[int, ...] = ()
+    """The inputs that it was made on."""
 
 
 def given() -> Probe:
@@ -36,12 +40,28 @@ def edge_calls(call: Call, dtype: torch.dtype, *, weights: bool) -> Iterator[tup
     half = torch.finfo(dtype).eps > 1e-4
     sizes = (10, 100, 1e3, 1e-2, 1e-3, 1e-4) if half else (10, 100, 1e4, 1e-3, 1e-6, 1e-10)
     offsets = (10, 100, -100) if half else (100, -200, 1e4)
+    for number in floats(call):
+        yield from probed(call, _ends(call.inputs[number]), [number])
     probes = [*_special_values(), *map(sized, sizes), *map(_offset, offsets)]
     yield from probed(call, probes, floats(call))
-    data = [n for n, tensor in enumerate(call.inputs) if call.data[n] and tensor.numel()]
-    yield from probed(call, _masks(), [n for n in data if is_mask(call.inputs[n])])
-    integers = [n for n in data if _is_integer(call.inputs[n])]
-    yield from probed(call, _integers(indices=weights or call.dtype is not None), integers)
+    yield from probed(call, _masks(), [n for n, x in call.varied.items() if is_mask(x)])
+    yield from probed(call, _integers(indices=weights or call.dtype is not None), integers(call))
+
+
+def integers(call: Call) -> list[int]:
+    return [number for number, tensor in call.varied.items() if _is_integer(tensor)]
+
+
+def ignored(label: int) -> Probe:
+    """Every fourth label is this one."""
+
+    def change(x: Tensor) -> Tensor:
+        fourth = torch.arange(x.numel(), device=x.device).view(x.shape) % 4 == 1
+        return x.masked_fill(fourth, label % 256 if x.dtype == torch.uint8 else label)
+
+    return Probe(
+        f"ignored labels ({label})", change, lambda x: bool((x == label).any()), may_raise=True
+    )
 
 
 def probed(call: Call, probes: list[Probe], numbers: list[int]) -> Iterator[tuple[Probe, Call]]:
@@ -49,20 +69,13 @@ def probed(call: Call, probes: list[Probe], numbers: list[int]) -> Iterator[tupl
     for probe in probes:
         for group in groups:
             yield (
-                probe,
+                replace(probe, numbers=tuple(group)),
                 call.with_inputs({n: _changed(call.inputs[n], probe.change) for n in group}),
             )
 
 
 def floats(call: Call) -> list[int]:
-    return [
-        number
-        for number, tensor in enumerate(call.inputs)
-        if call.data[number]
-        and tensor.is_floating_point()
-        and tensor.numel()
-        and not is_mask(tensor)
-    ]
+    return [n for n, x in call.varied.items() if x.is_floating_point() and not is_mask(x)]
 
 
 def generic(call: Call) -> Call:
@@ -78,7 +91,7 @@ def generic(call: Call) -> Call:
 def varied(call: Call) -> Call | None:
     """The call with noise in place of its inputs, if all are constant: ones hide most faults."""
     numbers = floats(call)
-    if not numbers or any(call.inputs[n].unique().numel() > 1 for n in numbers):
+    if not numbers or any(call.inputs[n].min() != call.inputs[n].max() for n in numbers):
         return None
     return call.with_inputs({n: _noise(call.inputs[n], n).abs() for n in numbers})
 
@@ -111,14 +124,39 @@ def _special_values() -> list[Probe]:
     def has_ties(x: Tensor) -> bool:
         return len(x.unique()) < 0.9 * x.numel()
 
+    def has_a_tie(x: Tensor) -> bool:
+        return len(x.unique()) < x.numel()
+
+    def has_zeros(x: Tensor) -> bool:
+        return bool((x == 0).any())
+
+    def coarse(x: Tensor) -> Tensor:
+        return (x / (typical(x) or 1)).round() * 0.7 + 0.35
+
     return [
-        Probe("ties", lambda x: (x / (typical(x) or 1)).round() * 0.7 + 0.35, has_ties),
-        Probe("zeros", lambda x: x * (_noise(x) > -0.5), lambda x: bool((x == 0).any())),
-        Probe("a zero vector", torch.zeros_like, has_zero_vector),
-        Probe("ties (equal values)", lambda x: torch.full_like(x, 0.75), has_ties),
+        Probe("ties", coarse, has_ties, needs=has_a_tie),
+        Probe("zeros", lambda x: x * (_noise(x) > -0.5), has_zeros, needs=has_zeros),
+        Probe("a zero vector", torch.zeros_like, has_zero_vector, needs=has_zeros),
+        Probe("ties (equal values)", lambda x: torch.full_like(x, 0.75), has_ties, needs=has_a_tie),
         Probe("values of either sign", _noise, lambda x: bool((x < 0).any())),
-        Probe("a kink (whole and half numbers)", _kinks, has_ties),
+        Probe("a kink (whole and half numbers)", _kinks, has_ties, needs=lambda _: True),
     ]
+
+
+def _ends(given: Tensor) -> list[Probe]:
+    """For values that fill the range from -1 or 0 to 1, as coordinates and probabilities do."""
+    low, high = float(given.min()), float(given.max())
+    if given.numel() < 16 or not (low >= -1 and 0.8 < high <= 1):
+        return []
+
+    def end(which: str, value: int) -> Probe:
+        return Probe(
+            f"the {which} border of the range (exactly {value})",
+            lambda x: x.masked_fill(_noise(x) > 0.5, value),
+            lambda x: bool((x == value).any()),
+        )
+
+    return [end("upper", 1), *([end("lower", -1)] if low < -0.8 else [])]
 
 
 def _kinks(x: Tensor) -> Tensor:
@@ -150,6 +188,7 @@ def _integers(*, indices: bool) -> list[Probe]:
     probes = [
         Probe("equal integers", lambda x: torch.full_like(x, int(x.min())), lambda _: False),
         Probe("equal integers", lambda x: torch.full_like(x, int(x.max())), lambda _: False),
+        Probe("the first few integers", _counting, lambda _: False, may_raise=True),
     ]
     if not indices:
         probes.append(
@@ -164,6 +203,12 @@ def _integers(*, indices: bool) -> list[Probe]:
             Probe("the limit of the integer type", _near_limit, lambda _: False, may_raise=True)
         )
     return probes
+
+
+def _counting(x: Tensor) -> Tensor:
+    """A padding index is usually among them."""
+    counted = torch.arange(x.numel(), device=x.device) % min(max(int(x.max()), 0) + 1, 8)
+    return counted.view(x.shape).to(x.dtype) if x.ndim > 1 else x
 
 
 def _near_limit(x: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode
 
 T = TypeVar("T")
 
@@ -35,19 +36,22 @@ def seed_everything(seed: int) -> None:
 
 
 @contextmanager
-def buffers_kept() -> Iterator[None]:
-    """Undo what calls do to any module's buffers: a function may close over the caller's own."""
+def buffers_kept() -> Iterator[Callable[[], None]]:
+    """Undo what calls do to any module's buffers: a function may close over the caller's own.
+
+    It gives a function that ends the slow search for modules that have not been called yet.
+    """
     saved: dict[nn.Module, dict[str, tuple[Tensor, Tensor]]] = {}
 
     def save(module: nn.Module, _: Any) -> None:
-        if module not in saved:
+        if module._buffers and module not in saved:
             with torch._C.DisableTorchFunction():
                 buffers = module.named_buffers(recurse=False)
                 saved[module] = {name: (buffer, buffer.clone()) for name, buffer in buffers}
 
     hook = register_module_forward_pre_hook(save)
     try:
-        yield
+        yield hook.remove
     finally:
         hook.remove()
         for module, buffers in saved.items():
@@ -65,8 +69,33 @@ def weights_fingerprint(model: nn.Module | Iterable[Tensor]) -> str:
     return hashlib.sha256(b"".join(parts)).hexdigest()[:24]
 
 
-def copy_module(module: T) -> T:
-    """`deepcopy`, which by itself refuses a kept activation, such as weight_norm leaves."""
+def copy_module(module: T, shared: Iterable[Tensor] = ()) -> T:
+    """`deepcopy`, which by itself refuses a kept activation, such as weight_norm leaves.
+
+    The `shared` weights keep their memory, so nothing may write to them.
+    """
     inner = module.modules() if isinstance(module, nn.Module) else ()
     loose = [value for part in inner for value in vars(part).values() if isinstance(value, Tensor)]
-    return copy.deepcopy(module, {id(t): t.detach().clone() for t in loose if not t.is_leaf})
+    made: dict[int, Any] = {id(t): t.detach().clone() for t in loose if not t.is_leaf}
+    for weight in shared:
+        if type(weight) is nn.Parameter and not weight.is_inference():
+            made[id(weight)] = nn.Parameter(weight.data, weight.requires_grad)
+    return copy.deepcopy(module, made)
+
+
+def copy_values(value: T, change: Callable[[Tensor], Tensor] = Tensor.detach) -> T:
+    """`deepcopy` of anything that holds activations, with `change` made to each."""
+    with torch._C._EnableTorchFunction(), _Copying(change):
+        return copy.deepcopy(value)
+
+
+class _Copying(TorchFunctionMode):
+    def __init__(self, change: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self._change = change
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunction():
+            if func is Tensor.__deepcopy__:
+                return self._change(args[0].detach().clone())
+            return func(*args, **kwargs or {})

@@ -24,6 +24,8 @@ class Trace(TorchFunctionMode):
         """How often a tensor with a gradient gave one without."""
         self.normalised_rows: list[int] = []
         """The batch size of each BatchNorm that took its own statistics."""
+        self.options: dict[str, list[dict[str, Any]]] = {}
+        """The keyword arguments of each op's calls that are not tensors."""
         self.faults: dict[str, str] = {}
         """The first op that showed overflow, underflow or cancellation."""
 
@@ -36,6 +38,8 @@ class Trace(TorchFunctionMode):
         self.calls[name] += 1
         if name == "batch_norm" and kwargs.get("training"):
             self.normalised_rows.append(len(args[0]))
+        plain = {k: v for k, v in kwargs.items() if isinstance(v, int | float | str | None)}
+        self.options.setdefault(name, []).append(plain)
         if isinstance(output, Tensor) and output.is_floating_point() and output.numel():
             given = [arg for arg in args if isinstance(arg, Tensor) and arg.is_floating_point()]
             self.dtypes.add(output.dtype)

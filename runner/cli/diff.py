@@ -2,18 +2,27 @@
 
 import os
 import sys
+import tempfile
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from runner.analysis.errors import InputError
-from runner.analysis.numerics.difference import Difference, Kind
+from runner.analysis.numerics import progress
+from runner.analysis.numerics.difference import MODES, Difference, Kind
 from runner.cli.console import answer, answer_json, say
 from runner.cli.exits import Exit
 from runner.cli.inspection import heading, names, parse_with_command
 from runner.cli.parser import Parser
 from runner.config.plan import ArmPair, plan_for
-from runner.inspection.questions import DiffQuestion
+from runner.execution.inspecting import Inspect, Watch
+from runner.execution.requests import Request
+from runner.inspection.questions import DiffOptions, DiffQuestion
+from runner.store.files import write_whole
+from runner.tasks.interface import Arm
 from runner.trial.inspecting import inspect_pairs
 
 
@@ -25,16 +34,29 @@ def main(arguments: Sequence[str]) -> Exit:
     parser.add_argument(
         "--require", choices=[kind.value for kind in Kind][:-1], help="exit 1 beyond this class"
     )
+    parser.add_argument("--mode", choices=[*MODES, "both"], help="the mode that decides the class")
+    parser.add_argument("--fixed-shapes", action="store_true", help="try no other shape or layout")
+    parser.add_argument("--whole-run", action="store_true", help="compare along a baseline's run")
+    parser.add_argument("--plot", type=Path, metavar="PNG", help="draw the error of every layer")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     options = parse_with_command(parser, arguments)
     if not (options.what or options.swap or options.against):
         parser.error("name a pair file, variant=NAME or --swap OLD=NEW")
     first, *rest = options.what or ["="]
+    modes = options.mode and (MODES if options.mode == "both" else (options.mode,))
+    asked = DiffOptions(modes, options.fixed_shapes)
+    if options.plot and (options.plot.suffix != ".png" or not options.plot.parent.is_dir()):
+        raise InputError(f"--plot {options.plot} must be a .png file in a folder that exists.")
     found: Sequence[tuple[ArmPair | None, Difference]]
     if "=" not in first or Path(first).is_file():
-        found = [(None, _pair_file(Path(first), rest))]
+        if options.whole_run:
+            raise InputError("--whole-run is for a variant or a swap: a pair file has no run.")
+        found = [(None, _pair_file(Path(first), [*rest, *options.rest], asked))]
     else:
-        found = inspect_pairs(plan_for([*options.what, *options.rest]), DiffQuestion.of, say)
+        plan = plan_for([*options.what, *options.rest])
+        with tempfile.TemporaryDirectory() as folder:
+            requests = partial(_requests, asked, options.whole_run, Path(folder))
+            found = inspect_pairs(plan, requests, say)
     ranks = [difference.kind.rank for _, difference in found]
     if options.json:
         entries = [(names(pair) if pair else {}) | one.to_dict() for pair, one in found]
@@ -42,11 +64,41 @@ def main(arguments: Sequence[str]) -> Exit:
         answer_json(worst | {"variants": entries} if len(entries) > 1 else worst)
     else:
         answer("\n\n\n".join(f"{heading(p)}\n{one}" if p else str(one) for p, one in found))
+    if options.plot:
+        _plot(found[ranks.index(max(ranks))][1], options.plot)
     beyond = options.require and max(ranks) > Kind(options.require).rank
     return Exit.NOT_MET if beyond else Exit.DONE
 
 
-def _pair_file(path: Path, settings: Sequence[str]) -> Difference:
+def _requests(
+    options: DiffOptions, whole_run: bool, folder: Path, baseline: Arm, variant: Arm, seed: int
+) -> list[Request[Any]]:
+    question = DiffQuestion.of(baseline, variant, options)
+    if whole_run:
+        if question.baseline or not question.variant or not question.trains:
+            raise InputError(
+                "--whole-run compares a variant's rewrites with the code as it is written, while "
+                "that runs. It takes no revision, other baseline, apply=inference or weights."
+            )
+        return [Watch(baseline, seed, question.shadow)]
+    if variant.task.shares_a_process_with(baseline.task):
+        return [Inspect(baseline, variant, seed, question, echo=True, follow=True)]
+    path = folder / uuid.uuid4().hex
+    return [
+        Inspect(arm, arm, seed, partial(ask, path), echo=True, follow=True)
+        for arm, ask in ((baseline, question.record), (variant, question.against))
+    ]
+
+
+def _plot(difference: Difference, path: Path) -> None:
+    from runner.analysis.report import plots
+
+    if picture := plots.error(difference):
+        write_whole(path, picture)
+    say(f"Plot: {path}" if picture else "There is no difference to plot.")
+
+
+def _pair_file(path: Path, settings: Sequence[str], options: DiffOptions) -> Difference:
     if settings:
         raise InputError(
             f"A pair file takes no settings, and one is read at a time: {settings[0]}."
@@ -55,8 +107,8 @@ def _pair_file(path: Path, settings: Sequence[str]) -> Difference:
         raise InputError(f"{path} is not a file. Give a pair file, or variant=NAME.")
     from runner.inspection.pair_file import diff_pair_file
 
-    with _printing_to_stderr():
-        return diff_pair_file(path)
+    with _printing_to_stderr(), progress.shown(say):
+        return diff_pair_file(path, options)
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """What the `diff` and `ops` commands share."""
 
-from argparse import SUPPRESS, Namespace
+from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +13,7 @@ def parse_with_command(parser: Parser, arguments: Sequence[str]) -> Namespace:
     """Adds the flags that name a change. `rest` has them, and the command, for `plan_for`."""
     parser.add_argument("--config-dir", help="a folder with your own variants")
     parser.add_argument("--swap", action="append", default=[], metavar="OLD=NEW", help="a rewrite")
-    parser.add_argument("--against", help=SUPPRESS)
+    parser.add_argument("--against", metavar="REV", help="for diff, a git revision to compare with")
     parser.epilog = "Your own command goes last, after --."
     ours, command = split_command(arguments)
     options = parser.parse_intermixed_args(ours)

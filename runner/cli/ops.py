@@ -15,6 +15,7 @@ from runner.cli.inspection import heading, names, parse_with_command
 from runner.cli.parser import Parser
 from runner.config.plan import ArmPair, plan_for
 from runner.config.sweep import BUILT_IN
+from runner.execution.inspecting import Inspect
 from runner.inspection.ops_report import OpsReport
 from runner.inspection.questions import OpsQuestion
 from runner.rewriting.rewrite import Rewrite
@@ -34,11 +35,12 @@ def main(arguments: Sequence[str]) -> Exit:
     plan = plan_for([*options.settings, *options.rest], baseline_alone=True)
     target = read_target(options.target) if options.target else None
 
-    def question(baseline: Arm, variant: Arm) -> OpsQuestion:
+    def requests(baseline: Arm, variant: Arm, seed: int) -> list[Inspect[OpsReport]]:
         rewrites = baseline.variant.rewrites, variant.variant.rewrites
-        return OpsQuestion(*rewrites, target, dict(_remedies()))
+        question = OpsQuestion(*rewrites, target, dict(_remedies()))
+        return [Inspect(baseline, variant, seed, question, echo=True)]
 
-    found = inspect_pairs(plan, question, say)
+    found: list[tuple[ArmPair, OpsReport]] = inspect_pairs(plan, requests, say)
     if options.json:
         entries = [names(pair) | asdict(report) for pair, report in found]
         answer_json({"format": FORMAT} | (entries[0] if len(found) == 1 else {"variants": entries}))

@@ -112,11 +112,15 @@ class Pool:
         self._waves.put(self._last)
         return self._last
 
-    def answers(self, wave: Wave[T], tries: int = TRIES) -> list[T | Failure]:
+    def answers(
+        self, wave: Wave[T], tries: int = TRIES, say: Callable[[str], None] = lambda _: None
+    ) -> list[T | Failure]:
         """For requests that have one answer each. Those that were stopped are launched again."""
         found: dict[int, T | Failure] = {}
         for event in itertools.chain.from_iterable(wave.follow()):
-            if not isinstance(event.what, Stage | Note):
+            if isinstance(event.what, Note):
+                say(event.what.text)
+            elif not isinstance(event.what, Stage):
                 found[event.request] = event.what
         lost = Failure(Cause.STOPPED, f"The launcher did not run it: {wave.problem}")
         answers = [found.get(index, lost) for index in range(len(wave.job.requests))]
@@ -125,7 +129,7 @@ class Pool:
         ]
         tries = tries - 1 if len(again) == len(answers) else TRIES
         if again and tries:
-            retried = self.answers(self.start([wave.job.requests[i] for i in again]), tries)
+            retried = self.answers(self.start([wave.job.requests[i] for i in again]), tries, say)
             for index, answer in zip(again, retried, strict=True):
                 answers[index] = answer
         return answers

@@ -1,16 +1,15 @@
 """What the driver can ask of a worker, and how a worker answers each."""
 
 import shutil
-import sys
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Any, Generic, TypeVar
 
 from runner.analysis.errors import InputError, listed
 from runner.cache.fingerprints import file_fingerprint
@@ -23,11 +22,10 @@ from runner.execution.worker import FailedError, Worker
 from runner.secrets import redact
 from runner.store.files import write_whole
 from runner.store.results import OUTPUT, WEIGHTS, Outcome, Result, Results, Status, result_id
-from runner.tasks.interface import Arm, Ending, KeySources, Preview, Restart, Run, Sample
+from runner.tasks.interface import Arm, KeySources, Preview, Restart, Run
 from runner.tasks.keys import key_contents, key_settings
 
 T = TypeVar("T")
-_SECONDS_TO_INSPECT = 120  # beyond a run's own limit
 
 
 class Request(ABC, Generic[T]):
@@ -76,12 +74,12 @@ class Check(Request[CheckedArm]):
             config=key_settings(arm),
             environment=placement.environment | contents,
         )
-        run = replace(_scratch_run(arm, 0, placement, contents, worker), baseline=self.baseline)
-        with _in_folder(run, worker, arm.needs.own_process) as run:
+        run = replace(scratch_run(arm, 0, placement, contents, worker), baseline=self.baseline)
+        with in_folder(run, worker, arm.needs.own_process) as run:
             reply = worker.call(partial(arm.task.check, run), run, placement, arm.resources.timeout)
         if not arm.needs.own_process:  # the driver is busy, and the next check needs no fork
             worker.host.server(arm.resources.threads).preload(arm.task.imports)
-        yield CheckedArm(arm, identity, placement, contents, _value(reply))
+        yield CheckedArm(arm, identity, placement, contents, value_of(reply))
 
 
 @dataclass(frozen=True)
@@ -92,37 +90,6 @@ class FindEdits(Request[list[str]]):
 
     def answers(self, worker: Worker) -> Iterator[list[str]]:
         yield self.checked.edits(worker, thorough=True)
-
-
-@dataclass(frozen=True)
-class Inspect(Request[T]):
-    """Put a question to a task's sample: both arms' models, with a real batch."""
-
-    baseline: Arm
-    variant: Arm
-    seed: int
-    question: Callable[[Sample], T]
-    echo: bool = False
-    """Pass on what the user's code prints."""
-
-    def answers(self, worker: Worker) -> Iterator[T]:
-        arm, placement = self.variant, worker.place(self.variant)
-        run = replace(_scratch_run(arm, self.seed, placement, {}, worker), baseline=self.baseline)
-        seconds = arm.resources.timeout + _SECONDS_TO_INSPECT
-        with _in_folder(run, worker, own_process=True) as run:
-            reply = worker.call(partial(self._ask, run), run, placement, seconds)
-        if self.echo and not isinstance(reply.value, Failure):
-            sys.stderr.write(redact(reply.output))
-        yield _value(reply)
-
-    def _ask(self, run: Run) -> T:
-        assert run.end
-        run.arm.task.sample(run, partial(_answer, run.end, self.question))
-        raise AssertionError("the task neither gave a sample nor said why")
-
-
-def _answer(end: Ending, question: Callable[[Sample], object], sample: Sample) -> NoReturn:
-    end(partial(question, sample))
 
 
 @dataclass(frozen=True)
@@ -172,7 +139,7 @@ class Train(Request[str]):
             placement = _placed_as_checked(checked, worker)
             _refuse_edits(checked, worker)
             run = replace(
-                _scratch_run(arm, seeds[0], placement, checked.contents, worker),
+                scratch_run(arm, seeds[0], placement, checked.contents, worker),
                 seeds=seeds,
                 folders=folders,
                 stack=() if source else self.stack,
@@ -183,7 +150,7 @@ class Train(Request[str]):
                 run = replace(run, weights=weights, baseline=self.checked.arm)
             outcomes, reads = _finished(replace(run, first=self.first), placement, worker)
             if isinstance(outcomes, Restart):
-                trying = _scratch_run(arm, outcomes.seed, placement, checked.contents, worker)
+                trying = scratch_run(arm, outcomes.seed, placement, checked.contents, worker)
                 _finished(replace(trying, compare_with=outcomes.start), placement, worker)
                 shutil.rmtree(folders[0], ignore_errors=True)
                 started = time.time()
@@ -221,7 +188,7 @@ def _finished(
     run: Run, placement: Placement, worker: Worker
 ) -> tuple[list[Outcome] | Restart, Reads | None]:
     task, seconds = run.arm.task, run.arm.resources.timeout * (len(run.stack) or 1)
-    with _in_folder(run, worker, run.arm.needs.own_process) as run:
+    with in_folder(run, worker, run.arm.needs.own_process) as run:
         reply = worker.call(partial(task.run, run), run, placement, seconds, trains=True)
         for folder in run.folders if reply.output else ():
             write_whole(folder / OUTPUT, redact(reply.output).encode())
@@ -236,7 +203,7 @@ def _finished(
 
 
 @contextmanager
-def _in_folder(run: Run, worker: Worker, own_process: bool) -> Iterator[Run]:
+def in_folder(run: Run, worker: Worker, own_process: bool) -> Iterator[Run]:
     if own_process:
         with worker.run_folder() as folder:
             yield replace(run, shared=folder, end=partial(end_with, folder))
@@ -248,7 +215,7 @@ def _sources(worker: Worker, earlier: Mapping[str, str]) -> KeySources:
     return KeySources(worker.host.hashes, worker.context.results, earlier)
 
 
-def _scratch_run(
+def scratch_run(
     arm: Arm, seed: int, placement: Placement, contents: Mapping[str, str], worker: Worker
 ) -> Run:
     """A run whose files are not kept."""
@@ -263,7 +230,7 @@ def _scratch_run(
     )
 
 
-def _value(reply: Reply[T]) -> T:
+def value_of(reply: Reply[T]) -> T:
     if isinstance(reply.value, Failure):
         raise FailedError(reply.value)
     return reply.value

@@ -10,12 +10,14 @@ from runner.analysis.errors import InputError
 from runner.analysis.numerics.diff import diff
 from runner.analysis.numerics.difference import Difference
 from runner.analysis.numerics.observe import describe
+from runner.analysis.numerics.opaque import as_function
 from runner.analysis.numerics.state import seed_everything
+from runner.inspection.questions import DiffOptions
 
 _NAMES = ("reference", "candidate", "inputs")
 
 
-def diff_pair_file(path: Path) -> Difference:
+def diff_pair_file(path: Path, options: DiffOptions) -> Difference:
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
     sys.path[:0] = [str(path.absolute().parent), str(Path.cwd())]
@@ -23,7 +25,7 @@ def diff_pair_file(path: Path) -> Difference:
     seed_everything(0)
     try:
         names = runpy.run_path(str(path))
-        if missing := [name for name in _NAMES if not callable(names.get(name))]:
+        if missing := [name for name in _NAMES if not callable(as_function(names.get(name)))]:
             raise InputError(
                 f"{path} does not define {' and '.join(missing)}. A pair file defines reference "
                 "and candidate (functions or modules), and inputs(), which returns a tuple."
@@ -33,4 +35,5 @@ def diff_pair_file(path: Path) -> Difference:
         raise
     except (Exception, SystemExit) as error:
         raise InputError(f"Running {path} raised {describe(error)}.") from None
-    return diff(names["reference"], names["candidate"], inputs)
+    sides = names["reference"], names["candidate"]
+    return diff(*sides, inputs, modes=options.modes, fixed_shapes=options.fixed_shapes)

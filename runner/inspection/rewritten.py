@@ -16,7 +16,11 @@ class Rewritten(nn.Module):
     def __init__(self, model: nn.Module, rewrites: Sequence[Rewrite]) -> None:
         super().__init__()
         self.swaps = Swaps(rewrites)
-        self.model = self.swaps.adopt(copy_module(model))
+        classes = tuple(swap.target for swap in self.swaps.all if swap.is_module)
+        # A replacement may be made by changing the old module's weights.
+        swapped = {w for m in model.modules() if isinstance(m, classes) for w in m.parameters()}
+        shared = [weight for weight in model.parameters() if weight not in swapped]
+        self.model = self.swaps.adopt(copy_module(model, shared))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with self.swaps:

@@ -1,62 +1,76 @@
-"""Each place where a rewrite fires, with the real inputs that it gets there."""
+"""Each call that a rewrite takes, with the real inputs that it gets there."""
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from types import FunctionType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
+from runner.analysis.numerics.call import Call, Input
+from runner.analysis.numerics.copies import Side
 from runner.analysis.numerics.difference import ROOT
-from runner.analysis.numerics.layers import activations
-from runner.analysis.numerics.observe import BUFFER, Call, Side
-from runner.analysis.numerics.state import copy_module, seed_everything
+from runner.analysis.numerics.layers import Activations, watching
+from runner.analysis.numerics.observe import BUFFER
+from runner.analysis.numerics.pair import Pair
+from runner.analysis.numerics.state import copy_module, copy_values, seed_everything
 from runner.inspection.rewritten import Rewritten
+from runner.rewriting.interception import as_written
 from runner.rewriting.rewrite import Rewrite
 from runner.rewriting.spellings import Function
-from runner.tasks.interface import Batch
+from runner.rewriting.swaps import Swaps
+from runner.tasks.interface import ModelCall
+
+_ALIKE_CALLS_KEPT = 8  # at one place; after those, only the 16th, the 32nd and so on
 
 
-@dataclass
+@dataclass(frozen=True)
 class Site:
     place: str
     rewrite: Rewrite
-    original: Side
-    replacement: Side
-    calls: dict[str, Call] = field(default_factory=dict)
-    """The first in each mode."""
+    pair: Pair
+    call: Call
+    bare: Pair | None = None
+    """The two functions with nothing of ours around them, to be timed."""
+
+    @functools.cached_property
+    def options(self) -> str:
+        """All that the call has besides its tensors."""
+        args, kwargs = self.call.arguments
+        given = [*map(_shown, args), *(f"{name}={_shown(v)}" for name, v in kwargs.items())]
+        return ", ".join(text for text in given if not text.endswith("tensor"))
+
+    @functools.cached_property
+    def form(self) -> tuple[object, ...]:
+        """Equal for calls that differ only in their values."""
+        call, held = self.call, (self.pair.reference, *tree_leaves(self.call.arguments))
+        modules = [_settings(one) for one in held if isinstance(one, nn.Module)]
+        tensors = [(x.shape, x.dtype, x.stride()) for x in call.inputs]
+        gradients = call.gradients != "none" and call.differentiable
+        layout = self.options, *tensors, tuple(call.strides.items()), gradients, call.autocast
+        return self.rewrite.target, *layout, *modules, bool(modules) and call.mode
 
 
-@dataclass
-class ForwardPasses:
-    """What one arm's forward passes showed."""
+class Recorder:
+    """Keeps the calls that a `Swaps` shows it."""
 
-    sites: dict[tuple[str, ...], Site] = field(default_factory=dict)
-    layers: dict[str, dict[str, torch.Tensor]] = field(default_factory=dict)
-    """Each module's output, in each mode."""
-    fired: dict[str, dict[str, int]] = field(default_factory=dict)
-    missed: list[str] = field(default_factory=list)
-    may_act_outside: Rewrite | None = None
-    """One that did not fire here, and that a trial also makes outside the model."""
+    def __init__(self, swaps: Swaps) -> None:
+        self.sites: list[Site] = []
+        self._swaps, self._counts = swaps, Counter[tuple[object, ...]]()
+        self._state: Mapping[int, str] = {}
+        self._how: dict[str, Any] = {}
 
+    def start(self, modules: Iterable[nn.Module], **how: Any) -> None:
+        """A new pass through these. `how` has fields of each `Call`."""
+        self.sites, self._how, self._state = [], how, _state_names(modules)
+        self._counts.clear()
 
-def run_forward(
-    model: nn.Module, rewrites: Sequence[Rewrite], batch: Batch, modes: Sequence[str]
-) -> ForwardPasses:
-    """Evaluation follows training, so that it uses the statistics that training kept."""
-    found, rewritten, mode = ForwardPasses(), Rewritten(model, rewrites), ""
-    state = {id(p): name.rpartition(".")[2] for name, p in rewritten.named_parameters()}
-    state |= {id(b): BUFFER + name.rpartition(".")[2] for name, b in rewritten.named_buffers()}
-
-    def record(site: Site, args: Any, kwargs: Any) -> Callable[[], None]:
-        call = replace(Call.of(args, kwargs, state), mode=mode)
-        key = site.place, site.rewrite.target, *(str(tuple(x.shape[1:])) for x in call.inputs)
-        return lambda: found.sites.setdefault(key, site).calls.update(
-            {mode: call} | found.sites[key].calls
-        )
-
-    def before_function(
+    def function(
+        self,
         rewrite: Rewrite,
         place: str,
         original: Function,
@@ -64,41 +78,110 @@ def run_forward(
         args: Any,
         kwargs: Any,
     ) -> Callable[[], None]:
+        """For `Swaps.before_call`."""
+
         def as_swapped(*args: Any, **kwargs: Any) -> Any:
             output = replacement(*args, **kwargs)
             return original(*args, **kwargs) if output is NotImplemented else output
 
-        return record(Site(place, rewrite, original, as_swapped), args, kwargs)
+        own = next(swap.replacement for swap in self._swaps.all if swap.rewrite == rewrite)
+        bare = Pair(as_written(original) if isinstance(original, FunctionType) else original, own)
+        site = self._site(place, rewrite, Pair(original, as_swapped), args, kwargs)
+        return lambda: self.sites.extend([replace(site, bare=bare)] if site else [])
 
-    def before_module(site: Site, _: nn.Module, args: Any, kwargs: Any) -> None:
+    def module(self, place: str, rewrite: Rewrite, pair: Pair, args: Any, kwargs: Any) -> None:
+        self.sites.extend(filter(None, [self._site(place, rewrite, pair, args, kwargs)]))
+
+    def _site(
+        self, place: str, rewrite: Rewrite, pair: Pair, args: Any, kwargs: Any
+    ) -> Site | None:
         with torch._C.DisableTorchFunction():
-            record(site, args, kwargs)()
+            leaves = tree_leaves((args, kwargs))
+            key = place, rewrite, *(x.shape if isinstance(x, Tensor) else _shown(x) for x in leaves)
+            self._counts[key] += 1
+            if self._counts[key] > _ALIKE_CALLS_KEPT and self._counts[key].bit_count() > 1:
+                return None
+            casting = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
+            autocast = torch.get_autocast_dtype(casting[0]) if casting else None
+            call = replace(Call.of(args, kwargs, self._state), autocast=autocast, **self._how)
+        return Site(place, rewrite, pair, call)
 
-    rewritten.swaps.before_call = before_function
-    sites = [
-        (
-            Site(
-                place,
-                rewrite,
-                model.get_submodule("" if place == ROOT else place),
-                copy_module(new),
-            ),
-            new,
-        )
-        for rewrite, place, new in rewritten.swaps.replacements_in(rewritten.model)
-        if place == ROOT or place in dict(model.named_modules())
-    ]
-    for site, new in sites:
-        new.register_forward_pre_hook(functools.partial(before_module, site), with_kwargs=True)
-    for mode in modes:
-        rewritten.train(mode == "train")
+
+@dataclass(frozen=True)
+class ForwardPass:
+    sites: list[Site]
+    layers: Activations
+
+
+class ArmModel:
+    """A copy of one model under one arm's rewrites. It keeps what each pass did to its buffers."""
+
+    def __init__(self, model: nn.Module, rewrites: Sequence[Rewrite]) -> None:
+        self._rewritten = Rewritten(model, rewrites)
+        self.swaps = self._rewritten.swaps
+        self._recorder = Recorder(self.swaps)
+        self.swaps.before_call = self._recorder.function
+        for place, rewrite, pair, new in module_pairs(model, self._rewritten):
+            hook = functools.partial(self._before_module, place, rewrite, pair)
+            new.register_forward_pre_hook(hook, with_kwargs=True)
+
+    def forward(self, call: ModelCall, *, differentiated: bool) -> ForwardPass:
+        mode = "train" if call.training else "eval"
+        gradients = "all" if differentiated else "none"
+        self._recorder.start(self._rewritten.modules(), mode=mode, gradients=gradients)
+        self._rewritten.train(call.training)
         seed_everything(0)
-        args, kwargs = copy_module(batch)
-        with torch.enable_grad():
-            found.layers[mode] = activations(
-                rewritten.model, functools.partial(rewritten, *args, **kwargs)
-            )
-    found.fired, found.missed = rewritten.swaps.fired, rewritten.swaps.missed
-    idle = (swap for swap in rewritten.swaps.all if not +swap.fired)
-    found.may_act_outside = next((s.rewrite for s in idle if s.is_loss or s.is_python), None)
+        args, kwargs = copy_values(call.batch)
+        device = next((w.device.type for w in self._rewritten.parameters()), "cpu")
+        casting = torch.autocast(device, call.autocast, enabled=call.autocast is not None)
+        gradient_mode = torch.set_grad_enabled(call.gradients)
+        with gradient_mode, casting, watching(self._rewritten.model) as layers:
+            self._rewritten(*args, **kwargs)
+        sites, self._recorder.sites = self._recorder.sites, []
+        return ForwardPass(sites, layers)
+
+    def _before_module(
+        self, place: str, rewrite: Rewrite, pair: Pair, _: nn.Module, args: Any, kwargs: Any
+    ) -> None:
+        self._recorder.module(place, rewrite, pair, args, kwargs)
+
+
+def module_pairs(
+    model: nn.Module, rewritten: Rewritten
+) -> list[tuple[str, Rewrite, Pair, nn.Module]]:
+    """For each swapped module: its place, the rewrite, both forms, and the one in `rewritten`."""
+    olds: dict[str, Side] = {name or ROOT: module for name, module in model.named_modules()}
+    found = []
+    for rewrite, place, new in list(rewritten.swaps.replacements_in(rewritten.model)):
+        if place in olds:
+            with rewritten.swaps.without_counting(new):
+                pair = Pair(olds[place], copy_module(new, new.parameters()))
+            found.append((place, rewrite, pair, new))
     return found
+
+
+def _state_names(modules: Iterable[nn.Module]) -> dict[int, str]:
+    names: dict[int, str] = {}
+    for module in modules:
+        names |= {id(weight): name for name, weight in module.named_parameters(recurse=False)}
+        names |= {id(one): BUFFER + name for name, one in module.named_buffers(recurse=False)}
+    return names
+
+
+def _shown(argument: Any) -> str:
+    if isinstance(argument, Input):
+        return "tensor"
+    if isinstance(argument, tuple | list):
+        return f"({', '.join(map(_shown, argument))})"
+    plain = isinstance(argument, int | float | str | torch.dtype | slice | None)
+    return repr(argument) if plain else type(argument).__name__
+
+
+def _settings(module: nn.Module) -> str:
+    """Its structure and its options, but not its number among the layers."""
+    return repr(module) + " ".join(
+        f"{name}={value}"
+        for part in module.modules()
+        for name, value in vars(part).items()
+        if isinstance(value, int | float | str | None) and name not in ("training", "layer_idx")
+    )

@@ -1,87 +1,205 @@
 """`diff` for a variant: a class at each place where it fires, and the growth through the model."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from torch import nn
+
 from runner.analysis.errors import InputError, NotApplicableError
-from runner.analysis.numerics.diff import classify
-from runner.analysis.numerics.difference import ROOT, Difference, Kind, Place
-from runner.analysis.numerics.layers import growth
-from runner.analysis.numerics.observe import Call
+from runner.analysis.numerics import layers, progress
+from runner.analysis.numerics.call import Call, is_mask, is_real
+from runner.analysis.numerics.classing import (
+    Effort,
+    across_modes,
+    classify,
+    leaving_no_trace,
+    with_training_aside,
+)
+from runner.analysis.numerics.difference import MODES, ROOT, Difference, Kind, Layer, Place, Timing
+from runner.analysis.numerics.observe import describe
 from runner.analysis.numerics.pair import Pair
-from runner.inspection.sites import ForwardPasses, run_forward
+from runner.analysis.numerics.timing import timed
+from runner.inspection.examining import Examiner, Finding
+from runner.inspection.questions import DiffOptions, DiffQuestion
+from runner.inspection.ranking import Placed, by_place, combined
+from runner.inspection.sites import ArmModel, Site
 from runner.rewriting.rewrite import Rewrite, never_fired
-from runner.tasks.interface import Sample
-
-_PLACES_PROBED = 3  # for each rewrite; the other places get their real inputs only
+from runner.tasks.interface import ModelCall, Sample
 
 
-def variant_diff(
-    sample: Sample, baseline: Sequence[Rewrite], variant: Sequence[Rewrite], modes: Sequence[str]
-) -> Difference:
-    old = run_forward(sample.baseline, baseline, sample.batch, modes)
-    new = run_forward(sample.variant, variant, sample.batch, modes)
-    for seen in (old, new):
-        if reason := never_fired(seen.fired, seen.missed):
-            if seen.may_act_outside:
-                raise NotApplicableError(
-                    f"The rewrite {seen.may_act_outside} never fires in the model's forward, which "
-                    "is all that diff looks at. If it acts outside it, as a loss does, compare "
-                    "the two forms in a pair file."
-                )
-            raise NotApplicableError(reason)
-    found = list(_at_each_place(old, new))
-    if sample.baseline is not sample.variant:
-        calls = [replace(Call.of(*sample.batch), mode=mode) for mode in modes]
-        whole = classify(Pair(sample.baseline, sample.variant), calls, probing=False)
-        if whole.kind is not Kind.IDENTICAL:
-            found.append((Place(ROOT, "its settings", whole.kind, whole.cause, False), whole))
-    if not found:
+@leaving_no_trace()
+def variant_diff(sample: Sample, question: DiffQuestion) -> Difference:
+    modes, only_infers = modes_for(sample, question.options)
+    passes = _Passes(sample, question, modes, only_infers=only_infers)
+    for number, call in enumerate(_calls(sample, modes, only_infers=only_infers), 1):
+        progress.doing(f"Forward pass {number} of both arms")
+        passes.run(call, is_first=call.batch is sample.batch)
+    passes.refuse_idle_rewrites()
+    placed = [*by_place(passes.findings), *_by_settings(sample, modes)]
+    if not placed:
         raise InputError(
-            "The variant leaves the model's forward as it is, so only a trial can judge it."
+            next(iter(passes.examiner.not_compared), None)
+            or "The variant leaves the model's forward as it is, so only a trial can judge it."
         )
-    layers = (growth(old.layers[mode], new.layers[mode]) for mode in modes)
-    worst = _combined(found)
-    return replace(worst, layers=next(filter(None, layers), ()), notes=(*worst.notes, *new.missed))
-
-
-def _at_each_place(old: ForwardPasses, new: ForwardPasses) -> Iterator[tuple[Place, Difference]]:
-    probed: Counter[Rewrite] = Counter()
-    for key, site in (old.sites | new.sites).items():
-        before, after = old.sites.get(key), new.sites.get(key)
-        if before and after and before.rewrite.replacement == after.rewrite.replacement:
-            continue
-        pair = Pair(*(arm.replacement if arm else site.original for arm in (before, after)))
-        probed[site.rewrite] += 1
-        probing = probed[site.rewrite] <= _PLACES_PROBED
-        found = classify(pair, list(site.calls.values()), probing=probing)
-        yield Place(site.place, str(site.rewrite), found.kind, found.cause, probing), found
-
-
-def _combined(found: Sequence[tuple[Place, Difference]]) -> Difference:
-    worst_place, worst = max(found, key=lambda item: item[1].kind.rank)
-    hazards = {
-        place.rewrite: [f"at {place.name}, {h}" for h in d.hazards]
-        for place, d in reversed(found)
-        if d.hazards
-    }
-    notes = list(worst.notes)
-    for place, edge in found:
-        if edge.trigger:
-            near = "come near" if edge.trigger.reached else "stay clear of"
-            notes.append(
-                f"At {place.name}, the real activations of this batch {near} {edge.trigger.probe}."
-            )
-    if len(found) > _PLACES_PROBED:
-        notes.append(
-            f"Unusual inputs were tried at the first {_PLACES_PROBED} places of each rewrite."
-        )
+    found = layers.with_layers(combined(placed), passes.layers)
+    if only_infers:
+        training = by_place(Examiner(Effort(probes=False)).examine(passes.as_if_training()))
+        why = str(sample.never_trained)
+        found = with_training_aside(found, combined(training) if training else found, why)
+    left_out = [*found.not_covered, *(f"{mode} mode" for mode in MODES if mode not in modes)]
+    left_out += [*passes.examiner.not_compared][:2] + passes.failed[:1]
+    trains = question.trains and not sample.never_trained
+    calls = f"{len(passes.findings)} calls at {len(placed)} places"
     return replace(
-        worst,
-        cause=f"At {worst_place.name}, {worst.cause[0].lower()}{worst.cause[1:]}",
-        measurements=tuple(replace(m, place=p.name) for p, d in found for m in d.measurements),
-        hazards=tuple(hazard for texts in hazards.values() for hazard in texts),
-        notes=tuple(notes),
-        places=tuple(place for place, _ in found),
+        found,
+        notes=(*found.notes, *passes.missed),
+        covered=(calls, *found.covered) if len(passes.findings) > 1 else found.covered,
+        not_covered=(*left_out, *(["later steps of training"] if trains else [])),
+        also_changes=question.also_changes,
+        timings=() if question.options.brief else times(passes.largest.values()),
+        trains=trains and not question.baseline,
     )
+
+
+def modes_for(sample: Sample, options: DiffOptions) -> tuple[Sequence[str], bool]:
+    """The modes that decide the class, and whether that is because the code only infers."""
+    in_eval = not any(call.training for call in (sample.first, *sample.later))
+    only_infers = options.modes is None and in_eval and bool(sample.never_trained)
+    return ("eval",) if only_infers else options.modes or MODES, only_infers
+
+
+def effort_for(options: DiffOptions, modes: Sequence[str]) -> Effort:
+    shapes = not (options.brief or options.fixed_shapes)
+    return Effort(other_shapes="hazard" if shapes else None, warm="train" in modes)
+
+
+def times(sites: Iterable[Site]) -> tuple[Timing, ...]:
+    found = []
+    for site in sites:
+        if timing := (site.bare and timed(site.bare, site.call)) or timed(site.pair, site.call):
+            found.append(replace(timing, place=site.place))
+    return tuple(found)
+
+
+def _calls(sample: Sample, modes: Sequence[str], *, only_infers: bool) -> Iterator[ModelCall]:
+    """Evaluation follows training, so that it uses the statistics that training kept."""
+    models: set[nn.Module] = set()
+    for call in (sample.first, *sample.later):
+        own = "train" if call.training else "eval"
+        is_new = call.model not in models
+        models.add(call.model)
+        for mode in modes if is_new or own not in modes else [own]:
+            gradients = call.gradients or (is_new and not only_infers)
+            yield replace(call, training=mode == "train", gradients=gradients)
+
+
+class _Passes:
+    """Both arms on each call of a model."""
+
+    def __init__(
+        self, sample: Sample, question: DiffQuestion, modes: Sequence[str], *, only_infers: bool
+    ) -> None:
+        self._sample, self._question, self._only_infers = sample, question, only_infers
+        self._arms: dict[nn.Module, tuple[ArmModel, ArmModel]] = {}
+        self._kinds: dict[object, Site] = {}
+        self.examiner = Examiner(effort_for(question.options, modes))
+        self.findings: list[Finding] = []
+        self.layers: list[Sequence[Layer]] = []
+        self.largest: dict[Rewrite, Site] = {}
+        self.failed: list[str] = []
+
+    def run(self, call: ModelCall, *, is_first: bool) -> None:
+        model, question = call.model, self._question
+        if model not in self._arms:
+            other = self._sample.variant if model is self._sample.baseline else model
+            self._arms[model] = (
+                ArmModel(model, question.baseline),
+                ArmModel(other, question.variant),
+            )
+        how = {"differentiated": call.gradients and not self._only_infers}
+        try:
+            old = self._arms[model][0].forward(call, **how)
+        except Exception as error:
+            if is_first:
+                raise
+            self.failed.append(f"a later call, which could not be repeated ({describe(error)})")
+            return
+        new = self._arms[model][1].forward(call, **how)
+        self.layers.append(layers.errors(old.layers, new.layers))
+        sites = list(_between(old.sites, new.sites))
+        if model is not self._sample.baseline:
+            sites = [replace(s, place=_within(type(model).__name__, s.place)) for s in sites]
+        self.findings += self.examiner.examine(sites)
+        for site in sites:
+            if self._only_infers:
+                self._kinds.setdefault(
+                    (site.rewrite, site.options, type(site.pair.reference)), site
+                )
+            if site.call.size > self.largest.setdefault(site.rewrite, site).call.size:
+                self.largest[site.rewrite] = site
+
+    def as_if_training(self) -> list[Site]:
+        """A call of each kind, in train mode and with gradients."""
+        sites = []
+        for site in self._kinds.values():
+            floats = tuple(is_real(x) and not is_mask(x) for x in site.call.inputs)
+            own = zip(floats, site.call.names, strict=True)
+            wanted = tuple(real and not name.startswith("buffer") for real, name in own)
+            call = replace(site.call, mode="train", gradients="some", differentiable=wanted)
+            sites.append(replace(site, call=call))
+        return sites
+
+    @property
+    def missed(self) -> list[str]:
+        return list(dict.fromkeys(t for _, new in self._arms.values() for t in new.swaps.missed))
+
+    def refuse_idle_rewrites(self) -> None:
+        for arms in zip(*self._arms.values(), strict=True):
+            for same in zip(*(arm.swaps.all for arm in arms), strict=True):
+                if any(+swap.fired for swap in same):
+                    continue
+                if same[0].is_loss or same[0].is_python:
+                    raise NotApplicableError(
+                        f"The rewrite {same[0].rewrite} never fires in the model's forward, which "
+                        "is all that diff looks at. If it acts outside it, as a loss does, add "
+                        "--whole-run, or compare the two forms in a pair file."
+                    )
+                missed = [text for arm in arms for text in arm.swaps.missed]
+                raise NotApplicableError(never_fired({same[0].rewrite.label: {}}, missed))
+
+
+def _between(old: Sequence[Site], new: Sequence[Site]) -> Iterator[Site]:
+    """Where the baseline has rewrites too, what it computes is the reference."""
+
+    def keyed(sites: Sequence[Site]) -> dict[object, Site]:
+        counts = Counter[tuple[str, str]]()
+        found: dict[object, Site] = {}
+        for site in sites:
+            counts[key := (site.place, site.rewrite.target)] += 1
+            found[key, counts[key]] = site
+        return found
+
+    befores, afters = keyed(old), keyed(new)
+    for key, site in (befores | afters).items():
+        before, after = befores.get(key), afters.get(key)
+        if not before:
+            yield site
+        elif not (after and before.rewrite.replacement == after.rewrite.replacement):
+            candidate = after.pair.candidate if after else before.pair.reference
+            yield replace(site, pair=Pair(before.pair.candidate, candidate), bare=None)
+
+
+def _within(model: str, place: str) -> str:
+    return model if place == ROOT else f"{model}.{place}"
+
+
+def _by_settings(sample: Sample, modes: Sequence[str]) -> Iterator[Placed]:
+    if sample.baseline is not sample.variant:
+        pair, call = Pair(sample.baseline, sample.variant), Call.of(*sample.batch)
+        effort = Effort(probes=False, warm="train" in modes)
+        whole = across_modes({m: classify(pair, replace(call, mode=m), effort) for m in modes})
+        sizes = [m.relative for m in whole.measurements if m.quantity.startswith("output")]
+        size = None if None in sizes else max(filter(None, sizes), default=0)
+        if whole.kind is not Kind.IDENTICAL:
+            yield Place(ROOT, "its settings", whole.kind, whole.cause, False, size), whole

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from runner.analysis.errors import InputError, NotApplicableError
+from runner.analysis.numerics import progress
 from runner.analysis.numerics.ops import Lowering, changes, lower
 from runner.analysis.numerics.state import copy_module
 from runner.analysis.numerics.target import Target
@@ -24,8 +25,10 @@ def variant_ops(
     target: Target | None,
     remedies: Mapping[str, Sequence[Rewrite]],
 ) -> OpsReport:
+    progress.doing("Lowering the baseline", now=True)
     old = _lowered(sample.baseline, baseline, sample.batch)
     unchanged = sample.baseline is sample.variant and baseline == variant
+    progress.doing("Lowering the variant")
     new = old if unchanged else _lowered(sample.variant, variant, sample.batch)
     ops = {
         arm: {op: dict(places) for op, places in lowering.core.items()}
@@ -54,7 +57,9 @@ def _offenders(
 ) -> list[Offender]:
     """Each remedy is tried together with the variant's own rewrites."""
     offenders, left = target.offenders(lowering), {}
-    for name, rewrites in remedies.items() if offenders else ():
+    for name, rewrites in progress.over(
+        list(remedies.items() if offenders else ()), "Trying remedies"
+    ):
         both = [*rewrites, *(r for r in variant if r.target not in {n.target for n in rewrites})]
         with suppress(InputError):  # it does not apply to this model
             left[name] = target.offenders(_lowered(sample.variant, both, sample.batch))

@@ -104,6 +104,8 @@ class Swaps(TorchFunctionMode):
         """Is given the place, the output and the original's computation. Returns the output."""
         self.on_bad_input: Callable[[InputError], None] = lambda _: None
         self.ops = 0
+        self.paused = False
+        """Whatever is called meanwhile is ours, and no part of the user's run."""
         self._missed: dict[str, None] = {}
         for swap in self.all if look_up else ():
             self.put_in_force(swap)
@@ -210,6 +212,9 @@ class Swaps(TorchFunctionMode):
             yield
         finally:
             Swaps.everywhere = before
+
+    def finish(self) -> None:
+        """The run has ended."""
 
     def fire(self, swap: Swap, place: str, new: Computation, old: Computation) -> Any:
         """The replacement's output, or NotImplemented if the original must run."""
@@ -358,6 +363,10 @@ def active() -> Swaps | None:
 
 def inside_the_model() -> bool:
     return _running.inside > 0
+
+
+def recomputing() -> bool:
+    return _running.recomputing is not None
 
 
 def running_replacements() -> list[Swap]:

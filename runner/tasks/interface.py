@@ -18,7 +18,10 @@ from runner.settings import Count, Positive, Section, Text, flatten
 from runner.store.results import Outcome, Result
 
 if TYPE_CHECKING:
+    import torch
     from torch import nn
+
+    from runner.rewriting.swaps import Swaps
 
 
 class Task(Section):
@@ -55,6 +58,10 @@ class Task(Section):
     def sample(self, run: "Run", receive: Callable[["Sample"], NoReturn]) -> None:
         """Hand over the model and a real batch, for `diff` and `ops`."""
         raise InputError(f"task={self.name} cannot show its model.")
+
+    def shares_a_process_with(self, other: "Task") -> bool:
+        """Whether one `sample` can hold the models of both."""
+        return True
 
     def needs(self, variant: Variant) -> "Needs":
         return Needs()
@@ -197,6 +204,10 @@ class Run:
     """It is the arm's first, and may end with a `Restart`."""
     compare_with: str | None = None
     """A `Restart.start`. The run ends after its first steps, and is refused if they are alike."""
+    follow: bool = False
+    """A sample should also have the calls that follow the model's first."""
+    shadow: "Callable[..., Swaps] | None" = None
+    """Makes swaps that only look on, to use in place of the arm's own. It takes `look_up`."""
 
 
 @dataclass(frozen=True)
@@ -215,12 +226,30 @@ Batch = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 @dataclass(frozen=True)
+class ModelCall:
+    model: "nn.Module"
+    batch: Batch
+    training: bool
+    gradients: bool = True
+    autocast: "torch.dtype | None" = None
+
+
+@dataclass(frozen=True)
 class Sample:
     """Each arm's model before any rewrite: one object, unless their settings differ."""
 
     baseline: "nn.Module"
     variant: "nn.Module"
-    batch: Batch
+    first: ModelCall
+    """Of the baseline's model."""
+    later: Sequence[ModelCall] = ()
+    """With other shapes or arguments, or of other models."""
+    never_trained: str | None = None
+    """The grounds for saying so. They complete "because ..."."""
+
+    @property
+    def batch(self) -> Batch:
+        return self.first.batch
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,11 @@ from typing import Any
 from runner.analysis.numerics.difference import Difference
 from runner.cache.code import PACKAGE
 from runner.cache.fingerprints import file_fingerprint, fingerprint
+from runner.execution.inspecting import Inspect
 from runner.execution.messages import Cause, Failure
 from runner.execution.pool import Pool, Wave
-from runner.execution.requests import FindEdits, Inspect, Request
-from runner.inspection.questions import DiffQuestion
+from runner.execution.requests import FindEdits, Request
+from runner.inspection.questions import DiffOptions, DiffQuestion
 from runner.store import files
 from runner.trial.runs import RunTable
 from runner.trial.training import StoppedError
@@ -45,7 +46,8 @@ class Closing:
                     self.diffs[pair.keys] = files.load(path, StoredDiff)
                 except files.DamagedFileError:
                     self._paths[pair.keys] = path
-                    requests[pair.keys] = Inspect(*runs.arms, new.seed, DiffQuestion.of(*runs.arms))
+                    question = DiffQuestion.of(*runs.arms, DiffOptions(brief=True))
+                    requests[pair.keys] = Inspect(*runs.arms, new.seed, question, follow=True)
         if table.new:
             self._keys = list(table.arms)
             requests |= {key: FindEdits(checked) for key, checked in table.arms.items()}

@@ -1,9 +1,9 @@
 """Putting one question to the sample of each of a plan's pairs, on this machine."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
 from runner.analysis.errors import InputError
 from runner.config.plan import ArmPair, Plan, refuse_skips
@@ -11,23 +11,29 @@ from runner.execution.context import Context
 from runner.execution.launchers import Local
 from runner.execution.messages import Cause, Failure
 from runner.execution.pool import open_pool
-from runner.execution.requests import Inspect
-from runner.tasks.interface import Arm, Sample
-
-T = TypeVar("T")
+from runner.execution.requests import Request
+from runner.tasks.interface import Arm
 
 
 def inspect_pairs(
-    plan: Plan, question: Callable[[Arm, Arm], Callable[[Sample], T]], say: Callable[[str], None]
-) -> list[tuple[ArmPair, T]]:
-    """`question` is given each pair's baseline and variant."""
+    plan: Plan,
+    requests_for: Callable[[Arm, Arm, int], Sequence[Request[Any]]],
+    say: Callable[[str], None],
+) -> list[tuple[ArmPair, Any]]:
+    """Each pair's last answer. `requests_for` is given its baseline and variant, and a seed."""
     context = Context.here(Path(plan.settings.results).absolute(), Path(tempfile.gettempdir()))
-    requests = [
-        Inspect(*arms, plan.seeds[0], question(*arms), echo=True)
-        for arms in ((pair.baseline, pair.variant) for pair in plan.pairs)
-    ]
+    requests = [requests_for(pair.baseline, pair.variant, plan.seeds[0]) for pair in plan.pairs]
+    answers: list[Any] = [None] * len(requests)
     with open_pool(Local(), context) as pool:
-        answers = pool.answers(pool.start(requests))
+        for turn in range(max(map(len, requests), default=0)):
+            going = [
+                n
+                for n, own in enumerate(requests)
+                if turn < len(own) and not isinstance(answers[n], Failure)
+            ]
+            wave = pool.start([requests[n][turn] for n in going]) if going else None
+            for n, answer in zip(going, pool.answers(wave, say=say) if wave else (), strict=True):
+                answers[n] = answer
     found, skips = [], list(plan.skips)
     for pair, answer in zip(plan.pairs, answers, strict=True):
         if not isinstance(answer, Failure):

@@ -14,7 +14,7 @@ from runner.tasks.builtin.training.checkpoints import load_weights, read_weights
 from runner.tasks.builtin.training.loop import Learner, cross_entropy
 from runner.tasks.builtin.training.network import build_model
 from runner.tasks.builtin.training.stack import train_stack
-from runner.tasks.interface import Run, Sample
+from runner.tasks.interface import ModelCall, Run, Sample
 
 _CONTEXT_BYTES = 700e6  # what CUDA itself takes in each process
 _MOST_WORKERS_A_GPU = 4
@@ -61,8 +61,11 @@ def first_batch(run: Run) -> Sample:
 
     model = build(old)
     other = model if old.network_settings == new.network_settings else build(new)
-    inputs, _ = next(Learner(baseline, batches, seed).training_batches())
-    return Sample(model, other, ((inputs.contiguous(),), {}))
+    learner = Learner(baseline, batches, seed)
+    inputs, held_out = next(learner.training_batches())[0], next(learner.held_out_batches())[0]
+    first = ModelCall(model, ((inputs.contiguous(),), {}), training=True)
+    scoring = ModelCall(model, ((held_out[:2].contiguous(),), {}), training=False, gradients=False)
+    return Sample(model, other, first, [scoring] if held_out.shape[1:] != inputs.shape[1:] else [])
 
 
 def _train_one_step(learner: Learner, stacked: list[Learner]) -> None:

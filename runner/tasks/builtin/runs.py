@@ -44,12 +44,14 @@ def set_up(run: Run) -> Batches:
 
 def train_and_score(run: Run) -> list[Outcome]:
     batches, seeds = set_up(run), run.stack or run.seeds
-    learners = [Learner(run.arm, batches, seed) for seed in seeds]
+    shadow = run.shadow() if run.shadow else None
+    learners = [Learner(run.arm, batches, seed, swaps=shadow) for seed in seeds]
     losses = train_stack(learners) if run.stack else train(learners[0])[None]
     wanted = [seeds.index(seed) for seed in run.seeds]
     for index in wanted:
         learners[index].swaps.count_as(learners[0].swaps)
     outcomes = [score(learners[i], predict(learners[i]), losses[i]) for i in wanted]
+    learners[0].swaps.finish()
     for index, path in zip(wanted, run.weights_to, strict=False):
         buffer = io.BytesIO()
         torch.save(learners[index].model.state_dict(), buffer)

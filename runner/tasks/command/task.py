@@ -65,13 +65,18 @@ class UsersTask(Task):
         return [self.start(run, self._take_over(run))]
 
     def sample(self, run: Run, receive: Callable[[Sample], NoReturn]) -> None:
-        if run.baseline and run.baseline.task != self:
+        if run.baseline and not self.shares_a_process_with(run.baseline.task):
             what = "is a git revision" if self.against else "changes the script's args"
             raise InputError(
-                f"The variant {what}, so the two models would live in different processes. To "
-                "compare their numbers, write it as rewrites, or as a pair file."
+                f"The variant {what}, so the two models live in different processes. The diff "
+                "command can compare them."
             )
-        self.start(run, self._take_over(run, receive))
+        from runner.tasks.command.inside.sampling import Sampler
+
+        try:
+            self.start(run, self._take_over(run, receive))
+        finally:
+            Sampler.code_ended()
         assert run.shared
         refuse_unreachable(run.shared)
         raise InputError(f"The {self.name} never called a torch module with parameters.")
@@ -113,6 +118,9 @@ class UsersTask(Task):
             gpus=0 if self.gpus == "all" else self.gpus or 1,
             source=self.against if self.against and self.checkout else "",
         )
+
+    def shares_a_process_with(self, other: Task) -> bool:
+        return other == self
 
     def cache_key(self, files: KeySources) -> dict[str, str]:
         if not self.against or self.checkout:
@@ -222,6 +230,8 @@ class UsersTask(Task):
             fixed_seed=self._fixed_seed(),
             sources=sources,
             receive=receive,
+            follow=run.follow,
+            shadow=run.shadow,
         )
         joining = Joining(run.seeds[0], self.override_seed, sysconfig.get_path("purelib"), places)
         ranks.prepare_environment()

@@ -24,14 +24,19 @@ class Learner:
     """An arm's model for one seed, with the rewrites in force whenever it is called."""
 
     def __init__(
-        self, arm: Arm, batches: Batches, seed: int, loaded: nn.Module | None = None
+        self,
+        arm: Arm,
+        batches: Batches,
+        seed: int,
+        loaded: nn.Module | None = None,
+        swaps: Swaps | None = None,
     ) -> None:
         """`loaded` has its weights, and its modules swapped. Without it a new model is built."""
         task = self.task = LoopSettings.of(arm)
         self.batches, self.seed = batches, seed
         model = build_model(task, batches, seed) if loaded is None else loaded
         self.initial_weights = weights_fingerprint(model)
-        self.swaps = Swaps(arm.variant.rewrites)
+        self.swaps = swaps or Swaps(arm.variant.rewrites)
         model = self.swaps.adopt(model) if loaded is None else self.swaps.attach(model)
         self.model = model.to(batches.device)
         self._layout = torch.contiguous_format

@@ -12,13 +12,13 @@ import traceback
 from contextlib import nullcontext, suppress
 from functools import partial
 from types import FunctionType
-from typing import Any, NoReturn
+from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from runner.analysis.errors import InputError
 from runner.cache.recording import ReadRecorder, unrecorded
@@ -36,12 +36,12 @@ from runner.tasks.command.inside.methods import (
 from runner.tasks.command.inside.orders import Orders
 from runner.tasks.command.inside.patching import wrap
 from runner.tasks.command.inside.precision import precision_warnings
+from runner.tasks.command.inside.sampling import Sampler
 from runner.tasks.command.inside.targets import Targets
 from runner.tasks.command.inside.torchscript import Scripting
 from runner.tasks.command.inside.traces import is_plain
 from runner.tasks.command.inside.watching import FIRST_STEPS, Watch
 from runner.tasks.command.inside.weights import ChangedWeights, weights_before_swaps
-from runner.tasks.interface import Sample
 
 _UNREGISTERED = "(no attribute of the model)"
 
@@ -53,12 +53,16 @@ class _Where(threading.local):
 class Hooks:
     def __init__(self, orders: Orders) -> None:
         self._orders, self._where = orders, _Where()
-        self._swaps = Swaps(() if orders.receive else orders.rewrites, look_up=False)
+        own = partial(Swaps, () if orders.receive else orders.rewrites)
+        self._swaps = (orders.shadow or own)(look_up=False)
         self._watch = Watch(orders, self._swaps)
         self._targets = Targets(self._swaps, orders)
         self._weights = ChangedWeights(self._swaps, orders, lambda: self._watch.steps)
         self._first_steps = FirstSteps(orders, self._swaps, self._watch)
         self._native_call, self._pid = nn.Module.__call__, os.getpid()
+        self._sampler = (
+            Sampler(orders, self._native_call, self._targets) if orders.receive else None
+        )
         self._scripting = Scripting(self._swaps, orders)
         self._roots: WeakKeyDictionary[nn.Module, nn.Module] = WeakKeyDictionary()
         """The replacement of each module that the code itself calls."""
@@ -70,7 +74,8 @@ class Hooks:
         ranks.take_turns_on_ports(self._orders.folder)
         wrap(nn.Module, "__call__", self._call)
         wrap(torch, "compile", self._compile_nothing)
-        if self._orders.receive:
+        if self._sampler:
+            self._sampler.install()
             return
         wrap(torch.autograd, "backward", self._backward)
         wrap(torch.amp.GradScaler, "scale", self._scale)
@@ -90,12 +95,15 @@ class Hooks:
             self._targets.watch()
 
     def _call(self, native: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if self._swaps.paused:
+            return native(module, *args, **kwargs)
         where = self._where
         inside = where.in_model or (not where.in_method and active() is not None)
         if not inside and not where.in_stand_in and self._is_model(module):
             where.in_model = True
             try:
-                return self._forward(module, args, kwargs)
+                forward = self._sampler.forward if self._sampler else self._forward
+                return forward(module, args, kwargs)
             finally:
                 where.in_model = False
         if isinstance(module, self._targets.classes) and not self._swaps.knows(module):
@@ -133,6 +141,7 @@ class Hooks:
     def _method(self, original: FunctionType, args: Any, kwargs: Any) -> Any:
         where = self._where
         outermost = not (where.in_model or where.in_method or where.in_stand_in or active())
+        outermost &= not self._swaps.paused
         if outermost and args and isinstance(args[0], nn.Module) and self._swaps.by_function:
             tensors = bool(_tensors((args[1:], kwargs)))
             if self._is_model(args[0]) and is_the_models(
@@ -168,8 +177,6 @@ class Hooks:
 
     def _first_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         """Put the rewrites in force in a model that has not been seen before."""
-        if self._orders.receive:
-            self._hand_over(module, args, kwargs)
         if getattr(module, "_is_replica", False):  # DataParallel's, made anew for each pass
             self._swaps.learn_names(module)
             return
@@ -219,22 +226,6 @@ class Hooks:
                 _ = swap.target and swap.replacement
         except InputError as error:
             self._orders.refuse(error)
-
-    def _hand_over(self, model: nn.Module, args: Any, kwargs: Any) -> NoReturn:
-        assert self._orders.receive
-        setattr(nn.Module, "__call__", self._native_call)  # noqa: B010
-        self._targets.make_importable()
-        backends: Any = torch.backends
-        if backends.fp32_precision == "none":  # or the older switch would clash with the code's
-            backends.cudnn.allow_tf32 = False
-        batch = tree_map_only(Tensor, Tensor.detach, (args, kwargs))
-        rank, world = ranks.rank_and_world()
-        if rank:
-            threading.Event().wait()
-        if world > 1:  # or a layer such as SyncBatchNorm would wait for the other ranks
-            torch.distributed.distributed_c10d._update_default_pg(None)
-        with torch._C._EnableTorchFunction():
-            self._orders.receive(Sample(model, model, batch))
 
     def _mark_computing(self) -> None:
         with unrecorded(), suppress(OSError):
@@ -289,6 +280,7 @@ class Hooks:
         if os.getpid() != self._pid and not (self._watch.calls or any(self._swaps.fired.values())):
             return  # a data loader's worker
         self._watch.write(ended=True)
+        self._swaps.finish()
         if self._watch.trained():
             self._weights.check_trained()
 

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from runner.analysis.errors import InputError
 from runner.cache.run_folder import RunFolder
 from runner.rewriting.rewrite import Rewrite
 from runner.tasks.interface import Ending, Sample
+
+if TYPE_CHECKING:
+    from runner.rewriting.swaps import Swaps
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,9 @@ class Orders:
     """The refusal for a seed that changes nothing."""
     sources: Sources | None = None
     receive: Callable[[Sample], NoReturn] | None = None
-    """If given, it gets the model at its first call, and nothing is trained."""
+    """If given, it gets the model's first calls, and nothing is trained."""
+    follow: bool = False
+    shadow: "Callable[..., Swaps] | None" = None
 
     def refuse(self, error: InputError | str) -> NoReturn:
         """Ends the whole run. An exception might be caught, or be lost in another process."""

@@ -1,0 +1,160 @@
+"""The arguments that both sides are given."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from .state import copy_values
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Input:
+    """Stands for one of a call's tensors among its arguments."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class Strides:
+    """A layout with gaps, which copying a tensor would lose."""
+
+    shape: tuple[int, ...]
+    steps: tuple[int, ...]
+    offset: int = 0
+
+    def of(self, tensor: Tensor) -> Tensor:
+        if tensor.shape != self.shape:
+            return tensor.clone()
+        reach = sum((size - 1) * step for size, step in zip(self.shape, self.steps, strict=True))
+        memory = tensor.new_zeros(self.offset + reach + 1)
+        return memory.as_strided(self.shape, self.steps, self.offset).copy_(tensor)
+
+
+@dataclass(frozen=True)
+class Call:
+    """`inputs` are the distinct tensors among the arguments, in order."""
+
+    arguments: Arguments
+    inputs: tuple[Tensor, ...]
+    names: tuple[str, ...]
+    data: tuple[bool, ...]
+    """Whether each input may be varied. A model's weights and buffers may not."""
+    differentiable: tuple[bool, ...]
+    strides: Mapping[int, Strides] = field(default_factory=dict)
+    mode: str | None = None
+    autocast: torch.dtype | None = None
+    gradients: Literal["all", "some", "none"] = "all"
+    """With "some", those of large weights are left out, and of most where there are many."""
+    output_gradient: Literal["contiguous", "transposed", "strided", "expanded"] = "contiguous"
+    """The layout of the gradient that the backward pass is given."""
+    cotangents: Mapping[str, Tensor] = field(default_factory=dict)
+    """The real gradient of each output, where that is known."""
+    seed: int = 0
+    warmed: bool = False
+    """A training call comes first, so that running statistics are no longer 0 and 1."""
+
+    @classmethod
+    def of(
+        cls, args: tuple[Any, ...], kwargs: dict[str, Any], state: Mapping[int, str] | None = None
+    ) -> "Call":
+        """Given the `state` of a real model (names by id), its gradients are taken as they are.
+
+        Its activations are then copied, since it may go on to write to them.
+        """
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        tensors = list({id(tensor): tensor for tensor in tensors}.values())
+        places = {id(tensor): Input(number) for number, tensor in enumerate(tensors)}
+        known, live = state or {}, state is not None
+        arguments = tree_map_only(Tensor, lambda tensor: places[id(tensor)], (args, kwargs))
+        return cls(
+            tree_map(_own_copy, arguments) if live else arguments,
+            tuple(
+                t.detach().clone()
+                if t.is_inference() or (live and not isinstance(t, nn.Parameter))
+                else t.detach()
+                for t in tensors
+            ),
+            tuple(known.get(id(tensor), f"input {n}") for n, tensor in enumerate(tensors)),
+            tuple(id(tensor) not in known for tensor in tensors),
+            tuple(is_real(t) and (not live or t.requires_grad) and not is_mask(t) for t in tensors),
+            {n: Strides(tuple(t.shape), t.stride()) for n, t in enumerate(tensors) if _has_gaps(t)},
+        )
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """The coarsest floating-point type that it computes in."""
+        found = [tensor.dtype.to_real() for tensor in self.inputs if is_real(tensor)]
+        found += [self.autocast] if self.autocast else []
+        return max(found, key=lambda dtype: torch.finfo(dtype).eps, default=None)
+
+    @property
+    def varied(self) -> dict[int, Tensor]:
+        """The inputs that are data."""
+        return {n: x for n, x in enumerate(self.inputs) if self.data[n] and x.numel()}
+
+    @property
+    def size(self) -> int:
+        return sum(x.numel() for x in self.varied.values())
+
+    def with_inputs(self, changed: Mapping[int, Tensor]) -> "Call":
+        return replace(self, inputs=tuple(changed.get(n, old) for n, old in enumerate(self.inputs)))
+
+    def laid_out(self, leaves: Sequence[Tensor]) -> list[Tensor]:
+        """Copies that a side may write to."""
+        return [
+            self.strides[n].of(x) if n in self.strides else x.clone() for n, x in enumerate(leaves)
+        ]
+
+    def filled(self, inputs: Sequence[Tensor], dtype: torch.dtype | None = None) -> Arguments:
+        def fill(leaf: Any) -> Any:
+            return inputs[leaf.number] if isinstance(leaf, Input) else _own_copy(leaf, dtype)
+
+        arguments: Arguments = tree_map(fill, self.arguments)
+        return arguments
+
+
+def is_real(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def is_mask(tensor: Tensor) -> bool:
+    """Booleans, or floats that are all 0 or 1, or all 0 or hugely negative."""
+    if not tensor.is_floating_point() or tensor.is_sparse:
+        return tensor.dtype == torch.bool
+    corner = tensor.detach()[(slice(4),) * tensor.ndim]
+    if ((corner != 0) & (corner != 1) & (corner > -1e4)).any():
+        return False
+    others = tensor.detach()[tensor != 0]
+    return 0 < others.numel() < tensor.numel() and bool(
+        (others == 1).all() or (others <= -1e4).all()
+    )
+
+
+def cast(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    if dtype is None or not is_real(tensor):
+        return tensor
+    return tensor.to(torch.promote_types(dtype, torch.complex64) if tensor.is_complex() else dtype)
+
+
+def _own_copy(argument: Any, dtype: torch.dtype | None = None) -> Any:
+    """An object that a call may add to, such as a cache of keys and values, is not shared."""
+    if isinstance(argument, Input) or callable(argument) or not hasattr(argument, "__dict__"):
+        return argument
+    return copy_values(argument, lambda tensor: cast(tensor, dtype))
+
+
+def _has_gaps(tensor: Tensor) -> bool:
+    if tensor.layout != torch.strided or tensor.is_nested or not tensor.numel():
+        return False
+    reach = 1
+    for step, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and step < reach:
+            return False  # it overlaps itself, and could not be written
+        reach += (size - 1) * step
+    return tensor.numel() < reach <= 16 * tensor.numel()

@@ -1,0 +1,219 @@
+"""The class of a pair on one call, and over its modes."""
+
+import math
+import re
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+
+from ..errors import InputError
+from . import causes, evidence, probes
+from .call import Call
+from .cutting import Errors, standing_in
+from .difference import Difference, Kind, after_comma, without_repeats
+from .distances import dtype_name
+from .edges import Disagreement, Search, hazard_sentence
+from .observe import GRADIENT
+from .pair import Case, Pair
+from .shape_search import Parting, ShapeSearch
+from .state import random_state_kept
+
+
+class NothingComparedError(InputError):
+    pass
+
+
+@dataclass(frozen=True)
+class Effort:
+    probes: bool = True
+    """Without them only the given call is tried, so no edge can be found beyond it."""
+    other_shapes: Literal["edge", "hazard"] | None = "edge"
+    """What a difference at another shape or layout counts as, if any is tried."""
+    warm: bool = False
+    """Eval mode is also tried after a training call."""
+
+
+@contextmanager
+def leaving_no_trace() -> Iterator[None]:
+    with (
+        random_state_kept(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore")
+        yield
+
+
+def classify(pair: Pair, given: Call, effort: Effort, real: Errors | None = None) -> Difference:
+    """`real` may be given if it is known."""
+    call, real = standing_in(pair, given, real)
+    everything = [Case(pair, one) for one in (call, probes.varied(call)) if one]
+    ordinary = [case for case in everything if case.native.mismatch or _compares(case)]
+    if not ordinary:
+        error = everything[0].native.reference.error
+        why = f"both sides raise ({error})" if error else "neither side gives a finite number"
+        raise NothingComparedError(f"Nothing could be compared: {why}. Check the inputs.")
+    found = _different(ordinary, effort) or _edge_or_less(ordinary, effort, not real or real.none)
+    nearer, sentence = None, None
+    if found.kind in (Kind.ROUNDING, Kind.EDGE):
+        nearer, sentence = evidence.nearer(ordinary)
+    notes = [*filter(None, [sentence]), *evidence.notes(everything), *found.notes]
+    measurements = {(m.quantity, m.dtype): m for m in evidence.measurements(ordinary[:1])}
+    if real:
+        measurements |= {(m.quantity, m.dtype): m for m in real.measurements}
+        what = (
+            "gradients, float64"
+            if len(real.measurements) < len(everything[0].native.values)
+            else "float64"
+        )
+        shape = tuple(next(iter(call.varied.values())).shape)
+        notes.append(f"A part of the inputs, such as {shape}, stood in for {what} and the probes.")
+    return replace(
+        found,
+        measurements=(*measurements.values(), *evidence.measurements(ordinary[1:])),
+        nearer=nearer,
+        notes=tuple(dict.fromkeys(notes)),
+        covered=without_repeats([*evidence.covered(ordinary[0]), *found.covered]),
+        picture=evidence.picture(ordinary),
+    )
+
+
+def across_modes(found: Mapping[str | None, Difference]) -> Difference:
+    """The worst, with what each mode shows. Evaluation leads: no batch statistics cloud it."""
+    modes = sorted(found, key=lambda mode: (-found[mode].kind.rank, mode != "eval"))
+    each = [found[mode] for mode in modes]
+    worst, cause = each[0], each[0].cause
+    if len(each) > 1 and not worst.within(Kind.ROUNDING):
+        if each[1].within(Kind.ROUNDING):
+            cause = f"In {modes[0]} mode only, {after_comma(cause)}"
+        elif len({re.sub(r"[-+.\de]*\d|nan|inf", "", one.cause) for one in each}) > 1:
+            cause = " ".join(f"In {m} mode, {after_comma(found[m].cause)}" for m in modes)
+    distinct = list({id(one): one for one in each}.values())
+    named = [f"{mode} mode" for mode in found if mode]
+    return replace(
+        worst,
+        cause=cause,
+        measurements=tuple(m for one in distinct for m in one.measurements),
+        hazards=without_repeats(text for one in each for text in one.hazards),
+        notes=without_repeats(text for one in each for text in one.notes),
+        covered=without_repeats([*named, *(text for one in each for text in one.covered)]),
+    )
+
+
+def with_training_aside(found: Difference, training: Difference, why: str) -> Difference:
+    """`why` completes "... because"."""
+    if training.within(Kind.ROUNDING) or training.kind.rank <= found.kind.rank:
+        return replace(found, notes=(*found.notes, f"It is classed by eval mode, because {why}."))
+    note = (
+        f"It is classed by eval mode, because {why}. In train mode it would be {training.kind}: "
+        f"{after_comma(training.cause)}"
+    )
+    proviso = "That does not hold if you train it: see --mode train."
+    return replace(found, notes=(note, *found.notes), provisos=(*found.provisos, proviso))
+
+
+def _compares(case: Case) -> bool:
+    given = (v for name, v in case.native.values.items() if not name.startswith(GRADIENT))
+    return any(side.isfinite().any() for values in given for side in values)
+
+
+def _different(ordinary: Sequence[Case], effort: Effort) -> Difference | None:
+    for case in ordinary:
+        # Given inputs may sit on an edge themselves, as the zeros after a ReLU do.
+        if case.native.mismatch or (
+            case.apart and Case(case.pair, probes.generic(case.call)).apart
+        ):
+            replacement = None if case.native.mismatch else causes.exact_replacement(case)
+            return Difference(Kind.DIFFERENT, causes.explain(case), replacement=replacement)
+    # A mean of 0 and a variance of 1 hide most faults in how running statistics are used.
+    pair, call = ordinary[0].pair, ordinary[0].call
+    if effort.warm and call.mode == "eval" and any(pair.state):
+        training = Case(pair, replace(call, mode="train", gradients="none"))
+        if training.native.reference.changed and not training.apart:
+            warmed = Case(pair, replace(probes.generic(call), warmed=True))
+            if warmed.native.ran and warmed.apart:
+                cause = f"After a training call, {after_comma(causes.explain(warmed))}"
+                return Difference(Kind.DIFFERENT, cause)
+    return None
+
+
+def _edge_or_less(ordinary: Sequence[Case], effort: Effort, equal: bool) -> Difference:
+    searches = [Search(case) for case in ordinary]
+    for search, case in zip(searches, ordinary, strict=True):
+        found = search.disagreement(probes.given(), case)
+        if not found and case.apart:
+            old, new = case.best.values[case.apart[0]]
+            where = int((old.double() - new.double()).abs().nan_to_num(math.inf).argmax())
+            found = Disagreement(probes.given(), case, case.apart[0], where)
+        if found:
+            return _edge(search, found)
+    result = Difference(Kind.IDENTICAL, "Every value compared is equal, bit for bit.")
+    equal &= all(case.native.equal for case in ordinary)
+    if effort.probes:
+        result, equal_on_probes = _probed(searches[-1], ordinary[-1], effort, result)
+        equal &= equal_on_probes
+    if equal or result.kind is Kind.EDGE:
+        return result
+    return replace(result, kind=Kind.ROUNDING, cause=evidence.rounding(ordinary))
+
+
+def _probed(
+    search: Search, case: Case, effort: Effort, harmless: Difference
+) -> tuple[Difference, bool]:
+    """An edge, or `harmless` with what was tried; and whether every probe gave equal values."""
+    found, hazards = search.edge(), list(_in_lower_precision(search, case))
+    for extreme in () if found else search.at_limits():
+        if not math.isfinite(extreme.values[extreme.wrong or 0]) and extreme.probe.size > 1:
+            found = extreme
+            break
+        hazards.append(hazard_sentence(extreme))
+    hazards += [hazard_sentence(search.magnified)] if search.magnified else []
+    result = _edge(search, found) if found else replace(harmless, covered=("unusual values",))
+    if not effort.other_shapes:
+        return replace(result, hazards=tuple(hazards[:3])), search.all_equal
+
+    shapes = ShapeSearch(case.pair, search.call, search.usual)
+    partings = [one for one in (shapes.other_shapes(), shapes.other_layouts()) if one]
+    if partings and effort.other_shapes == "edge":
+        result = _with_partings(result, partings)
+    elif partings:
+        hazards[:0] = map(str, partings)
+        proviso = "That is for the shapes and layouts that were seen: the first hazard has another."
+        result = replace(result, provisos=(proviso,))
+    covered = [*result.covered, *([f"{shapes.layouts} other layouts"] if shapes.layouts else [])]
+    if sizes := shapes.compared:
+        what = "the form of the output at " if shapes.random else ""
+        covered.append(f"{what}{len(sizes)} other shapes (sizes from {min(sizes)} to {max(sizes)})")
+    result = replace(result, hazards=tuple(hazards[:4]), covered=tuple(covered))
+    equal = search.all_equal and (shapes.all_equal or effort.other_shapes == "hazard")
+    return replace(result, notes=(*result.notes, *shapes.notes)), equal
+
+
+def _with_partings(found: Difference, partings: Sequence[Parting]) -> Difference:
+    """A fault at another shape is met sooner than one at an unusual value, so it leads."""
+    first, *others = partings
+    if first.degenerate and found.kind is Kind.EDGE:
+        return replace(found, notes=tuple(f"Also, {parting}" for parting in partings))
+    notes = [f"Also, {parting}" for parting in others]
+    notes += [f"Also, {found.cause.partition(', but ')[2]}"] if found.kind is Kind.EDGE else []
+    cause = f"They agree on the given inputs, but {first}"
+    return Difference(Kind.EDGE, cause, trigger=first.trigger, notes=tuple(notes))
+
+
+def _edge(search: Search, found: Disagreement) -> Difference:
+    found = search.smallest(found)
+    where = found.place + ("" if found.wrong is None else f" in {dtype_name(found.case.dtype)}")
+    usual = "nearby inputs" if found.probe.name == probes.given().name else "ordinary input"
+    cause = f"They agree on {usual}, but at {where}, {found.sentence()}"
+    return Difference(Kind.EDGE, cause, trigger=search.trigger(found))
+
+
+def _in_lower_precision(search: Search, case: Case) -> Iterator[str]:
+    for dtype in (torch.float16, torch.bfloat16):
+        if case.eps < 1e-4 and case.has_exact and (found := search.hazard(dtype)):
+            yield hazard_sentence(found)

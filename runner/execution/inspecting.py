@@ -1,0 +1,117 @@
+"""The requests behind `diff` and `ops`. They store nothing."""
+
+import pickle
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NoReturn, TypeVar
+
+from runner.analysis.errors import InputError
+from runner.analysis.numerics import progress
+from runner.analysis.numerics.difference import Difference
+from runner.cache.recording import unrecorded
+from runner.cache.run_folder import RunFolder, append_line
+from runner.execution.answering import end_with, restore_our_modules
+from runner.execution.messages import Failure
+from runner.execution.requests import Request, in_folder, scratch_run, value_of
+from runner.execution.worker import Worker
+from runner.secrets import redact
+from runner.tasks.interface import Arm, Run, Sample
+
+T = TypeVar("T")
+_SECONDS_TO_INSPECT = 120  # beyond a run's own limit
+_FOUND = ".found"
+
+
+@dataclass(frozen=True)
+class _Report:
+    """From any process of a run."""
+
+    folder: RunFolder
+
+    def say(self, line: str) -> None:
+        with unrecorded():
+            append_line(self.folder.notes, line)
+
+    def found(self, difference: Difference) -> None:
+        restore_our_modules()
+        with unrecorded():
+            self.folder.new_file(_FOUND).write_bytes(pickle.dumps(difference))
+
+    def refuse(self, error: InputError) -> NoReturn:
+        def refusal() -> NoReturn:
+            raise error
+
+        end_with(self.folder, refusal)
+
+    def answer(self, question: Callable[[Sample], object], sample: Sample) -> NoReturn:
+        with progress.shown(self.say):
+            end_with(self.folder, partial(question, sample))
+
+
+@dataclass(frozen=True)
+class Inspect(Request[T]):
+    """Put a question to a task's sample: both arms' models, with a real batch."""
+
+    baseline: Arm
+    variant: Arm
+    seed: int
+    question: Callable[[Sample], T]
+    echo: bool = False
+    """Pass on what the user's code prints."""
+    follow: bool = False
+
+    def answers(self, worker: Worker) -> Iterator[T]:
+        arm, placement = self.variant, worker.place(self.variant)
+        run = scratch_run(arm, self.seed, placement, {}, worker)
+        run = replace(run, baseline=self.baseline, follow=self.follow)
+        seconds = arm.resources.timeout + _SECONDS_TO_INSPECT
+        with in_folder(run, worker, own_process=True) as run:
+            reply = worker.call(partial(self._ask, run), run, placement, seconds)
+        if self.echo and not isinstance(reply.value, Failure):
+            sys.stderr.write(redact(reply.output))
+        yield value_of(reply)
+
+    def _ask(self, run: Run) -> T:
+        assert run.shared
+        run.arm.task.sample(run, partial(_Report(run.shared).answer, self.question))
+        raise AssertionError("the task neither gave a sample nor said why")
+
+
+@dataclass(frozen=True)
+class Watch(Request[Difference]):
+    """Run an arm to its end, under swaps that only look on."""
+
+    arm: Arm
+    seed: int
+    shadow: Callable[..., Any]
+    """Makes them, given a way to report."""
+
+    def answers(self, worker: Worker) -> Iterator[Difference]:
+        task, placement = self.arm.task, worker.place(self.arm)
+        seconds = 2 * self.arm.resources.timeout + _SECONDS_TO_INSPECT
+        run = scratch_run(self.arm, self.seed, placement, {}, worker)
+        with in_folder(run, worker, own_process=True) as run:
+            assert run.shared
+            folder = run.shared
+            run = replace(run, shadow=partial(self.shadow, _Report(folder)))
+            reply = worker.call(partial(task.run, run), run, placement, seconds)
+            found = [pickle.loads(path.read_bytes()) for path in folder.files(_FOUND)]
+            if isinstance(reply.value, Failure) and found and not reply.value.refused:
+                note = f"The run crashed before its end: {reply.value.message.splitlines()[-1]}"
+                yield replace(_worst(found), notes=(note, *_worst(found).notes))
+                return
+            outcome = task.finish(run, value_of(reply)[0], reply.output)
+        sys.stderr.write(redact(reply.output))
+        if not found:
+            raise InputError("The run never called a torch module with parameters.")
+        worst = _worst(found)
+        assert worst.whole_run
+        scored = replace(worst.whole_run, metric=outcome.metric, score=outcome.score)
+        yield replace(worst, whole_run=scored)
+
+
+def _worst(found: list[Difference]) -> Difference:
+    """Each rank reports by itself."""
+    return max(found, key=lambda one: (one.kind.rank, one.whole_run and one.whole_run.steps_apart))
