@@ -30,6 +30,7 @@ def explain(case: Case) -> str:
         or _other_weights(case, name)
         or _batch_statistics(case, name)
         or _slip(case, name)
+        or _mixed_samples(case, name)
         or _plain(case, name)
     )
 
@@ -281,7 +282,11 @@ def _batch_statistics(case: Case, name: str) -> str | None:
             f"once in the candidate and {rows[0][0]} in the reference, so the {name} differs "
             f"{size}."
         )
-    numbers = probes.floats(case.call)
+    return None
+
+
+def _mixed_samples(case: Case, name: str) -> str | None:
+    numbers, size = probes.floats(case.call), _size(case, name)
     first, output = case.call.inputs[numbers[0]] if numbers else None, case.native.values[name][0]
     if first is None or min(first.ndim, output.ndim) < 2 or not 1 < len(first) == len(output):
         return None

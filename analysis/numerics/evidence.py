@@ -111,7 +111,7 @@ def picture(ordinary: Sequence[Case]) -> dict[str, Any] | None:
             old, new = case.native.values.get(name, (torch.zeros(1),) * 2)
             gap: Tensor = torch.atleast_2d((new.double() - old.double()).nan_to_num(0, 0, 0))
             if gap.any():
-                planes = gap.reshape(-1, *gap.shape[-2:]) if gap.ndim > 3 else gap.flatten(1)[None]
+                planes = gap.reshape(-1, *gap.shape[-2:])
                 plane = planes[planes.abs().sum((1, 2)).argmax(), :_PICTURE_SIDE, :_PICTURE_SIDE]
                 rows = [[float(f"{value:.3g}") for value in row] for row in plane.tolist()]
                 return {"of": name.split("[")[0].split(" of ")[0].split()[0], "values": rows}

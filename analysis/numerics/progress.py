@@ -12,17 +12,17 @@ _FIRST_LINE_SECONDS, _SECONDS_A_LINE = 1.5, 3
 
 
 @dataclass
-class _Listener:
+class _Audience:
     say: Callable[[str], None]
     due: float
 
 
-_listener: ContextVar[_Listener | None] = ContextVar("listener", default=None)
+_listener: ContextVar[_Audience | None] = ContextVar("listener", default=None)
 
 
 @contextmanager
 def shown(say: Callable[[str], None]) -> Iterator[None]:
-    token = _listener.set(_Listener(say, time.monotonic() + _FIRST_LINE_SECONDS))
+    token = _listener.set(_Audience(say, time.monotonic() + _FIRST_LINE_SECONDS))
     try:
         yield
     finally:

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ..numerics.difference import Difference
+from ..numerics.difference import Difference, Layer
 from ..statistics.comparison import Comparison
 from ..statistics.interval import estimate
 from ..statistics.rows import Floats
@@ -282,28 +282,42 @@ def examples(rows: Sequence[Example]) -> bytes:
 @rc_context(_STYLE)
 def error(diff: Difference) -> bytes | None:
     """A slice of the difference where it begins, and how it grows from layer to layer."""
-    picture, layers = diff.picture, diff.layers
-    if not picture:
+    if not (diff.picture or diff.layers):
         return None
     figure = Figure((_WIDTH_INCHES, 3.0))
-    axes = figure.add_axes((0.05, 0.1, 0.38, 0.78))
-    values = np.array(picture["values"], float)
-    limit = np.nanmax(np.abs(values), initial=0) or 1
-    shown = axes.imshow(
-        values, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto", interpolation="nearest"
-    )
-    figure.colorbar(shown, format="%.1e")
-    axes.set_title(f"Variant minus baseline: {picture['of']}")
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_locator(MaxNLocator(5, integer=True))
-    if len(errors := [layer.relative or np.nan for layer in layers]) > 2:
-        axes = figure.add_axes((0.58, 0.17, 0.4, 0.71))
-        axes.plot(range(1, len(errors) + 1), np.log10(errors), "o-", ms=3, color=_VARIANT)
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        axes.set(
-            title="Growth of the difference", xlabel="layer", ylabel="log10 of the relative error"
+    if picture := diff.picture:
+        axes = figure.add_axes((0.05, 0.1, 0.38, 0.78))
+        values = np.array(picture["values"], float)
+        limit = np.nanmax(np.abs(values), initial=0) or 1
+        shown = axes.imshow(
+            values, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto", interpolation="nearest"
         )
+        figure.colorbar(shown, format="%.1e")
+        axes.set_title(f"Variant minus baseline: {picture['of']}")
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_locator(MaxNLocator(5, integer=True))
+    if len(diff.layers) > 1 or not picture:
+        _growth(figure.add_axes((0.58, 0.17, 0.4, 0.71)), diff.layers)
     return _png(figure)
+
+
+def _growth(axes: Axes, layers: Sequence[Layer]) -> None:
+    numbers = np.arange(1, len(layers) + 1)
+    errors = np.log10([layer.relative or np.nan for layer in layers])
+    axes.plot(numbers, errors, "o-", ms=3, color=_VARIANT)
+    lost = numbers[[layer.relative is None for layer in layers]]
+    if len(lost):
+        top = axes.get_xaxis_transform()
+        axes.plot(lost, np.full(len(lost), 0.96), "x", transform=top, label="not finite")
+        axes.legend(loc="lower right")
+    jumps = np.diff(np.nan_to_num(errors, nan=-7), prepend=-7)
+    where = layers[lost[0] - 1 if len(lost) else int(jumps.argmax())].name
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.set(
+        title=f"Largest jump: {where if len(where) < 36 else '...' + where[-33:]}",
+        xlabel="layer, from the first that differs",
+        ylabel="log10 of the relative error",
+    )
 
 
 def _png(figure: Figure) -> bytes:

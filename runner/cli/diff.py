@@ -18,7 +18,7 @@ from runner.cli.exits import Exit
 from runner.cli.inspection import heading, names, parse_with_command
 from runner.cli.parser import Parser
 from runner.config.plan import ArmPair, plan_for
-from runner.execution.inspecting import Inspect, Watch
+from runner.execution.inspecting import Inspect, WatchRun
 from runner.execution.requests import Request
 from runner.inspection.questions import DiffOptions, DiffQuestion
 from runner.store.files import write_whole
@@ -80,7 +80,7 @@ def _requests(
                 "--whole-run compares a variant's rewrites with the code as it is written, while "
                 "that runs. It takes no revision, other baseline, apply=inference or weights."
             )
-        return [Watch(baseline, seed, question.shadow)]
+        return [WatchRun(baseline, seed, question.shadow)]
     if variant.task.shares_a_process_with(baseline.task):
         return [Inspect(baseline, variant, seed, question, echo=True, follow=True)]
     path = folder / uuid.uuid4().hex

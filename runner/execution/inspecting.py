@@ -25,7 +25,7 @@ _FOUND = ".found"
 
 
 @dataclass(frozen=True)
-class _Report:
+class _FolderReport:
     """From any process of a run."""
 
     folder: RunFolder
@@ -75,12 +75,12 @@ class Inspect(Request[T]):
 
     def _ask(self, run: Run) -> T:
         assert run.shared
-        run.arm.task.sample(run, partial(_Report(run.shared).answer, self.question))
+        run.arm.task.sample(run, partial(_FolderReport(run.shared).answer, self.question))
         raise AssertionError("the task neither gave a sample nor said why")
 
 
 @dataclass(frozen=True)
-class Watch(Request[Difference]):
+class WatchRun(Request[Difference]):
     """Run an arm to its end, under swaps that only look on."""
 
     arm: Arm
@@ -95,7 +95,7 @@ class Watch(Request[Difference]):
         with in_folder(run, worker, own_process=True) as run:
             assert run.shared
             folder = run.shared
-            run = replace(run, shadow=partial(self.shadow, _Report(folder)))
+            run = replace(run, shadow=partial(self.shadow, _FolderReport(folder)))
             reply = worker.call(partial(task.run, run), run, placement, seconds)
             found = [pickle.loads(path.read_bytes()) for path in folder.files(_FOUND)]
             if isinstance(reply.value, Failure) and found and not reply.value.refused:

@@ -41,7 +41,7 @@ Passes = dict[tuple[str, bool], _Pass]
 
 
 @dataclass(frozen=True)
-class _Recording:
+class _BaselineRecord:
     weights: dict[str, Tensor]
     call: Call
     passes: Passes
@@ -67,13 +67,13 @@ def record(sample: Sample, question: DiffQuestion, path: Path) -> None:
     few = sum(weight.numel() for weight in weights.values()) < _MANY_WEIGHTS
     call = Call.of(*sample.batch, state={})
     call = replace(call, autocast=sample.first.autocast, gradients="all" if few else "some")
-    torch.save(_Recording(weights, call, _passes(model, question.baseline, call)), path)
+    torch.save(_BaselineRecord(weights, call, _passes(model, question.baseline, call)), path)
 
 
 @leaving_no_trace()
 def against(sample: Sample, question: DiffQuestion, path: Path) -> Difference:
     try:
-        old: _Recording = torch.load(path, weights_only=False)
+        old: _BaselineRecord = torch.load(path, weights_only=False)
     except Exception as error:
         raise InputError(
             f"The baseline's batch cannot be given to the variant ({describe(error)}). Compare the "

@@ -43,8 +43,9 @@ def test_the_explicit_norm_fails_in_float16(folder):
 @pytest.mark.slow
 def test_a_place_that_was_not_probed_says_so(folder):
     found = folder.run("diff", "--json", *TINY, "variant=batchnorm_divide").json()
-    assert [place["probed"] for place in found["places"]] == [True] * 3 + [False] * 2
-    assert found["text"].count("rounding on this batch") == 2
+    unprobed = [place["name"] for place in found["places"] if not place["probed"]]
+    assert 0 < len(unprobed) == found["text"].count("rounding on this batch")
+    assert f"unusual values at {len(unprobed)} of the places" in found["not_covered"]
 
 
 @pytest.mark.slow

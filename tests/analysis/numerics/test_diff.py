@@ -12,10 +12,23 @@ from torch import nn
 
 import runner
 from tests.analysis.numerics.rewrites import IMAGES, REWRITES, ROWS
+from tests.project import SHARED
 
 PAIRS = Path(__file__).parent / "pairs"
 EXPECTED = json.loads((PAIRS / "expected.json").read_text())
+PUBLIC = SHARED.parent / "pairs"
+if PUBLIC.is_dir():
+    EXPECTED = json.loads((PUBLIC / "expected.json").read_text()) | EXPECTED
 CAUSES = {
+    "chunked_ce_ignore": "ignored labels (-1)",
+    "deconv_bn_fold_axis": "Scale along axis 1 instead",
+    "embedding_padding_idx": "padding_idx",
+    "gqa_tile": "it tiles the 2 shared ones",
+    "grid_sample_gather": "upper border",
+    "head_batch_one": "a size above 1 along axis 0",
+    "ifftshift_odd": "odd sizes",
+    "rope_half_split": "it pairs the two halves",
+    "sliding_window_dropped": "only from index 64 on along axis 2 (the positions)",
     "batchnorm_biased_running_var": "buffer running_var",
     "batchnorm_detached_mean": "cut gradient",
     "bilinear_chain": (
@@ -25,7 +38,7 @@ CAUSES = {
     "clips_two_dropouts": "drawn in another order",
     "clips_wrong_reshape": "permuted across samples",
     "focus_vs_pixel_unshuffle": "channels (axis 1) permuted",
-    "gelu_tanh": "no pattern",
+    "gelu_tanh": "its approximate is left out in the reference and 'tanh'",
     "groupnorm_unbiased_var": "constant factor",
     "layernorm_decomposed_fp16": "overflow",
     "layernorm_one_pass_var": "cancellation",
@@ -42,7 +55,8 @@ def seeded():
 
 
 def pair_file(name):
-    names = runpy.run_path(str(PAIRS / f"{name}.py"))
+    folder = PAIRS if (PAIRS / f"{name}.py").exists() else PUBLIC
+    names = runpy.run_path(str(folder / f"{name}.py"))
     return runner.diff(names["reference"], names["candidate"], names["inputs"])
 
 
@@ -82,7 +96,16 @@ class WrongBackward(torch.autograd.Function):
         (torch.sin, lambda x: x.sin().flip(0), "the samples permuted"),
         (torch.sin, lambda x: x.sin() + 0.25, "constant offset, 0.25"),
         (padded("constant"), padded("reflect"), "except at the border"),
-        (torch.sin, lambda x: x.sin().roll(1, 3), "permuted"),
+        (torch.sin, lambda x: x.sin().roll(1, 3), "axis 3 permuted: rolled by 1"),
+        (torch.sin, lambda x: F.pad(x.sin(), (1, -1)), "shifted by 1 along axis 3"),
+        (torch.sin, lambda x: x.sin() / 12**0.5, "which is sqrt(1/12)"),
+        (torch.sin, lambda x: x.sin() + torch.arange(4).view(4, 1, 1), "each index of axis 1"),
+        (
+            torch.sin,
+            lambda x: x.sin() * (torch.arange(12) < 7),
+            "only from index 7 on along axis 3",
+        ),
+        (lambda x: x.clamp(max=1), lambda x: x + 0, "only where input 0 is 1"),
         (
             lambda x: x - x.mean((2, 3), True),
             lambda x: x - x.mean((0, 2, 3), True),
