@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from .state import copy_values
+from .state import copy_module, copy_values
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -113,6 +113,10 @@ class Call:
 
     def filled(self, inputs: Sequence[Tensor], dtype: torch.dtype | None = None) -> Arguments:
         def fill(leaf: Any) -> Any:
+            if isinstance(leaf, nn.Module):  # such as the self of a swapped method
+                module = in_dtype(copy_module(leaf, leaf.parameters()), dtype)
+                other_mode = self.mode and module.training != (self.mode == "train")
+                return module.train(self.mode == "train") if other_mode else module
             return inputs[leaf.number] if isinstance(leaf, Input) else _own_copy(leaf, dtype)
 
         arguments: Arguments = tree_map(fill, self.arguments)
@@ -140,6 +144,16 @@ def cast(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
     if dtype is None or not is_real(tensor):
         return tensor
     return tensor.to(torch.promote_types(dtype, torch.complex64) if tensor.is_complex() else dtype)
+
+
+def in_dtype(module: nn.Module, dtype: torch.dtype | None) -> nn.Module:
+    """In place, with the tensors that it keeps as plain attributes."""
+    if dtype:
+        module.to(dtype)
+        for part in module.modules():
+            loose = {k: cast(v, dtype) for k, v in vars(part).items() if isinstance(v, Tensor)}
+            vars(part).update(loose)
+    return module
 
 
 def _own_copy(argument: Any, dtype: torch.dtype | None = None) -> Any:

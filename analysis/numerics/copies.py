@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from .call import cast
+from .call import in_dtype
 from .state import copy_module
 
 Side = Callable[..., Any]
@@ -38,9 +38,7 @@ class Copies:
             yield self._side, nn.Module()
             return
         if (module := self._kept.pop(dtype, None)) is None:
-            module = _in_dtype(
-                self._module if self._is_a_copy else copy_module(self._module), dtype
-            )
+            module = in_dtype(self._module if self._is_a_copy else copy_module(self._module), dtype)
         parts = list(module.modules()) if self._costly else []
         attributes, versions = [_attributes(part) for part in parts], _versions(parts)
         if mode:
@@ -52,15 +50,6 @@ class Copies:
                 vars(part).clear()
                 vars(part).update(before)
             self._kept[dtype] = module
-
-
-def _in_dtype(module: nn.Module, dtype: torch.dtype | None) -> nn.Module:
-    if dtype:
-        module.to(dtype)
-        for part in module.modules():
-            loose = {k: cast(v, dtype) for k, v in vars(part).items() if isinstance(v, Tensor)}
-            vars(part).update(loose)
-    return module
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:

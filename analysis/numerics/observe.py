@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from .call import Call, cast
 from .copies import Copies, Side
@@ -54,6 +55,9 @@ def observe(
     inputs = call.laid_out(leaves)
     args, kwargs = call.filled(inputs, dtype)
     with copies.lent(call.mode, dtype) as (side, module), buffers_kept(), _default_dtype(dtype):
+        if type(module) is nn.Module:  # a function's weights are those of the modules it is given
+            given = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, nn.Module))
+            module._modules.update({"self" + "'" * n: part for n, part in enumerate(given)})
         before = {name: buffer.clone() for name, buffer in module.named_buffers()}
         seed_everything(call.seed)
         drawn = _draws()

@@ -121,9 +121,8 @@ class ArmModel:
         self.swaps = self._rewritten.swaps
         self._recorder = Recorder(self.swaps)
         self.swaps.before_call = self._recorder.function
-        for place, rewrite, pair, new in module_pairs(model, self._rewritten):
-            hook = functools.partial(self._before_module, place, rewrite, pair)
-            new.register_forward_pre_hook(hook, with_kwargs=True)
+        for place, rewrite, pair, new in _module_pairs(model, self._rewritten):
+            new.register_forward_pre_hook(self._hook(place, rewrite, pair), with_kwargs=True)
 
     def forward(self, call: ModelCall, *, differentiated: bool) -> ForwardPass:
         mode = "train" if call.training else "eval"
@@ -140,13 +139,12 @@ class ArmModel:
         sites, self._recorder.sites = self._recorder.sites, []
         return ForwardPass(sites, layers)
 
-    def _before_module(
-        self, place: str, rewrite: Rewrite, pair: Pair, _: nn.Module, args: Any, kwargs: Any
-    ) -> None:
-        self._recorder.module(place, rewrite, pair, args, kwargs)
+    def _hook(self, place: str, rewrite: Rewrite, pair: Pair) -> Callable[..., None]:
+        """A plain function, which copying the module does not copy."""
+        return lambda _, args, kwargs: self._recorder.module(place, rewrite, pair, args, kwargs)
 
 
-def module_pairs(
+def _module_pairs(
     model: nn.Module, rewritten: Rewritten
 ) -> list[tuple[str, Rewrite, Pair, nn.Module]]:
     """For each swapped module: its place, the rewrite, both forms, and the one in `rewritten`."""

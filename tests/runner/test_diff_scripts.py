@@ -37,6 +37,12 @@ class Unclamped(torch.nn.Module):
     def forward(self, x):
         return x.relu()
 
+def frozen_head(self, x, gain):
+    self.norm.running_mean += 1
+    hidden = self.act(self.norm(self.first(F.normalize(x))) * gain)
+    hidden = F.dropout(hidden, 0.1, self.training)
+    return F.linear(hidden, self.last.weight.detach(), self.last.bias)
+
 def counts_all(logits, labels, **_):
     return F.cross_entropy(logits, labels, reduction="none").mean()
 """
@@ -150,6 +156,15 @@ def test_a_whole_run_finds_a_late_edge_and_is_the_baselines(folder, swap, step, 
     assert found["class"] == "edge" and step <= run["reached_at"] <= 40
     assert run["score"] == float(printed.split()[-1])
     assert found["advice"].startswith("Training reaches that case.")
+
+
+@pytest.mark.slow
+def test_a_swapped_method_is_tried_on_a_copy_of_its_module(folder):
+    found = diff(folder, TRAINS, "--whole-run", "--swap=run.Net.forward=ops.frozen_head").json()
+    assert found["class"] == "different" and "self.norm.running_mean" in found["cause"]
+    assert "gradient of self.last.weight" in {one["quantity"] for one in found["measurements"]}
+    printed = subprocess.check_output([sys.executable, "run.py"], text=True)
+    assert found["whole_run"]["score"] == float(printed.split()[-1])
 
 
 @pytest.mark.slow

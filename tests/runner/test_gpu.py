@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import runner
 from runner.config.plan import plan_for
 from runner.tasks.builtin.runs import set_up
 from runner.tasks.builtin.training.loop import Learner, train
@@ -60,3 +61,15 @@ def test_the_full_size_trains(folder, task, device):
     preview, [outcome] = arm.task.check(one), arm.task.run(one)
     assert set_up(one).dataset.test.inputs.shape[-1] == 256
     assert 0 <= outcome.score <= 1 and all(preview.fired.values())
+
+
+@needs_gpu
+@pytest.mark.gpu
+def test_diff_works_on_cpu_copies_unless_a_side_acts_otherwise_there():
+    x = torch.randn(8, 16, device="cuda")
+    found = runner.diff(torch.nn.functional.silu, lambda x: x * x.sigmoid(), (x,))
+    assert found.kind == "rounding" and "CPU copies" in found.notes[-1]
+    assert (
+        runner.diff(torch.sin, lambda x: x.cos() if x.is_cuda else x.sin(), (x,)).kind
+        == "different"
+    )

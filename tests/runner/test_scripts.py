@@ -161,7 +161,7 @@ def test_a_variant_of_args(project):
     project.edit("train.py", "nn.GELU()", "nn.GELU() if options.extra is None else nn.ReLU()")
     project.trial(*RUN)
     assert project.comparison()["gap"]
-    project.run("diff", *RUN).refused("changes the script's args")
+    assert project.run("diff", *RUN).out.splitlines()[1].startswith("different: They first part")
 
 
 @pytest.mark.slow
