@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from .call import Call, cast
 from .copies import Copies, Side
-from .state import buffers_kept, copy_values, seed_everything
+from .state import buffers_kept, copy_values, seed_generators_in_use
 from .trace import Trace
 
 OUTPUT, GRADIENT, BUFFER, CHANGED = "output", "gradient of ", "buffer ", " after the call"
@@ -59,7 +59,7 @@ def observe(
             given = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, nn.Module))
             module._modules.update({"self" + "'" * n: part for n, part in enumerate(given)})
         before = {name: buffer.clone() for name, buffer in module.named_buffers()}
-        seed_everything(call.seed)
+        seed_generators_in_use(call.seed)
         drawn = _draws()
         try:
             if call.warmed:

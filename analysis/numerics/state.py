@@ -35,6 +35,17 @@ def seed_everything(seed: int) -> None:
     torch.manual_seed(seed)
 
 
+def seed_generators_in_use(seed: int) -> None:
+    """For thousands of calls: `torch.manual_seed` formats a stack for each device not yet begun."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
+    if torch.mps.is_available():
+        torch.mps.manual_seed(seed)
+
+
 @contextmanager
 def buffers_kept() -> Iterator[Callable[[], None]]:
     """Undo what calls do to any module's buffers: a function may close over the caller's own.
