@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ..errors import listed
 
 if TYPE_CHECKING:
-    from .difference import Difference, Measurement, Timing
+    from .difference import OTHER_CODE, Difference, Measurement, Timing
 
 _PLACES, _LAYERS, _QUANTITIES, _NOTES = 6, 5, 3, 6
 _ADVICE = {
@@ -26,7 +26,8 @@ def advice(found: Difference) -> str:
     kind, run = found.kind.value, found.whole_run
     harmless, parts = kind in ("identical", "rounding"), [_ADVICE[kind]]
     if found.also_changes:
-        others = f"The variant also changes {listed(found.also_changes, 5)}, which"
+        verb = "may also change" if found.also_changes == (OTHER_CODE,) else "also changes"
+        others = f"The variant {verb} {listed(found.also_changes, 5)}, which"
         parts = [*parts[harmless:], f"{others} only a trial can judge."]
     if kind == "edge" and run and run.reached_at is not None:
         parts[0] = "Training reaches that case. Guard it, or run a trial to see what it costs."

@@ -265,7 +265,8 @@ def _randomness(case: Case, name: str) -> str | None:
     if shift < 1.2 + slack and abs(ratio - 1) < 0.05 + 2 * slack / _DRAWS**0.5:
         return (
             f"Random numbers are drawn in another order: under one seed the {name} differs "
-            f"{_size(case, name)}, but over {_DRAWS} seeds its mean and spread agree."
+            f"{_size(case, name)}, but over {_DRAWS} seeds its mean and spread agree. "
+            "The shape of the distribution, and which values share a draw, may still differ."
         )
     return (
         f"Both sides draw random numbers, and over {_DRAWS} seeds the {name} differs in mean or "

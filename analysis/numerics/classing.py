@@ -11,7 +11,7 @@ from typing import Literal
 import torch
 
 from ..errors import InputError
-from . import causes, evidence, probes
+from . import causes, evidence, probes, situations
 from .call import Call
 from .cutting import Errors, standing_in
 from .difference import Difference, Kind, after_comma, without_repeats
@@ -21,6 +21,8 @@ from .observe import GRADIENT
 from .pair import Case, Pair
 from .shape_search import Parting, ShapeSearch
 from .state import random_state_kept
+
+_PROBED = ("unusual values", "repeated calls")
 
 
 class NothingComparedError(InputError):
@@ -35,6 +37,8 @@ class Effort:
     """What a difference at another shape or layout counts as, if any is tried."""
     warm: bool = False
     """Eval mode is also tried after a training call."""
+    differentiates_twice: bool = False
+    """The code does. Otherwise a wrong second derivative is a hazard."""
 
 
 @contextmanager
@@ -157,7 +161,7 @@ def _edge_or_less(ordinary: Sequence[Case], effort: Effort, equal: bool) -> Diff
     if effort.probes:
         result, equal_on_probes = _probed(searches[-1], ordinary[-1], effort, result)
         equal &= equal_on_probes
-    if equal or result.kind is Kind.EDGE:
+    if equal or not result.within(Kind.ROUNDING):
         return result
     return replace(result, kind=Kind.ROUNDING, cause=evidence.rounding(ordinary))
 
@@ -166,14 +170,24 @@ def _probed(
     search: Search, case: Case, effort: Effort, harmless: Difference
 ) -> tuple[Difference, bool]:
     """An edge, or `harmless` with what was tried; and whether every probe gave equal values."""
-    found, hazards = search.edge(), list(_in_lower_precision(search, case))
+    trains = effort.warm or case.call.mode != "eval"
+    later = situations.with_trained_weights(case.pair, search.call) if trains else None
+    if later := later or situations.among_other_calls(case.pair, search.call):
+        return later, False
+    second = situations.second_derivative(case.pair, search.call)
+    if second and effort.differentiates_twice:
+        cause = f"The outputs and gradients agree, but the code differentiates twice, and {second}"
+        return Difference(Kind.DIFFERENT, cause), False
+    found, hazards = search.edge(), [*filter(None, [second]), *_in_lower_precision(search, case)]
     for extreme in () if found else search.at_limits():
         if not math.isfinite(extreme.values[extreme.wrong or 0]) and extreme.probe.size > 1:
             found = extreme
             break
         hazards.append(hazard_sentence(extreme))
     hazards += [hazard_sentence(search.magnified)] if search.magnified else []
-    result = _edge(search, found) if found else replace(harmless, covered=("unusual values",))
+    result = _edge(search, found) if found else replace(harmless, covered=_PROBED)
+    if second:
+        result = replace(result, provisos=("That does not hold if you differentiate it twice.",))
     if not effort.other_shapes:
         return replace(result, hazards=tuple(hazards[:3])), search.all_equal
 
@@ -184,7 +198,7 @@ def _probed(
     elif partings:
         hazards[:0] = map(str, partings)
         proviso = "That is for the shapes and layouts that were seen: the first hazard has another."
-        result = replace(result, provisos=(proviso,))
+        result = replace(result, provisos=(*result.provisos, proviso))
     covered = [*result.covered, *([f"{shapes.layouts} other layouts"] if shapes.layouts else [])]
     if sizes := shapes.compared:
         what = "the form of the output at " if shapes.random else ""

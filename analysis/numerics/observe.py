@@ -2,7 +2,7 @@
 
 import dataclasses
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from numbers import Number
@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .call import Call, cast
+from .call import Call, cast, is_mask, is_real
 from .copies import Copies, Side
 from .state import buffers_kept, copy_values, seed_generators_in_use
 from .trace import Trace
@@ -36,6 +36,7 @@ class Observation:
     error: str | None = None
     backward_error: str | None = None
     random: bool = False
+    writes_to_gradient: bool = False
     trace: Trace | None = None
 
 
@@ -52,6 +53,8 @@ def observe(
     leaves = [cast(tensor, dtype).detach() for tensor in call.inputs]
     for leaf, differentiable in zip(leaves, call.differentiable, strict=True):
         leaf.requires_grad_(differentiable and call.gradients != "none")
+    if call.situation == "trained":
+        _move_zeros(leaf for leaf, data in zip(leaves, call.data, strict=True) if not data)
     inputs = call.laid_out(leaves)
     args, kwargs = call.filled(inputs, dtype)
     with copies.lent(call.mode, dtype) as (side, module), buffers_kept(), _default_dtype(dtype):
@@ -59,13 +62,19 @@ def observe(
             given = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, nn.Module))
             module._modules.update({"self" + "'" * n: part for n, part in enumerate(given)})
         before = {name: buffer.clone() for name, buffer in module.named_buffers()}
+        if call.situation == "trained":
+            _move_zeros(module.parameters())
         seed_generators_in_use(call.seed)
         drawn = _draws()
         try:
             if call.warmed:
                 _warm(side, module, *copy_values((args, kwargs)))
             with as_called(call, autocast=dtype is None), trace or nullcontext():
+                if call.situation == "repeated":
+                    _other_call(side, call, leaves, inputs, (args, kwargs), 0.5)
                 returned = side(*args, **kwargs)
+                if call.situation == "repeated":
+                    _other_call(side, call, leaves, inputs, (args, kwargs), 0.75)
             outputs = dict(named(returned))
         except Exception as error:
             seen.error = describe(error)
@@ -121,6 +130,28 @@ def _warm(side: Side, module: nn.Module, args: Any, kwargs: Any) -> None:
     module.eval()
 
 
+def _other_call(
+    side: Side, call: Call, values: list[Tensor], inputs: list[Tensor], filled: Any, factor: float
+) -> None:
+    """On the same weights and buffers, with the data scaled."""
+    data = {
+        id(given): value * factor if is_real(value) and not is_mask(value) else value.clone()
+        for given, value, is_data in zip(inputs, values, call.data, strict=True)
+        if is_data
+    }
+    args, kwargs = tree_map_only(Tensor, lambda x: data.get(id(x), x), filled)
+    side(*args, **kwargs)
+
+
+def _move_zeros(weights: Iterable[Tensor]) -> None:
+    for weight in weights:
+        if weight.requires_grad and not weight.any():
+            generator = torch.Generator().manual_seed(weight.numel())
+            noise = torch.randn(weight.shape, generator=generator, dtype=torch.float32)
+            weight.data = (0.1 * noise).to(weight)  # its memory may be the user's own
+            torch.autograd.graph.increment_version(weight)
+
+
 def _sources(call: Call, leaves: list[Tensor], module: nn.Module) -> dict[str, Tensor]:
     inputs = dict(zip(call.names, leaves, strict=True))
     weights = {name: inputs.pop(name) for n, name in enumerate(call.names) if not call.data[n]}
@@ -142,10 +173,21 @@ def _differentiate(
     gradients: Any = [None] * len(sources)
     if wanted and sources:
         cotangents = [cotangent_for(name, output, call, dtype) for name, output in wanted.items()]
+        roots, leaves = list(wanted.values()), list(sources.values())
+        versions = [given._version for given in cotangents]
         try:
+            twice = call.situation == "twice"
             gradients = torch.autograd.grad(
-                list(wanted.values()), list(sources.values()), cotangents, allow_unused=True
+                roots, leaves, cotangents, allow_unused=True, create_graph=twice
             )
+            seen.writes_to_gradient = versions != [given._version for given in cotangents]
+            if twice:  # as a gradient penalty does
+                squares = [(g * g.conj()).real.sum() for g in gradients if g is not None]
+                penalties = [square for square in squares if square.requires_grad]
+                cotangents += map(torch.ones_like, penalties)
+                gradients = torch.autograd.grad(
+                    roots + penalties, leaves, cotangents, allow_unused=True
+                )
         except Exception as error:
             seen.backward_error = describe(error)
             return
@@ -161,7 +203,7 @@ def cotangent_for(name: str, output: Tensor, call: Call, dtype: torch.dtype) -> 
     """The real one, or a random one: that of `sum()` gives no gradient through a normalisation."""
     real = call.cotangents.get(name)
     if real is not None and real.shape == output.shape:
-        return real.to(output.device, output.dtype)
+        return real.to(output.device, output.dtype, copy=True)
     if real is None and call.cotangents:
         return torch.zeros_like(output)
     generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))

@@ -113,6 +113,11 @@ class Both:
             if errors.count(None) == 1:
                 side, error = next(item for item in zip(SIDES, errors, strict=True) if item[1])
                 return f"The {side}{stage} {error}."
+        if self.candidate.writes_to_gradient and not self.reference.writes_to_gradient:
+            return (
+                "The candidate's backward pass writes to the gradient that it is given, which a "
+                "skip connection shares."
+            )
         old, new = (_outputs(side) for side in self.sides)
         if old.keys() != new.keys():
             return (

@@ -122,6 +122,8 @@ class ShapeSearch:
         numbers = dict.fromkeys(number for number, _ in dimension.axes)
         shown = dict.fromkeys(str(tuple(case.call.inputs[n].shape)) for n in numbers)
         where = f"with {kind} along {dimension.name(self._call)}, as in {listed(list(shown), 3)}"
+        if size > given and not numbers.keys().isdisjoint(probes.integers(self._call)):
+            where += " (where the integers repeat, and so are neither distinct nor sorted)"
         return replace(_parting(where, case, self._usual), degenerate=size == 1)
 
 

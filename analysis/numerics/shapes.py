@@ -11,7 +11,7 @@ from ..errors import listed
 from .call import Call, Strides, is_mask
 
 _MOST_INPUTS, _MOST_DIMENSIONS = 6, 28
-_LONG = (4099, 1031, 263)  # odd, and just past the usual sizes of a window, a block or a table
+_LONG = (4099, 1031, 531, 263)  # odd, and just past the usual sizes of a window, a block or a table
 _MOST_VALUES = 1 << 17
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn, Protocol
 
 from runner.analysis.errors import InputError
-from runner.analysis.numerics.difference import Difference
+from runner.analysis.numerics.difference import OTHER_CODE, Difference
 from runner.analysis.numerics.target import Target
 from runner.inspection.ops_report import OpsReport
 from runner.rewriting.rewrite import Rewrite
@@ -42,7 +42,7 @@ class DiffQuestion:
             options = replace(options, modes=options.modes or ("eval",))
         old, new = baseline.settings(), variant.settings()
         changed = tuple(
-            "the code outside the model's forward" if key == "task.checkout" else key
+            OTHER_CODE if key == "task.checkout" else key
             for key in old | new
             if old.get(key) != new.get(key)
             and not key.startswith(("variant.name", "variant.rewrites"))

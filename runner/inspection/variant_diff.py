@@ -69,9 +69,11 @@ def modes_for(sample: Sample, options: DiffOptions) -> tuple[Sequence[str], bool
     return ("eval",) if only_infers else options.modes or MODES, only_infers
 
 
-def effort_for(options: DiffOptions, modes: Sequence[str]) -> Effort:
+def effort_for(options: DiffOptions, modes: Sequence[str], *, twice: bool) -> Effort:
     shapes = not (options.brief or options.fixed_shapes)
-    return Effort(other_shapes="hazard" if shapes else None, warm="train" in modes)
+    return Effort(
+        other_shapes="hazard" if shapes else None, warm="train" in modes, differentiates_twice=twice
+    )
 
 
 def times(sites: Iterable[Site]) -> tuple[Timing, ...]:
@@ -103,7 +105,8 @@ class _Passes:
         self._sample, self._question, self._only_infers = sample, question, only_infers
         self._arms: dict[nn.Module, tuple[ArmModel, ArmModel]] = {}
         self._kinds: dict[object, Site] = {}
-        self.examiner = Examiner(effort_for(question.options, modes))
+        effort = effort_for(question.options, modes, twice=sample.differentiates_twice)
+        self.examiner = Examiner(effort)
         self.findings: list[Finding] = []
         self.layers: list[Sequence[Layer]] = []
         self.largest: dict[Rewrite, Site] = {}

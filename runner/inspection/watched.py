@@ -27,6 +27,8 @@ class Watched:
     def __init__(self, question: DiffQuestion, report: Report) -> None:
         self._question, self._report = question, report
         self._examiner = Examiner(Effort(probes=False))
+        self.twice = False
+        """The run has asked for a gradient's own graph."""
         self._compared: set[int] = set()
         self._apart: set[int] = set()
         self._agreed: set[tuple[str, Rewrite]] = set()
@@ -63,7 +65,7 @@ class Watched:
         latest, options = list(self._latest.values()), self._question.options
         with progress.shown(self._report.say):
             sites = [replace(site, call=replace(site.call, cotangents={})) for site in latest]
-            probed = Examiner(effort_for(options, ())).examine(sites)
+            probed = Examiner(effort_for(options, (), twice=self.twice)).examine(sites)
             largest = {s.rewrite: s for s in sorted(sites, key=lambda site: site.call.size)}
             timings = times(list(largest.values()))
         if not (probed or self._first_apart):

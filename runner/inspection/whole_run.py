@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -58,6 +58,7 @@ class Shadow(Swaps):
         self.before_call = self._before_function
         native = nn.Module._call_impl
         setattr(nn.Module, "_call_impl", lambda *a, **k: self._module(native, *a, **k))  # noqa: B010
+        torch.autograd.grad = wraps(torch.autograd.grad)(partial(self._grad, torch.autograd.grad))
 
     def adopt(self, model: nn.Module, *, place: str = "") -> nn.Module:
         if not place:
@@ -94,6 +95,10 @@ class Shadow(Swaps):
             self._compare(everything=True)
             with self._aside():
                 self._watched.report(self._steps, self)
+
+    def _grad(self, native: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._watched.twice |= bool(kwargs.get("create_graph")) and not self.paused
+        return native(*args, **kwargs)
 
     def _next_step(self) -> None:
         self._steps, self._step = self._steps + 1, None

@@ -246,6 +246,7 @@ class Sample:
     """With other shapes or arguments, or of other models."""
     never_trained: str | None = None
     """The grounds for saying so. They complete "because ..."."""
+    differentiates_twice: bool = False
 
     @property
     def batch(self) -> Batch:

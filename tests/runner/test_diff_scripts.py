@@ -203,3 +203,31 @@ def test_two_revisions_on_the_same_weights_and_batch(folder, old, new, kind, wor
     found = diff(folder, TRAINS.replace(old, new), "--against", "main").json()
     assert (found["class"], words in found["cause"]) == (kind, True), found["text"]
     assert "only a trial can judge" in found["advice"] and "No trial" not in found["advice"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [(), ("--whole-run",)])
+def test_a_second_derivative_counts_where_the_code_takes_one(folder, flags):
+    ops = """
+        import torch
+        class Once(torch.autograd.Function):
+            def forward(ctx, x):
+                ctx.slope = 1 - x.tanh() ** 2
+                return x.tanh()
+            def backward(ctx, gradient):
+                return gradient * ctx.slope
+        def tanh(x):
+            return Once.apply(x)
+        """
+    script = """
+import torch
+from torch import nn
+model, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), torch.randn(8, 4, requires_grad=True)
+[slope] = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+slope.square().sum().backward()
+print("loss: 1.0")
+"""
+    folder.write("once.py", ops)
+    found = diff(folder, script, "--swap=torch.tanh=once.tanh", *flags).json()
+    assert found["class"] == "different" and "differentiates twice" in found["cause"]
+    assert "outside every module" not in found["text"]

@@ -36,7 +36,7 @@ class Sampler:
         self._calls: dict[object, ModelCall] = {}
         self._copies: WeakKeyDictionary[nn.Module, nn.Module] = WeakKeyDictionary()
         self._main, self._pid = sys.modules["__main__"], 0
-        self._trains = self._in_model = self._due = False
+        self._trains = self._in_model = self._due = self._twice = False
 
     @classmethod
     def code_ended(cls) -> None:
@@ -46,6 +46,7 @@ class Sampler:
     def install(self) -> None:
         wrap(torch.optim.Optimizer, "__init__", self._new_optimizer)
         wrap(torch.autograd, "backward", self._backward)
+        wrap(torch.autograd, "grad", self._grad)
 
     def forward(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
         is_first = not self._calls
@@ -99,8 +100,13 @@ class Sampler:
         self._trains = True
         native(*args, **kwargs)
 
+    def _grad(self, native: Any, *args: Any, **kwargs: Any) -> Any:
+        self._twice |= bool(kwargs.get("create_graph"))
+        return native(*args, **kwargs)
+
     def _backward(self, native: Any, *args: Any, **kwargs: Any) -> Any:
         self._trains = True
+        self._twice |= bool(kwargs.get("create_graph"))
         if Sampler._waiting and not self._in_model and self._pid == os.getpid():
             self._hand_over("")
         return native(*args, **kwargs)
@@ -123,8 +129,9 @@ class Sampler:
             torch.distributed.distributed_c10d._update_default_pg(None)
         first, *later = self._calls.values()
         never_trained = None if self._trains else grounds
+        sample = Sample(first.model, first.model, first, later, never_trained, self._twice)
         with torch._C._EnableTorchFunction():
-            self._orders.receive(Sample(first.model, first.model, first, later, never_trained))
+            self._orders.receive(sample)
 
 
 def _as_called(model: nn.Module, args: Any, kwargs: Any, training: bool | None = None) -> ModelCall:

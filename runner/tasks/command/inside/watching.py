@@ -211,7 +211,8 @@ class Watch:
                 self._weights[self._numbers[model]][1] = weights_fingerprint(model)
 
     def _note_unswapped(self, function: Callable[..., Any], values: Sequence[Any]) -> None:
-        for swap in self._swaps.by_function.get(function, ()) if not inside_the_model() else ():
+        outside = not (inside_the_model() or self._swaps.paused)
+        for swap in self._swaps.by_function.get(function, ()) if outside else ():
             if any(isinstance(value, Tensor) and value.grad_fn for value in values):
                 self._swaps.note_missed(
                     f"{swap.rewrite.target} is also called in training outside every module's "
