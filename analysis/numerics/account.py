@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 from ..errors import listed
 
 if TYPE_CHECKING:
-    from .difference import OTHER_CODE, Difference, Measurement, Timing
+    from .difference import Difference, Measurement, Timing
 
 _PLACES, _LAYERS, _QUANTITIES, _NOTES = 6, 5, 3, 6
+OTHER_CODE = "the code outside the model's forward"
 _ADVICE = {
     "identical": "No trial is needed: on this device both arms compute the same numbers.",
     "rounding": (

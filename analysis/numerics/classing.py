@@ -37,6 +37,8 @@ class Effort:
     """What a difference at another shape or layout counts as, if any is tried."""
     warm: bool = False
     """Eval mode is also tried after a training call."""
+    trains: bool = True
+    """Train mode counts, so the weights may yet move."""
     differentiates_twice: bool = False
     """The code does. Otherwise a wrong second derivative is a hazard."""
 
@@ -170,8 +172,7 @@ def _probed(
     search: Search, case: Case, effort: Effort, harmless: Difference
 ) -> tuple[Difference, bool]:
     """An edge, or `harmless` with what was tried; and whether every probe gave equal values."""
-    trains = effort.warm or case.call.mode != "eval"
-    later = situations.with_trained_weights(case.pair, search.call) if trains else None
+    later = situations.with_trained_weights(case.pair, search.call) if effort.trains else None
     if later := later or situations.among_other_calls(case.pair, search.call):
         return later, False
     second = situations.second_derivative(case.pair, search.call)

@@ -93,7 +93,8 @@ def _diff(
             pair, call, modes = adapted, replace(call, gradients="none"), ["eval"]
         aside = modes is None and bool(modules) and not any(m.training for m in modules)
         wanted = [*(["eval"] if aside else modes or MODES)] if modules else [None]
-        effort = Effort(other_shapes=None if fixed_shapes else "edge", warm="train" in wanted)
+        shapes: Any = None if fixed_shapes else "edge"
+        effort = Effort(other_shapes=shapes, warm="train" in wanted, trains=wanted != ["eval"])
         compared, copied, moved = on_the_cpu(pair, call)
         found = _in_modes(compared, copied, wanted, effort)
         if aside:

@@ -10,7 +10,6 @@ from typing import Any
 from . import account
 
 FORMAT = 1
-OTHER_CODE = "the code outside the model's forward"
 ROOT = "(model)"
 """The name shown for the outermost module, whose own is empty."""
 MODES = ("train", "eval")

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn, Protocol
 
 from runner.analysis.errors import InputError
-from runner.analysis.numerics.difference import OTHER_CODE, Difference
+from runner.analysis.numerics.account import OTHER_CODE
+from runner.analysis.numerics.difference import Difference
 from runner.analysis.numerics.target import Target
 from runner.inspection.ops_report import OpsReport
 from runner.rewriting.rewrite import Rewrite

@@ -72,7 +72,10 @@ def modes_for(sample: Sample, options: DiffOptions) -> tuple[Sequence[str], bool
 def effort_for(options: DiffOptions, modes: Sequence[str], *, twice: bool) -> Effort:
     shapes = not (options.brief or options.fixed_shapes)
     return Effort(
-        other_shapes="hazard" if shapes else None, warm="train" in modes, differentiates_twice=twice
+        other_shapes="hazard" if shapes else None,
+        warm="train" in modes,
+        trains="train" in modes,
+        differentiates_twice=twice,
     )
 
 
