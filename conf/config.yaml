@@ -18,6 +18,7 @@ margin: null        # the gap that matters, in the metric's units; null is one s
 alpha: 0.05
 stop: all           # or early
 require: null       # or equivalent, not_worse
+max_changed: null   # in an evaluation, the share of predictions that may change
 
 # How the built-in loop applies a rewrite.
 apply: training     # or inference: train the baseline, and evaluate it with each rewrite

@@ -2,11 +2,14 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
+
+from pydantic import SerializerFunctionWrapHandler, model_serializer
 
 from runner.analysis.errors import InputError, NotApplicableError
+from runner.cache.onnx_files import onnx_files
 from runner.rewriting.rewrite import Rewrite
-from runner.settings import Section, ShellWords, flatten
+from runner.settings import Section, ShellWords, Text, flatten
 
 Tree = dict[str, Any]
 
@@ -25,6 +28,10 @@ class Change(Section):
         """What must be in force in the model while it runs."""
         return ()
 
+    def files(self) -> list[str]:
+        """Those whose content is in the cache key."""
+        return []
+
 
 class Rewrites(Change):
     keys = ("rewrites",)
@@ -32,6 +39,50 @@ class Rewrites(Change):
 
     def model_rewrites(self) -> tuple[Rewrite, ...]:
         return self.rewrites
+
+
+class RuntimeChange(Change):
+    """Another way to run the model, with any rewrites in force."""
+
+    keys = ("runtime", "file", "optimize")
+    runtime: (
+        Literal[
+            "onnxruntime",
+            "torch_compile",
+            "float16",
+            "bfloat16",
+            "autocast_float16",
+            "autocast_bfloat16",
+        ]
+        | None
+    ) = None
+    file: Text | None = None
+    """The user's own ONNX file."""
+    optimize: bool = True
+
+    @classmethod
+    def configure(cls, variant: Tree, config: Tree, sections: Collection[str]) -> None:
+        runtime, file = variant.get("runtime"), variant.get("file")
+        if runtime != "onnxruntime" and (file or "optimize" in variant):
+            raise InputError("sets file or optimize, which only runtime: onnxruntime takes.")
+        if variant.get("rewrites") and (file or runtime == "torch_compile"):
+            raise InputError(
+                "has rewrites, which cannot be put in force in "
+                f"{'an ONNX file' if file else runtime}. Make the change in the source."
+            )
+        if runtime and config.get("stack", 1) != 1:
+            raise InputError("names a runtime, which cannot be stacked. Set stack=1.")
+
+    @model_serializer(mode="wrap")
+    def _only_if_named(self, dump: SerializerFunctionWrapHandler) -> Tree:
+        return dump(self) if self.runtime else {}
+
+    @property
+    def can_train(self) -> bool:
+        return self.runtime not in ("onnxruntime", "float16", "bfloat16")
+
+    def files(self) -> list[str]:
+        return onnx_files(self.file) if self.file else []
 
 
 class Arguments(Change):
@@ -70,7 +121,7 @@ class TaskSettings(Change):
             config[key] = OmegaConf.to_container(OmegaConf.merge(old, new))
 
 
-CHANGES: tuple[type[Change], ...] = (Rewrites, Arguments, TaskSettings)
+CHANGES: tuple[type[Change], ...] = (Rewrites, RuntimeChange, Arguments, TaskSettings)
 
 
 @dataclass(frozen=True)
@@ -83,6 +134,10 @@ class Variant:
     @property
     def rewrites(self) -> tuple[Rewrite, ...]:
         return tuple(rewrite for change in self.changes for rewrite in change.model_rewrites())
+
+    @property
+    def runtime(self) -> RuntimeChange | None:
+        return next((c for c in self.changes if isinstance(c, RuntimeChange) and c.runtime), None)
 
     def settings(self) -> dict[str, str]:
         found = {"name": self.name}

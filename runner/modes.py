@@ -24,14 +24,19 @@ class PairedScores:
 
 
 class Mode(Section):
-    apply: Literal["training", "inference"] = "training"
+    apply: Literal["training", "inference", "evaluation"] = "training"
     weights: Text | None = None
 
     unit: ClassVar[Unit] = Unit.SEED
     trains_baseline: ClassVar[bool] = True
-    """If not, the baseline is evaluated on `weights`."""
+    """If not, the baseline is evaluated on `weights`, or on those that its code loads."""
     trains_variant: ClassVar[bool] = True
     """If not, the variant is evaluated on the baseline's weights."""
+
+    @property
+    def is_evaluation(self) -> bool:
+        """Nothing is trained, and each run's outputs are recorded."""
+        return not self.trains_baseline
 
     def check_variant(self, name: str, changed: Collection[str]) -> None:
         """Raise if a variant that changes these settings cannot be judged in this mode."""
@@ -68,21 +73,15 @@ class TrainBaseline(Mode):
 
 
 class EvaluateOnly(TrainBaseline):
-    """Both arms are evaluated once on the given weights, and compared item by item."""
+    """Both arms are evaluated once on fixed weights, and compared item by item."""
 
     unit = Unit.TEST_ITEM
     trains_baseline = False
-
-    def scores(self, baseline: Sequence[Result], variant: Sequence[Result]) -> PairedScores:
-        if not baseline:
-            return super().scores(baseline, variant)
-        both = baseline[0].item_scores, variant[0].item_scores
-        count = len(both[0] or both[1] or [0])
-        old, new = (np.array(items or [math.nan] * count) for items in both)
-        return PairedScores([str(item) for item in range(count)], old, new)
 
 
 def mode_for(given: Mode) -> Mode:
     if given.weights is not None:
         return EvaluateOnly(apply="inference", weights=given.weights)
+    if given.apply == "evaluation":
+        return EvaluateOnly(apply="evaluation")
     return TrainBaseline(apply="inference") if given.apply == "inference" else TrainBoth()

@@ -25,7 +25,8 @@ LIBRARIES = {
     "runner.analysis.statistics": {"numpy", "scipy"},
     "runner.analysis.tables": {"numpy", "pandas", "pyarrow", "charset_normalizer", "tqdm"},
     "runner.analysis.scores": {"numpy", "pandas", "tqdm", "yaml"},
-    "runner.analysis.items": {"numpy", "pandas", "pyarrow"},
+    "runner.analysis.items": {"numpy", "pandas", "pyarrow", "tqdm"},
+    "runner.analysis.outputs": {"numpy", "torch", "ml_dtypes", "safetensors"},
     "runner.analysis.report": {"numpy", "matplotlib", "jinja2"},
     "runner.analysis.numerics": {"numpy", "torch", "yaml"},
 }

@@ -26,7 +26,7 @@ _IDS = (
 )
 _ANSWERS = r"(true_|gold_)?(label|target|gold|truth|class|answer)|y|y_true|ground_truth"
 _PREDICTIONS = r"(.*_)?(pred|prediction|predicted|output|logit|prob|confidence)s?(_.*)?"
-_WEIGHTS = r"weight|((n|num)_)?(tokens|words|bytes|pixels)|(seq_)?len(gth)?"
+WEIGHTS = r"weight|((n|num)_)?(tokens|words|bytes|pixels)|(seq_)?len(gth)?"
 _AS_NUMBERS = {"True": "1", "true": "1", "TRUE": "1", "False": "0", "false": "0", "FALSE": "0"}
 
 
@@ -133,7 +133,7 @@ def read_items(table: Table, columns: Columns, given: ItemColumns) -> ItemReadin
         )
     free = [n for n, name in enumerate(names) if n not in (ids, weight, label, arm, *by)]
     free = [n for n in free if names[n] not in (*ROW_NUMBERS, *SEEDS, *MOMENTS)]
-    unused = [n for n in free if re.fullmatch(_WEIGHTS, names[n]) and weight is None]
+    unused = [n for n in free if re.fullmatch(WEIGHTS, names[n]) and weight is None]
     contents = table.find(["doc_hash"]) if label is None else label
     scorable = [n for n in free if n not in unused]
     roles = _ItemRoles(ids, arm, weight, label, contents)

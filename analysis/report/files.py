@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jinja2
 
+from ..outputs import wording as output_wording
 from ..statistics import wording
 from . import text
 from .findings import Findings
@@ -37,6 +38,8 @@ def _pictures(findings: Findings) -> dict[str, bytes]:
         drawn[f"{number}-evidence"] = plots.evidence(found)
         drawn[f"{number}-examples"] = plots.examples(found.examples) if found.examples else None
         drawn[f"{number}-diff"] = plots.error(found.diff) if found.diff else None
+        if (outputs := found.comparison.outputs) and not outputs.identical:
+            drawn[f"{number}-layers"] = plots.by_layer(outputs.layers)
     return {name: picture for name, picture in drawn.items() if picture}
 
 
@@ -58,4 +61,5 @@ def _page(findings: Findings, pictures: dict[str, bytes]) -> str:
         max_failures=_MAX_FAILURES_SHOWN,
         text=text,
         wording=wording,
+        output_wording=output_wording,
     )

@@ -92,7 +92,11 @@ class Findings:
     def partial(self) -> bool:
         return any(comparison.missing_runs for comparison in self.comparisons)
 
-    def meets(self, requirement: Requirement | None) -> bool:
+    def meets(self, requirement: Requirement | None, max_changed: float | None = None) -> bool:
+        if max_changed is not None and not all(
+            c.changes_at_most(max_changed) for c in self.comparisons
+        ):
+            return False
         return requirement is None or all(c.meets(requirement) for c in self.comparisons)
 
     def to_dict(self) -> dict[str, Any]:

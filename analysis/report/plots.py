@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Sequence
+from itertools import dropwhile
 from typing import Any
 
 import numpy as np
@@ -92,7 +93,7 @@ def forest(comparisons: Sequence[Comparison]) -> bytes:
 @rc_context(_STYLE)
 def evidence(found: Evidence) -> bytes | None:
     finite = np.isfinite(found.baseline), np.isfinite(found.variant)
-    if not (finite[0].any() and finite[1].any()):
+    if found.comparison.is_of_one_set or not (finite[0].any() and finite[1].any()):
         return None
     if found.comparison.items:
         return _items(found) if found.baseline.ndim == 1 and found.comparison.interval else None
@@ -298,6 +299,16 @@ def error(diff: Difference) -> bytes | None:
             axis.set_major_locator(MaxNLocator(5, integer=True))
     if len(diff.layers) > 1 or not picture:
         _growth(figure.add_axes((0.58, 0.17, 0.4, 0.71)), diff.layers)
+    return _png(figure)
+
+
+@rc_context(_STYLE)
+def by_layer(layers: Sequence[Layer]) -> bytes | None:
+    differing = list(dropwhile(lambda layer: layer.relative == 0, layers))
+    if len(differing) < 2:
+        return None
+    figure = Figure((_WIDTH_INCHES, 2.8), layout="constrained")
+    _growth(figure.add_subplot(), differing)
     return _png(figure)
 
 

@@ -19,6 +19,11 @@ _MEANINGS = {
     "equivalent": "scores as well as {baseline}, to within {margin}",
     "inconclusive": "cannot yet be called worse than, better than or the same as {baseline}",
 }
+_ON_ONE_SET = {
+    "worse": "scores worse than {baseline} on this test set",
+    "better": "scores better than {baseline} on this test set",
+    "equivalent": "scores as well as {baseline} on this test set, to within {margin}",
+}
 
 
 def headline(findings: Findings) -> str:
@@ -35,13 +40,16 @@ def headline(findings: Findings) -> str:
         )
     [c] = findings.comparisons
     margin = "the usual spread between seeds" if c.margin_is_default else f"{c.margin:g}"
-    meaning = _MEANINGS[c.verdict].format(baseline=c.labels.baseline, margin=margin)
+    meanings = _MEANINGS | _ON_ONE_SET if c.is_of_one_set else _MEANINGS
+    meaning = meanings[c.verdict].format(baseline=c.labels.baseline, margin=margin)
     side = "lower" if c.lower_is_better else "higher"
     guess = f", if {side} is better" if c.guessed_direction else ""
     return f"{partial}{c.labels.variant} {meaning}{guess}."
 
 
-def as_text(findings: Findings, requirement: Requirement | None) -> str:
+def as_text(
+    findings: Findings, requirement: Requirement | None, max_changed: float | None = None
+) -> str:
     lines, shared = [], shared_notes(findings)
     for c in findings.comparisons:
         lines += [
@@ -58,7 +66,19 @@ def as_text(findings: Findings, requirement: Requirement | None) -> str:
         outcome = f"not met by {'; '.join(unmet)}" if unmet else "met"
         guesses = {wording.guess(c): None for c in findings.comparisons if c.guessed_direction}
         lines += ["", f"require={requirement} is {', '.join([outcome, *guesses])}."]
+        if any(c.is_of_one_set for c in findings.comparisons):
+            lines[-1] += " That is for this test set alone, with no interval: task.items gives one."
+    if max_changed is not None:
+        unmet = [_changed(c) for c in findings.comparisons if not c.changes_at_most(max_changed)]
+        outcome = f"not met by {'; '.join(unmet)}" if unmet else "met"
+        lines += [*([] if requirement else [""]), f"max_changed={max_changed:g} is {outcome}."]
     return "\n".join(lines[1:])
+
+
+def _changed(c: Comparison) -> str:
+    if c.predictions_changed is None or not c.changes_at_most(1):
+        return f"{label(c)}, where the share of changed predictions is not known"
+    return f"{label(c)} ({c.predictions_changed:.3g})"
 
 
 def shared_notes(findings: Findings) -> list[str]:
@@ -90,7 +110,8 @@ def as_markdown(findings: Findings) -> str:
 
 
 def counted(findings: Findings) -> str:
-    return "Items" if findings.comparisons[0].items else "Seeds"
+    first = findings.comparisons[0]
+    return "Items" if first.items else "Test sets" if first.is_of_one_set else "Seeds"
 
 
 def reservations(c: Comparison) -> list[str]:

@@ -10,6 +10,7 @@ from .comparison import Comparison, Labels, Support
 from .design import Design
 from .direction import usual_direction
 from .items import Statistic
+from .over_a_set import judge_set
 from .over_items import judge_items
 from .over_seeds import judge_seeds
 from .rows import Floats
@@ -86,6 +87,8 @@ def judge(
     """`compare` for checked scores. `support` may be given if it is known for these very scores."""
     if design.unit is Unit.TEST_ITEM:
         return judge_items(baseline, variant, design, labels)
+    if design.unit is Unit.TEST_SET:
+        return judge_set(baseline, variant, design, labels)
     return judge_seeds(baseline, variant, design, labels, support)
 
 

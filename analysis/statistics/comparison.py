@@ -9,10 +9,12 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ..outputs.figures import OutputChanges
 from . import wording
 from .rows import Floats
 
 Requirement = Literal["equivalent", "not_worse"]
+ONE_SET = "comparison of the gap with the margin"
 
 
 class Verdict(str, Enum):
@@ -71,6 +73,8 @@ class ItemChanges:
     lost: int | None = None
     """This and `gained` are counted where each item is right or wrong."""
     gained: int | None = None
+    inferred: bool = False
+    """Without labels: these are the most that the scores and the changed predictions allow."""
 
 
 @dataclass(frozen=True)
@@ -126,6 +130,8 @@ class Comparison:
     missing_runs: int = 0
     predictions_changed: float | None = None
     """The share of predictions that the rewrite changed, where both arms had the same weights."""
+    outputs: OutputChanges | None = None
+    """How the models' outputs differ, in an evaluation."""
     guessed_direction: str | None = None
     """The grounds, where `lower_is_better` is only a guess."""
     caveats: tuple[str, ...] = ()
@@ -135,9 +141,21 @@ class Comparison:
     def meets(self, requirement: Requirement) -> bool:
         return self.not_worse if requirement == "not_worse" else self.verdict is Verdict.EQUIVALENT
 
+    def changes_at_most(self, share: float) -> bool:
+        """Of the predictions. False if that is not known of all of them."""
+        unknown = self.missing_runs or (self.outputs and self.outputs.unmatched)
+        changed = self.predictions_changed
+        return changed is not None and changed <= share and not unknown
+
+    @property
+    def is_of_one_set(self) -> bool:
+        """It rests on one score of each arm, and holds for that test set alone."""
+        return self.method == ONE_SET
+
     def to_dict(self) -> dict[str, Any]:
         """The entry that `verdict.json` holds."""
         fields = dataclasses.asdict(self)
+        fields["output_error"] = fields["outputs"] and fields["outputs"].pop("error")
         return {**fields.pop("labels"), **fields, "sentence": str(self), "notes": self.notes}
 
     @property

@@ -6,3 +6,4 @@ from enum import Enum
 class Unit(Enum):
     SEED = "seed"
     TEST_ITEM = "test item"
+    TEST_SET = "test set"

@@ -22,6 +22,8 @@ def warnings_for(
     if design.statistic:
         scores = np.array([c.baseline_scores.mean, c.variant_scores.mean], float)
     scores = scores[np.isfinite(scores)]
+    if c.is_of_one_set:
+        return (*_in_any_unit(c, design, scores), *_over_a_set(c, design))
     own = _over_items(c) if c.items else _over_seeds(c, design, scores)
     return (*_in_any_unit(c, design, scores), *own)
 
@@ -43,9 +45,19 @@ def _in_any_unit(c: Comparison, design: Design, scores: Floats) -> Iterator[str]
         yield design.doubt
     if "skewed" in c.guards:
         yield "Skewed gaps: the interval is widened on their long side, which decides the result."
-    if "fails_more" in c.guards:
+    if "fails_more" in c.guards and not c.is_of_one_set:
         yield (
             "The variant fails more often than the baseline, so it cannot be equivalent or better."
+        )
+
+
+def _over_a_set(c: Comparison, design: Design) -> Iterator[str]:
+    if c.margin is None and c.gap is not None:
+        yield "An evaluation has no default margin: set margin to the gap that matters."
+    if "margin_below_precision" in c.guards:
+        yield (
+            f"The score is printed to {design.precision:g}, too coarsely to tell on which side of "
+            "the margin the gap lies. Print more digits."
         )
 
 

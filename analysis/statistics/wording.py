@@ -6,9 +6,15 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from ..outputs import wording as output_wording
+
 if TYPE_CHECKING:
     from .comparison import Comparison
 
+HOW_TO_GET_AN_INTERVAL = (
+    "For an interval, which says whether the gap would hold on other items, add task.items=top1 if "
+    "the score is the accuracy of the largest logit, or task.items=FILE for scores by item."
+)
 _METRICS = {"miou": "mIoU"}
 
 
@@ -60,6 +66,11 @@ def _finding(c: Comparison) -> str:
     old, new = c.baseline_scores, c.variant_scores
     noise = "the noise of the test items" if c.items else f"{unit} noise"
     spread = "the seed-to-seed spread"
+    if "withheld" in c.guards:
+        gap = "" if c.gap is None else f" on the gap ({number(c.gap, signed=True)} {metric})"
+        return f"the verdict{gap} is withheld"
+    if c.is_of_one_set:
+        return _finding_on_a_set(c)
     if "mixed_settings" in c.guards:
         noise, spread = "the spread of the runs", "the baseline's spread"
     if "fails_beyond_noise" in c.guards and c.items:
@@ -117,8 +128,31 @@ def _finding(c: Comparison) -> str:
     return f"{opening}: the variant is {side}, by an amount that may or may not exceed {margin}"
 
 
+def _finding_on_a_set(c: Comparison) -> str:
+    if "fails_more" in c.guards:
+        return "the variant is worse: its outputs or its score are not finite"
+    if c.gap is None:
+        return "there are no scores to compare"
+    gap = f"the gap is {number(c.gap, signed=True)} {metric_name(c.labels.metric)}"
+    text = f"for this test set alone and with no interval, {gap}"
+    if c.margin is None:
+        return text
+    margin = f"the margin ({c.margin:g})"
+    if c.verdict == "equivalent":
+        return f"{text}, which is smaller than {margin}"
+    if c.verdict == "inconclusive":
+        return f"{text}, but a warning keeps the verdict open"
+    return f"{text}: the variant is {c.verdict} by {margin} or more"
+
+
 def notes(c: Comparison) -> Iterator[str]:
     unit, old, new = c.labels.unit, c.baseline_scores, c.variant_scores
+    if c.is_of_one_set:
+        if c.gap is not None:
+            yield f"Scores: baseline {old.mean:.6g}, variant {new.mean:.6g}."
+        yield from output_wording.sentences(c.outputs) if c.outputs else ()
+        yield from [HOW_TO_GET_AN_INTERVAL] if c.gap is not None else []
+        return
     if c.gap is not None and old.runs == new.runs == 1 and not c.items:
         yield (
             "The cheapest way to an answer: if only inference changed, score both arms item by "
@@ -129,17 +163,23 @@ def notes(c: Comparison) -> Iterator[str]:
     elif c.gap is not None and (c.items or "few_seeds" in c.guards):
         title = "Scores on these items" if c.items else "Mean scores"
         yield f"{title}: baseline {old.mean:.6g}, variant {new.mean:.6g}."
-    if c.items and c.items.changed:
+    yield from output_wording.sentences(c.outputs) if c.outputs else ()
+    if c.items and c.items.inferred and c.items.changed:
+        yield (
+            f"Of {c.seeds} items, at most {c.items.lost} were lost and {c.items.gained} gained, by "
+            "the two scores and the changed predictions."
+        )
+    elif c.items and c.items.changed:
         ways = "" if c.items.lost is None else f": {c.items.lost} lost and {c.items.gained} gained"
         yield f"The score changed on {c.items.changed} of {c.seeds} items{ways}."
-        if c.verdict == "equivalent":
+        if c.verdict == "equivalent" and not c.outputs:
             yield "So the variant scores as well, but is not the same model."
     if c.verdict == "equivalent":
         yield (
             f"{c.seeds} {unit}s cannot rule out rare failures, in up to "
             f"{100 * (1 - 0.05 ** (1 / c.seeds)):.2g}% of {unit}s."
         )
-    if c.predictions_changed is not None:
+    if c.predictions_changed is not None and not c.outputs:
         yield f"The rewrite changed {100 * c.predictions_changed:.3g}% of the predictions."
     if c.seeds_needed:
         yield f"About {c.seeds_needed} {unit}s in all should decide it, if the gap stays as it is."

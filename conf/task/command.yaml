@@ -9,3 +9,10 @@ task:
   inputs: null          # globs for its data, which let other trials reuse its runs
   override_seed: false  # mix the seeds that it hard-codes with the run's
   gpus: null            # for each run: a number, or all; null follows --nproc_per_node
+  # For evaluate.
+  items: null           # top1, or a file of scores by item that it writes
+  item_score: null      # that file's columns, where their names do not tell
+  item_id: null
+  item_weight: null
+  item_label: null      # the right answers, where it has predictions and no scores
+  class_axis: null      # of the model's output, or none; null goes by what the code does with it

@@ -8,3 +8,9 @@ task:
   inputs: null
   override_seed: false
   gpus: null
+  items: null
+  item_score: null
+  item_id: null
+  item_weight: null
+  item_label: null
+  class_axis: null

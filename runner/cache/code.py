@@ -9,7 +9,8 @@ from runner.cache.fingerprints import FileHashes, file_fingerprint, fingerprint
 PACKAGE = Path(runner.__file__).parent
 _PATTERNS = (
     "analysis/numerics/state.py", "cache/*.py", "changes.py", "execution/*.py", "models/**/*.py",
-    "modes.py", "rewriting/*.py", "settings.py", "tasks/**/*.py",
+    "analysis/items/*.py", "analysis/outputs/*.py", "modes.py", "rewriting/*.py", "runtimes/*.py",
+    "settings.py", "tasks/**/*.py",
 )  # fmt: skip
 _AT_START = {
     path: file_fingerprint(path) for pattern in _PATTERNS for path in sorted(PACKAGE.glob(pattern))

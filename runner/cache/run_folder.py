@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-VARIABLE = "SEEDTRIAL_RUN"
+VARIABLE, SCRATCH = "SEEDTRIAL_RUN", "SEEDTRIAL_SCRATCH"
 _SLOTS = 1 << 23
 RANK_OUTPUT = ".printed"
 OTHER_RANKS = "--- printed by ranks above 0 ---\n"
@@ -96,6 +96,13 @@ class SharedSet:
 def local_scratch(attempt: str) -> Path:
     """Holds the run folders of one command on this machine."""
     return Path(os.path.realpath(tempfile.gettempdir()), f"seedtrial-{attempt}")
+
+
+def shared_scratch() -> Path:
+    """In any process of a run: its command's `local_scratch`, whose files are no inputs."""
+    path = Path(os.environ.get(SCRATCH) or tempfile.gettempdir())
+    path.mkdir(mode=0o700, exist_ok=True)
+    return path
 
 
 def append_line(path: Path | str, value: object) -> None:

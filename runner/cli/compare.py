@@ -1,7 +1,8 @@
-"""A verdict on scores that you already have, in files or in an MLflow experiment."""
+"""A verdict on scores or model outputs that you already have, in files or in MLflow."""
 
 import argparse
 import os
+import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,8 +18,9 @@ from runner.analysis.scores.layout import read_scores
 from runner.analysis.scores.question import Question
 from runner.analysis.scores.run_files import run_files, table_of_runs
 from runner.analysis.scores.verdicts import findings_for
+from runner.analysis.statistics.design import Design
 from runner.analysis.statistics.warnings import DOUBTFUL_MARGIN
-from runner.analysis.tables.formats import read_table
+from runner.analysis.tables.formats import SUFFIXES, read_table
 from runner.analysis.tables.paths import ARM, files_by_arm
 from runner.analysis.tables.table import Table
 from runner.cli.console import answer, answer_json, say
@@ -27,10 +29,15 @@ from runner.cli.parser import Parser
 from runner.secrets import redact
 from runner.store import outputs
 
+_ARRAYS = (".npy", ".npz", ".safetensors")
+
 
 def main(arguments: Sequence[str]) -> Exit:
     options = _parser().parse_intermixed_args(arguments)
     _check(options)
+    command = redact(shlex.join(["python", "-m", "runner", "compare", *arguments]))
+    if _are_outputs(options):
+        return _conclude(_from_outputs(options, command), options, read=[])
     paths, arms = options.paths, {}
     one_table = len(paths) == 1 and not os.path.isdir(paths[0]) and not _is_glob(paths[0])
     if paths and not one_table:
@@ -38,20 +45,22 @@ def main(arguments: Sequence[str]) -> Exit:
     read = [file for files in arms.values() for file in files] or list(map(Path, paths))
     if options.out:
         outputs.check(options.out, spare=read)
-    command = redact(shlex.join(["python", "-m", "runner", "compare", *arguments]))
-    findings = _findings(*_table(options, arms), options, command)
+    return _conclude(_findings(*_table(options, arms), options, command), options, read)
+
+
+def _conclude(findings: Findings, options: argparse.Namespace, read: list[Path]) -> Exit:
     for sentence in findings.reading:
         say(sentence)
     if options.json:
         answer_json(findings.to_dict())
     else:
-        answer(as_text(findings, options.require))
+        answer(as_text(findings, options.require, options.max_changed))
     if options.out:
         from runner.analysis.report.files import render
 
         outputs.write(options.out, render(findings), spare=read)
         say(f"Report: {options.out / 'report.html'}")
-    return Exit.DONE if findings.meets(options.require) else Exit.NOT_MET
+    return Exit.DONE if findings.meets(options.require, options.max_changed) else Exit.NOT_MET
 
 
 def _parser() -> Parser:
@@ -63,6 +72,10 @@ def _parser() -> Parser:
     add("--id-column", help="with --items, the column that matches the items")
     add("--weight", help="with --items, a column of weights, such as each item's tokens")
     add("--label-column", help="with --items, the right answers, where the arms hold predictions")
+    add("--labels", type=Path, help="for saved outputs, the right classes")
+    add("--class-axis", help="for saved outputs, the axis of the classes, or none")
+    add("--item-per-file", action="store_true", help="saved outputs have no axis for the batch")
+    add("--max-changed", type=float, help="exit 1 if a larger share of predictions changed")
     rows = parser.add_mutually_exclusive_group()
     for row in ("last", "best"):
         text = f"of a run with a row for each epoch, take the {row}"
@@ -117,6 +130,46 @@ def _check(options: argparse.Namespace) -> None:
             raise InputError(f"{flag} is for runs, and does not go with --items.")
     if options.row and options.experiment:
         raise InputError(f"--{options.row} is for files. An experiment gives each last value.")
+
+
+def _are_outputs(options: argparse.Namespace) -> bool:
+    """A folder with a table in it holds scores, whatever checkpoints lie beside that."""
+    paths = list(map(Path, options.paths))
+    asked = options.labels or options.class_axis or options.item_per_file
+    if asked or options.max_changed is not None:
+        return True
+    found = [{f.suffix.lower() for f in (p, *p.rglob("*")) if f.is_file()} for p in paths[:2]]
+    return bool(found) and all(own & set(_ARRAYS) and own.isdisjoint(SUFFIXES) for own in found)
+
+
+def _from_outputs(options: argparse.Namespace, command: str) -> Findings:
+    from runner.analysis.items.saved_outputs import SavedLayout, findings_for_outputs
+
+    for flag in ("variant", "metric", "by", "weight", "id_column", "label_column", "row"):
+        if getattr(options, flag):
+            raise InputError(
+                f"--{flag.replace('_', '-')} is for tables, and not for saved outputs."
+            )
+    axis = options.class_axis
+    if axis and not re.fullmatch(r"-?\d|none", axis):
+        raise InputError(f"--class-axis {axis} will not work: give a number, such as 1, or none.")
+    if not 0 <= (options.max_changed or 0) < 1:
+        raise InputError(f"--max-changed {options.max_changed} must be a share, such as 0.005.")
+    if options.out:
+        outputs.check(options.out)
+    paths = list(map(Path, options.paths))
+    if options.baseline:
+        named = [
+            p for p in paths if options.baseline in (p.name, p.stem) or p == Path(options.baseline)
+        ]
+        if len(named) != 1:
+            raise InputError(f"--baseline {options.baseline} is not one of the paths.")
+        paths.sort(key=lambda path: path not in named)
+    layout = SavedLayout(
+        options.labels, axis if axis in (None, "none") else int(axis), options.item_per_file
+    )
+    design = Design(margin=_margin(options.margin, percent=False), alpha=options.alpha)
+    return findings_for_outputs(paths, layout, design, command)
 
 
 def _is_glob(path: str) -> bool:

@@ -16,7 +16,7 @@ from runner.cli.console import answer, say
 from runner.cli.exits import Exit
 from runner.store.files import StorageError
 
-_COMMANDS = ("compare", "diff", "list", "ops", "ui")
+_COMMANDS = ("blame", "compare", "diff", "evaluate", "list", "ops", "ui")
 HELP = """\
 Is it the rewrite, or seed noise?
 
@@ -34,6 +34,8 @@ In the command, {seed} is the run's seed and {run_dir} a new folder for it.
 
   seedtrial variant=chained_interp seed='range(50)'    the same, on a built-in model
   seedtrial diff variant=chained_interp | diff PAIR.py   what the rewrite changes, in seconds
+  seedtrial evaluate --swap OLD=NEW -- python eval.py  does the trained model still work?
+  seedtrial blame --swap OLD=NEW -- python eval.py     which rewrite is at fault, and where?
   seedtrial ops variant=l2norm_fused [--target FILE]   the ops that it lowers to
   seedtrial compare scores.csv | --experiment NAME     a verdict on scores that you have
   seedtrial list                                       variants, tasks and past trials
@@ -56,7 +58,7 @@ A trial's settings, written key=value. A list such as a,b gives one comparison f
   device, workers, stack, threads, timeout, fresh, out, train.steps, model._target_ ...
   --cfg job   print every setting
 
-Exit status: 0 done, 1 require not met, 2 bad input, 3 runs crashed or results could not be
+Exit status: 0 done, 1 a gate not met, 2 bad input, 3 runs crashed or results could not be
 stored, 130 interrupted."""
 
 
@@ -85,7 +87,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _dispatch(arguments: list[str]) -> int:
     first = arguments[0] if arguments else ""
-    if first == "compare" or first not in _COMMANDS:
+    if first in ("compare", "evaluate") or first not in _COMMANDS:
         # Collecting during large imports, and again at the exit, would take up to seconds.
         gc.set_threshold(1_000_000)
         atexit.register(gc.freeze)

@@ -27,9 +27,11 @@ def main(arguments: Sequence[str]) -> Exit:
     options = parser.parse_args(arguments)
     if options.config_dir and not options.config_dir.is_dir():
         raise InputError(f"--config-dir {options.config_dir} is not a folder.")
-    folders = [Path(runner.conf.__file__).parent, *filter(None, [options.config_dir])]
+    built_in = Path(runner.conf.__file__).parent
+    folders = [built_in, built_in / "extra", *filter(None, [options.config_dir])]
+    variants = {variant["name"]: variant for folder in folders for variant in _variants(folder)}
     listing = {
-        "variants": [variant for folder in folders for variant in _variants(folder)],
+        "variants": list(variants.values()),
         "tasks": [{"name": n, "description": kind.description} for n, kind in task_kinds().items()],
         "trials": [_trial(record) for record in Trials(options.results).all()],
     }
@@ -79,5 +81,5 @@ def _lines(listing: dict[str, list[dict[str, Any]]]) -> Iterator[str]:
         yield f"  {trial['id']}  {trial['state']}: {trial['title']}  {trial['out']}"
         for c in trial["comparisons"]:
             gap = "" if c["gap"] is None else f"gap {c['gap']:+.2g}, "
-            count = f"{c['seeds']} {c['unit']}s"
+            count = f"{c['seeds']} {c['unit']}{'' if c['seeds'] == 1 else 's'}"
             yield f"    {c['variant']} on {c['task']}: {c['verdict']} ({gap}{count})"

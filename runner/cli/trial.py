@@ -8,23 +8,38 @@ from runner.analysis.report.text import as_text
 from runner.cli.console import answer, say
 from runner.cli.exits import Exit
 from runner.cli.interrupts import Interrupts
+from runner.cli.next_steps import next_steps
 from runner.cli.progress import Progress
 from runner.config.plan import Plan, plan_for
+from runner.tasks.interface import TrainsNothingError
 from runner.trial.engine import run_trial
 from runner.trial.listener import Listener
 
 
-def main(arguments: Sequence[str]) -> Exit:
-    plan = plan_for(arguments)
-    with Interrupts() as interrupts, closing(Progress()) as progress:
-        findings = run_trial(plan, _Terminal(plan, interrupts, progress))
+def main(arguments: Sequence[str], *, evaluates: bool = False) -> Exit:
+    plan = plan_for(arguments, evaluates=evaluates)
+    try:
+        with Interrupts() as interrupts, closing(Progress()) as progress:
+            findings = run_trial(plan, _Terminal(plan, interrupts, progress))
+    except TrainsNothingError as reason:
+        say(
+            f"{reason} So it is evaluated once for each arm. Next time, begin with: seedtrial "
+            "evaluate"
+        )
+        return main([a for a in arguments if a != "apply=training"], evaluates=True)
+    for line in next_steps(plan, findings, arguments):
+        say(line)
     if interrupts.requested:
         say("Interrupted. Finished runs are kept: run the same command again to resume.")
         return Exit.INTERRUPTED
     if findings.troubled:
-        say("Runs are missing. Finished ones are kept, and the same command trains the rest.")
+        say("Runs are missing. Finished ones are kept, and the same command runs the rest.")
         return Exit.FAILED
-    return Exit.DONE if findings.meets(plan.settings.require) else Exit.NOT_MET
+    return (
+        Exit.DONE
+        if findings.meets(plan.settings.require, plan.settings.max_changed)
+        else Exit.NOT_MET
+    )
 
 
 class _Terminal(Listener):
@@ -39,7 +54,7 @@ class _Terminal(Listener):
 
     def concluded(self, findings: Findings) -> None:
         self._progress.close()
-        answer(as_text(findings, self._plan.settings.require))
+        answer(as_text(findings, self._plan.settings.require, self._plan.settings.max_changed))
 
     def interrupted(self) -> bool:
         return self._interrupts.requested

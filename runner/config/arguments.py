@@ -16,10 +16,11 @@ _FLAGS_WITH_VALUE = (
 _FLAGS = ("--multirun", "-m", "--resolve", "--hydra-help", "--info")
 _NAMES = (
     "out", "results", "experiment", "weights", "data.root", "data.images", "data.masks",
-    "task.path", "task.metric",
+    "task.path", "task.metric", "task.item_score", "task.item_id", "task.item_weight",
+    "task.item_label", "variant.file",
 )  # fmt: skip
 _PRESETS = ("ray", "submitit_slurm")  # in conf/launcher; they ask for GPUs
-_LITERAL = ("task.args", "task.pattern", "task.score_file")
+_LITERAL = ("task.args", "task.pattern", "task.score_file", "task.items")
 
 
 def for_hydra(arguments: Sequence[str]) -> list[str]:
@@ -74,7 +75,7 @@ def _override(argument: str) -> str:
             f"Cannot read {argument!r}. Settings are written key=value, and your own command "
             "goes after --, as in: -- python train.py"
         )
-    if equals and key.lstrip("+") in _LITERAL:
+    if equals and key.lstrip("+") in _LITERAL and argument != "task.items=null":
         return f"{key}={literal(value)}"
     if key == "task.inputs" and value != "null":
         globs = (glob.strip(" '\"") for glob in re.sub(r"^\[(.*)\]$", r"\1", value).split(","))

@@ -77,11 +77,11 @@ def build_arm(config: DictConfig, name: str, added: Tree) -> Arm:
     tree["variant"] = {k: variant[k] for k in _ONLY_IN_A_VARIANT if variant.get(k) is not None}
     for key, usual in _USUAL.items():
         followed = kind.can_evaluate if key in Mode.model_fields else key in kind.sections
-        if tree[key] != usual and not followed:
+        if tree[key] not in (usual, "evaluation") and not followed:
             raise InputError(
                 f"{key}={tree[key]} cannot work with task={tree['task']['name']}, which does its "
-                "own training. Use task=unet or task=video with model._target_, or try your "
-                "evaluation script."
+                "own training. Use task=unet or task=video with model._target_, or give your "
+                "evaluation script to seedtrial evaluate."
             )
     return _typed(tree, name, _kind_of(tree))
 

@@ -2,12 +2,14 @@
 
 import itertools
 import math
+import os
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import joblib
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, ValueType
 from omegaconf import ListConfig
@@ -21,7 +23,7 @@ from runner.config.arms import build_arm, compose, own_task, task_sections
 from runner.config.inline import Inline, split_inline
 from runner.config.seeds import read_seeds, sweep_values
 from runner.config.settings import Settings
-from runner.config.sweep import BUILT_IN, config_errors, read_sweep
+from runner.config.sweep import BUILT_IN, config_errors, extra_variants, read_sweep
 from runner.modes import Mode
 from runner.secrets import without_passwords
 from runner.settings import parse
@@ -94,11 +96,26 @@ def refuse_skips(skips: Sequence[Skip], pairs: Sequence[ArmPair]) -> None:
             raise InputError(skip.reason)
 
 
-def plan_for(arguments: Sequence[str], *, baseline_alone: bool = False) -> Plan:
+def plan_for(
+    arguments: Sequence[str], *, baseline_alone: bool = False, evaluates: bool = False
+) -> Plan:
     """With `baseline_alone`, naming no variant pairs the baseline with itself."""
-    command = shlex.join(["python", "-m", "runner", *arguments])
+    command = shlex.join(["python", "-m", "runner", *["evaluate"] * evaluates, *arguments])
     overrides, inline = split_inline(arguments)
+    if evaluates:
+        if any(text.startswith("apply=") for text in overrides):
+            raise InputError("apply= is for a trial, and evaluate trains nothing. Leave it out.")
+        overrides = [*with_all_threads(overrides), "apply=evaluation"]
     return _make_plan(read_sweep(overrides), inline, command, baseline_alone=baseline_alone)
+
+
+def with_all_threads(overrides: Sequence[str]) -> list[str]:
+    """For runs that go one at a time: each gets the threads that it would have by itself."""
+    if any(text.startswith(("threads=", "hydra/launcher=", "weights=")) for text in overrides):
+        return list(overrides)
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    threads = int(asked) if asked.isdecimal() else joblib.cpu_count(only_physical_cores=True)
+    return [*overrides, f"threads={max(threads, 1)}"]
 
 
 @config_errors()
@@ -122,6 +139,10 @@ def _make_plan(
     named = given.pop("variant", None)
     globbed = named is not None and named.value_type == ValueType.GLOB_CHOICE_SWEEP
     variants = _variants(named, config.hydra.runtime.choices.variant, settings)
+    if globbed:
+        variants = [name for name in variants if not _is_extra(name, sweep)]
+        if not variants:
+            raise InputError("A glob leaves the runtimes out. Name them: see seedtrial list")
     if variants and inline.rewrites:
         raise InputError(
             f"--swap makes a variant, and variant={variants[0]} names another. Give one."
@@ -202,6 +223,32 @@ def _refuse_unused(given: dict[str, Override], pairs: list[ArmPair]) -> None:
             )
     if len({pair.mode.unit for pair in pairs}) > 1:
         raise InputError("weights= holds for a whole trial; it cannot be swept with null.")
+
+
+def refuse_what_needs_fixed_weights(plan: Plan) -> None:
+    for pair in plan.pairs:
+        if plan.settings.max_changed is not None and pair.mode.trains_variant:
+            raise InputError(
+                "max_changed compares predictions on the same weights, and here each arm trains "
+                "its own. For a trained model, use seedtrial evaluate."
+            )
+        trained = (
+            (pair.baseline, pair.mode.trains_baseline),
+            (pair.variant, pair.mode.trains_variant),
+        )
+        for arm, trains in trained:
+            arm.task.check_mode(arm.mode)
+            if trains and (change := arm.variant.runtime) and not change.can_train:
+                other = "" if change.runtime == "onnxruntime" else f", or autocast_{change.runtime}"
+                raise InputError(
+                    f"variant={arm.variant.name} runs only a trained model. Use seedtrial "
+                    f"evaluate{other}."
+                )
+
+
+def _is_extra(name: str, sweep: Sweep) -> bool:
+    own = ((folder / "variant" / f"{name}.yaml").exists() for folder in _config_folders(sweep))
+    return name in extra_variants() and not any(own)
 
 
 def _config_folders(sweep: Sweep) -> list[Path]:

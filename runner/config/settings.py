@@ -18,6 +18,7 @@ class Settings(Section):
     alpha: Annotated[float, Field(ge=1e-6, lt=0.5)]
     stop: Literal["all", "early"]
     require: Literal["equivalent", "not_worse"] | None
+    max_changed: Annotated[float, Field(ge=0, lt=1)] | None = None
     workers: Annotated[Count, Field(le=4096)] | Literal["auto"]
     budget: Positive | None = None
     """In seconds."""

@@ -27,6 +27,8 @@ BUILT_IN = Path(runner.conf.__file__).parent
 def read_sweep(arguments: Sequence[str]) -> Sweep:
     """Let Hydra read `arguments`. Exits if they hold a flag such as --cfg, which Hydra answers."""
     _register_tasks()
+    for name, path in extra_variants().items():  # Hydra looks in its store last
+        ConfigStore.instance().store(name, yaml.safe_load(path.read_text()), group="variant")
     received: list[Any] = []
     argv, full_error = sys.argv, os.environ.get("HYDRA_FULL_ERROR")
 
@@ -47,6 +49,11 @@ def read_sweep(arguments: Sequence[str]) -> Sweep:
     if type(received[0]).__name__ != Sweep.__name__:  # Hydra's plugin scan reloads the class
         raise InputError("A trial needs its own sweeper: leave hydra.mode and hydra/sweeper.")
     return Sweep(**vars(received[0]))
+
+
+def extra_variants() -> dict[str, Path]:
+    """Built-in ones that a glob leaves out, and that a user's file of the same name replaces."""
+    return {path.stem: path for path in sorted(BUILT_IN.glob("extra/variant/*.yaml"))}
 
 
 def _register_tasks() -> None:

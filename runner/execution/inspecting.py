@@ -1,4 +1,4 @@
-"""The requests behind `diff` and `ops`. They store nothing."""
+"""The requests behind `diff`, `ops` and `blame`. They store nothing."""
 
 import pickle
 import sys
@@ -61,11 +61,12 @@ class Inspect(Request[T]):
     echo: bool = False
     """Pass on what the user's code prints."""
     follow: bool = False
+    items: int = 0
 
     def answers(self, worker: Worker) -> Iterator[T]:
         arm, placement = self.variant, worker.place(self.variant)
         run = scratch_run(arm, self.seed, placement, {}, worker)
-        run = replace(run, baseline=self.baseline, follow=self.follow)
+        run = replace(run, baseline=self.baseline, follow=self.follow, items=self.items)
         seconds = arm.resources.timeout + _SECONDS_TO_INSPECT
         with in_folder(run, worker, own_process=True) as run:
             reply = worker.call(partial(self._ask, run), run, placement, seconds)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from runner.analysis.errors import InputError, listed
+from runner.analysis.outputs.matching import compare_records
 from runner.cache.fingerprints import file_fingerprint
 from runner.cache.keys import Identity, differences
 from runner.cache.reads import Reads
@@ -21,7 +22,16 @@ from runner.execution.messages import Cause, Failure, Reply
 from runner.execution.worker import FailedError, Worker
 from runner.secrets import redact
 from runner.store.files import write_whole
-from runner.store.results import OUTPUT, WEIGHTS, Outcome, Result, Results, Status, result_id
+from runner.store.results import (
+    MODEL_OUTPUTS,
+    OUTPUT,
+    WEIGHTS,
+    Outcome,
+    Result,
+    Results,
+    Status,
+    result_id,
+)
 from runner.tasks.interface import Arm, KeySources, Preview, Restart, Run
 from runner.tasks.keys import key_contents, key_settings
 
@@ -129,12 +139,12 @@ class Train(Request[str]):
         """Stores the results. A run that was ended from outside has none, and is no crash."""
         arm, context, started = checked.arm, worker.context, time.time()
         stored = Results(context.results)
-        names = (result_id(checked.key, seed, self.trial, context.attempt) for seed in seeds)
+        names = [result_id(checked.key, seed, self.trial, context.attempt) for seed in seeds]
         folders = tuple(map(stored.attachments, names))
         for folder in folders:  # a try that was stopped may have left a checkpoint there
             shutil.rmtree(folder, ignore_errors=True)
         keeps_weights = arm.mode.trains_baseline and not arm.mode.trains_variant and not source
-        fields: dict[str, Any] = {"source": source}
+        fields: dict[str, Any] = {"source": source, "reusable": not arm.needs.no_reuse}
         try:
             placement = _placed_as_checked(checked, worker)
             _refuse_edits(checked, worker)
@@ -144,6 +154,8 @@ class Train(Request[str]):
                 folders=folders,
                 stack=() if source else self.stack,
                 weights_to=tuple(folder / WEIGHTS for folder in folders if keeps_weights),
+                outputs_to=folders[0] / MODEL_OUTPUTS if arm.mode.is_evaluation else None,
+                is_repeat=bool(source) and checked.key == self.checked.key,
             )
             if source:
                 weights = run.weights or stored.attachments(source) / WEIGHTS
@@ -158,6 +170,18 @@ class Train(Request[str]):
             assert not isinstance(outcomes, Restart)
             _refuse_edits(checked, worker)
             fields["reads"] = reads
+            if run.outputs_to and source:
+                fields["outputs"] = changes = compare_records(
+                    stored.attachments(source) / MODEL_OUTPUTS,
+                    run.outputs_to,
+                    class_axis=arm.task.axis_of_classes,
+                    in_order=not arm.task.shares_a_process_with(self.checked.arm.task),
+                )
+                if changes and not changes.assumed and changes.share_changed is not None:
+                    share = {"predictions_changed": changes.share_changed}
+                    fields["metrics"] = outcomes[0].metrics | share
+            elif run.outputs_to:
+                fields["saved_outputs"] = stored.outputs_fingerprint(names[0])
         except (InputError, FailedError) as error:
             failure = error.failure if isinstance(error, FailedError) else Failure.refusal(error)
             if failure.from_outside:
@@ -165,6 +189,9 @@ class Train(Request[str]):
             outcomes = [Outcome(status=Status.CRASHED)] * len(seeds)
             fields |= {"error": failure.message, "refused": failure.refused}
             fields["outdated"] = failure.cause is Cause.OUTDATED
+        finally:
+            if "saved_outputs" not in fields:
+                stored.drop_outputs(names[0])
         results = [
             Result(
                 **dict(outcome) | fields,

@@ -18,6 +18,7 @@ from runner.cache.recording import Recording
 from runner.cache.run_folder import (
     OTHER_RANKS,
     RANK_OUTPUT,
+    SCRATCH,
     VARIABLE,
     RunFolder,
     local_scratch,
@@ -56,6 +57,7 @@ class Host:
         self.machines: dict[str | None, Machine] = {}
         self._environment = os.environ | {
             "PYTHONHASHSEED": "0",  # or the order of a set would differ between the arms
+            SCRATCH: str(local_scratch(context.attempt)),
             "PYTHONUNBUFFERED": "1",
             "PYTHONIOENCODING": "utf-8",
         }

@@ -9,6 +9,7 @@ from runner.analysis.errors import InputError
 from runner.analysis.numerics.account import OTHER_CODE
 from runner.analysis.numerics.difference import Difference
 from runner.analysis.numerics.target import Target
+from runner.inspection.blame_report import Blame
 from runner.inspection.ops_report import OpsReport
 from runner.rewriting.rewrite import Rewrite
 from runner.tasks.interface import Arm, Sample
@@ -46,7 +47,9 @@ class DiffQuestion:
             OTHER_CODE if key == "task.checkout" else key
             for key in old | new
             if old.get(key) != new.get(key)
-            and not key.startswith(("variant.name", "variant.rewrites"))
+            and not key.startswith(
+                ("variant.name", "variant.rewrites", "variant.file", "variant.opt")
+            )
         )
         return cls(baseline.variant.rewrites, variant.variant.rewrites, options, changed, trains)
 
@@ -80,6 +83,36 @@ class Report(Protocol):
     def found(self, difference: Difference) -> None: ...
 
     def refuse(self, error: InputError) -> NoReturn: ...
+
+
+@dataclass(frozen=True)
+class BlameQuestion:
+    baseline: Rewrites
+    rewrites: Rewrites
+    """Those that the variant adds."""
+    items: int
+    tolerance: float | None
+
+    @classmethod
+    def of(
+        cls, baseline: Arm, variant: Arm, items: int, tolerance: float | None
+    ) -> "BlameQuestion":
+        old, new = baseline.variant.rewrites, variant.variant.rewrites
+        others = DiffQuestion.of(baseline, variant, DiffOptions()).also_changes
+        if others or not set(old) < set(new):
+            what = (
+                f"changes {others[0]}" if others else "does not just add rewrites to the baseline's"
+            )
+            raise InputError(
+                f"blame ranks rewrites, and variant={variant.variant.name} {what}. seedtrial "
+                "evaluate gives the error by layer."
+            )
+        return cls(old, tuple(rewrite for rewrite in new if rewrite not in old), items, tolerance)
+
+    def __call__(self, sample: Sample) -> Blame:
+        from runner.inspection.variant_blame import variant_blame
+
+        return variant_blame(sample, self)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from runner.analysis.numerics.difference import ROOT
 from runner.analysis.numerics.state import copy_module
 from runner.rewriting.rewrite import Rewrite
 from runner.rewriting.swaps import Swaps
@@ -16,9 +17,14 @@ class Rewritten(nn.Module):
     def __init__(self, model: nn.Module, rewrites: Sequence[Rewrite]) -> None:
         super().__init__()
         self.swaps = Swaps(rewrites)
-        classes = tuple(swap.target for swap in self.swaps.all if swap.is_module)
         # A replacement may be made by changing the old module's weights.
-        swapped = {w for m in model.modules() if isinstance(m, classes) for w in m.parameters()}
+        swapped = {
+            weight
+            for swap in self.swaps.all
+            for name, module in model.named_modules(remove_duplicate=False)
+            if swap.is_module and isinstance(module, swap.target) and swap.covers([name or ROOT])
+            for weight in module.parameters()
+        }
         shared = [weight for weight in model.parameters() if weight not in swapped]
         self.model = self.swaps.adopt(copy_module(model, shared))
 

@@ -37,6 +37,8 @@ def variant_diff(sample: Sample, question: DiffQuestion) -> Difference:
         passes.run(call, is_first=call.batch is sample.batch)
     passes.refuse_idle_rewrites()
     placed = [*by_place(passes.findings), *_by_settings(sample, modes)]
+    if not placed and "variant.runtime" in question.also_changes:
+        raise InputError("diff compares rewrites. For another runtime, use seedtrial evaluate.")
     if not placed:
         raise InputError(
             next(iter(passes.examiner.not_compared), None)

@@ -99,6 +99,8 @@ class Swap:
     def covers(self, scope: Sequence[str]) -> bool:
         """Whether `where` matches one of these modules, or one that holds them."""
         where = self.rewrite.where
+        if any(fnmatchcase(scope[0], pattern) for pattern in self.rewrite.left_out):
+            return False
         if where is None:
             return True
         paths = [name.split(".") for name in scope]

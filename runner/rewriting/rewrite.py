@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
+from runner.analysis.errors import listed
 from runner.settings import Section, Text
 
 
@@ -15,6 +16,8 @@ class Rewrite(Section):
     """A function or a module, whichever it turns out to be."""
     replacement: Text = Field(alias="with")
     where: Text | tuple[Text, ...] | None = None
+    excepting: Text | tuple[Text, ...] | None = Field(None, alias="except")
+    """Places that it leaves alone. Unlike `where`, one does not stand for the modules inside it."""
     when: Literal["always", "grad", "no_grad"] | None = None
     """By default `grad` for a loss, and otherwise `always`."""
 
@@ -26,7 +29,12 @@ class Rewrite(Section):
 
     @model_serializer(mode="wrap")
     def _without_unused_options(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return {k: v for k, v in dump(self).items() if v or k not in ("either", "replace", "when")}
+        optional = ("either", "replace", "when", "excepting", "except")
+        return {k: v for k, v in dump(self).items() if v or k not in optional}
+
+    @property
+    def left_out(self) -> tuple[str, ...]:
+        return (self.excepting,) if isinstance(self.excepting, str) else self.excepting or ()
 
     @property
     def target(self) -> str:
@@ -35,6 +43,7 @@ class Rewrite(Section):
     @property
     def label(self) -> str:
         where = f" in {self.where}" if self.where else ""
+        where += f" except in {listed(self.left_out, 3)}" if self.left_out else ""
         return f"{self}{where} when {self.when}" if self.when else f"{self}{where}"
 
     def __str__(self) -> str:

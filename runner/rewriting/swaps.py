@@ -173,6 +173,9 @@ class Swaps(TorchFunctionMode):
             for held, key, hook in ours:
                 held[key] = hook
 
+    def place_of(self, module: nn.Module) -> str:
+        return self._names.get(module, ROOT)
+
     def knows(self, module: nn.Module) -> bool:
         return module in self._names
 

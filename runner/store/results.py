@@ -1,6 +1,7 @@
 """Result files: one for each run that ended, never overwritten."""
 
 import os
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from enum import Enum
@@ -9,6 +10,8 @@ from typing import TypeVar
 
 from pydantic import ConfigDict, Field
 
+from runner.analysis.outputs.figures import OutputChanges
+from runner.cache.fingerprints import file_fingerprint, fingerprint
 from runner.cache.keys import Identity
 from runner.cache.reads import Reads
 from runner.store import files
@@ -16,6 +19,8 @@ from runner.store.files import Stored
 
 OUTPUT, SCORE_FILES, WEIGHTS = "output.txt", "score_files", "weights.pt"
 """A run's attachments: what it printed, what `task.score_file` named, and its trained weights."""
+ITEM_FILES, MODEL_OUTPUTS = "item_files", "model_outputs"
+"""And in an evaluation: what `task.items` named, and what its models gave."""
 
 
 class Status(str, Enum):
@@ -50,8 +55,13 @@ class Outcome(Stored):
     score_line: str | None = None
     """The printed line that the score was read from, if any."""
     metrics: dict[str, float] = Field(default_factory=dict)
-    item_scores: list[float] | None = None
-    """A score for each held-out item, where the mode compares items."""
+    score_precision: float = 0.0
+    """The unit of its last printed digit."""
+    item_scores: list[float | None] | None = None
+    """A score for each held-out item, where the mode compares items. None is not finite."""
+    item_metric: str | None = None
+    item_ids: list[str] | None = None
+    item_weights: list[float] | None = None
     curve: list[tuple[int, float]] = Field(default_factory=list)
     """The mean training loss over each stretch of steps, by its last step."""
     fired: dict[str, dict[str, int]] = Field(default_factory=dict)
@@ -93,8 +103,14 @@ class Result(Outcome):
     """What the user's code depended on."""
     saved_weights: str | None = None
     """The fingerprint of the weights kept for `apply=inference`."""
+    saved_outputs: str | None = None
+    """The fingerprint of the outputs kept for the variants of an evaluation."""
+    reusable: bool = True
+    """Its data is declared, so that another trial may use it."""
     source: str | None = None
     """The result whose weights this run evaluated."""
+    outputs: OutputChanges | None = None
+    """How its outputs differ from that one's."""
     reread: str | None = None
     """The result whose stored output this one's score was read from."""
     outdated: bool = False
@@ -126,6 +142,13 @@ class Results:
     def attachments(self, result_id: str) -> Path:
         """The folder for a run's output and weights."""
         return self._folder / f"{result_id}.files"
+
+    def outputs_fingerprint(self, result_id: str) -> str:
+        files = sorted((self.attachments(result_id) / MODEL_OUTPUTS).glob("*"))
+        return fingerprint(list(map(file_fingerprint, files)))
+
+    def drop_outputs(self, result_id: str) -> None:
+        shutil.rmtree(self.attachments(result_id) / MODEL_OUTPUTS, ignore_errors=True)
 
     def save(self, result: Result) -> None:
         files.save(self.path(result.id), result)
@@ -166,6 +189,7 @@ class Results:
         return [
             *self._folder.glob(f"{results}.files/{OUTPUT}"),
             *self._folder.glob(f"{results}.files/{SCORE_FILES}/*"),
+            *self._folder.glob(f"{results}.files/{ITEM_FILES}/*"),
             *self._folder.glob(f"{results}.json"),
         ]
 

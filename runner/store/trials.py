@@ -11,6 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 from pydantic import Field
 
+from runner.analysis.outputs.figures import OutputError
 from runner.analysis.statistics.comparison import Support
 from runner.store import files
 from runner.store.files import Stored
@@ -41,6 +42,8 @@ class StoredComparison(Stored):
     pvalue: float | None
     margin: float | None
     support: Support
+    predictions_changed: float | None = None
+    output_error: OutputError | None = None
 
 
 class TrialRecord(Stored):

@@ -63,6 +63,19 @@ class Task(Section):
         """Whether one `sample` can hold the models of both."""
         return True
 
+    def check_mode(self, mode: Mode) -> None:
+        """Raise if it cannot be run in this one."""
+        if mode.is_evaluation and not mode.weights:
+            raise InputError(
+                "Name the trained model: your own evaluation after --, as in -- python eval.py, or "
+                "a checkpoint for our loop with weights=FILE."
+            )
+
+    @property
+    def axis_of_classes(self) -> int | str | None:
+        """In the model's output, or "none", if the user has said."""
+        return None
+
     def needs(self, variant: Variant) -> "Needs":
         return Needs()
 
@@ -123,7 +136,8 @@ class Arm:
     def settings(self) -> dict[str, str]:
         """Those that can change a score, by their dotted keys."""
         own = {self.task.config_key(key): text for key, text in flatten(self.task.model_dump())}
-        mode = dict(flatten(self.mode.model_dump())) if self.task.can_evaluate else {}
+        has_modes = self.task.can_evaluate or self.mode.is_evaluation
+        mode = dict(flatten(self.mode.model_dump())) if has_modes else {}
         return self.variant.settings() | {"threads": str(self.resources.threads)} | own | mode
 
     def shown(self) -> dict[str, str]:
@@ -194,6 +208,10 @@ class Run:
     """Evaluate these, and train nothing."""
     weights_to: tuple[Path, ...] = ()
     """Where to save each seed's trained weights, if anywhere."""
+    outputs_to: Path | None = None
+    """In an evaluation, the folder in which to record the model's outputs."""
+    is_repeat: bool = False
+    """It is the baseline again, to see what another seed does to an evaluation."""
     baseline: Arm | None = None
     """The arm that `weights` or a sample belongs to, if it is not this one."""
     shared: RunFolder | None = None
@@ -206,6 +224,8 @@ class Run:
     """A `Restart.start`. The run ends after its first steps, and is refused if they are alike."""
     follow: bool = False
     """A sample should also have the calls that follow the model's first."""
+    items: int = 0
+    """If not 0, a sample should have about this many real items, whatever their shapes."""
     shadow: "Callable[..., Swaps] | None" = None
     """Makes swaps that only look on, to use in place of the arm's own. It takes `look_up`."""
 
@@ -232,6 +252,10 @@ class ModelCall:
     training: bool
     gradients: bool = True
     autocast: "torch.dtype | None" = None
+    part: str = ""
+    """The module inside the model that was called, if not the whole."""
+    method: str = ""
+    """The method that was called, if not the module itself."""
 
 
 @dataclass(frozen=True)
@@ -265,6 +289,17 @@ class PairedRuns:
 
 
 @dataclass(frozen=True)
+class Top1:
+    """The score is the share of items whose largest output is the right class."""
+
+    out_of: int | None
+    """How many items, if the code said."""
+    is_percentage: bool
+    may_be_exact: bool
+    """It was printed as Python prints a float, which drops the zeros at the end."""
+
+
+@dataclass(frozen=True)
 class Review:
     metric: str = "score"
     """Its name, for when no run has given one."""
@@ -275,6 +310,9 @@ class Review:
     """The unit to which scores were rounded."""
     test_items: int | None = None
     item_metric: str | None = None
+    top1: Top1 | None = None
+    draws: str | None = None
+    """How an evaluation draws random numbers, if it does."""
     same_start: bool = True
     """Both arms are meant to begin each seed from the same weights."""
     refusal: InputError | None = None
@@ -291,6 +329,10 @@ class Review:
 
 class ContaminatedError(InputError):
     """Runs have affected one another through their files, so none of them may be used."""
+
+
+class TrainsNothingError(InputError):
+    """Seeds are no evidence, since the code only evaluates a fixed model."""
 
 
 class RunFailedError(Exception):

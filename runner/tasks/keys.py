@@ -22,6 +22,8 @@ def key_contents(arm: Arm, sources: KeySources) -> dict[str, str]:
         found["hidden settings"] = fingerprint(hidden)
     if arm.task.inputs:
         found["the files of task.inputs"] = inputs_fingerprint(arm.task.input_globs, sources)
+    if files := [path for change in arm.variant.changes for path in change.files()]:
+        found["the variant's files"] = fingerprint([sources.hashes.of(path) for path in files])
     if arm.mode.weights:
         found["the weights file"] = str(sources.hashes.of(arm.mode.weights))
     return found

@@ -36,7 +36,7 @@ class Closing:
         parts = ("analysis/numerics", "inspection")
         code = [file_fingerprint(p) for part in parts for p in sorted(PACKAGE.glob(f"{part}/*.py"))]
         requests: dict[object, Request[Any]] = {}
-        for pair in table.pairs:
+        for pair in (pair for pair in table.pairs if pair.planned.mode.apply != "evaluation"):
             runs, _ = table.paired(pair, table.seeds)
             for old, new in zip(runs.baseline[:1], runs.variant, strict=False):
                 # It is as fresh as the results that it is filed under.

@@ -11,13 +11,13 @@ from runner.analysis.report.findings import Cost, Evidence, FailedRun, Findings,
 from runner.analysis.statistics.compare import judge
 from runner.analysis.statistics.comparison import Labels, Support
 from runner.analysis.statistics.design import Design
-from runner.analysis.statistics.unit import Unit
 from runner.config.settings import Settings
 from runner.secrets import redact
 from runner.store.results import Result, Status
 from runner.store.trials import State, TrialRecord
 from runner.tasks.interface import PairedRuns, Review
 from runner.trial.closing import StoredDiff
+from runner.trial.evaluated import judge_evaluation
 from runner.trial.pairs import CheckedPair
 from runner.trial.review import review
 from runner.trial.runs import RunTable
@@ -35,6 +35,7 @@ def conclude(
     """The findings, and the results that they rest on."""
     planned = ((c, seed) for p in table.pairs for c in p.arms for seed in schedule.seeds(p))
     used = {result.id: result for run in planned if (result := table.get(*run))}
+    used |= {again.id: again for r in list(used.values()) if (again := table.repeat_of(r))}
     same = same_runs(earlier, record, list(used))
     evidence, rows = [], {}
     for number, pair in enumerate(table.pairs):
@@ -59,7 +60,8 @@ def conclude(
         )
         diff = diffs.get(pair.keys, StoredDiff())
         support = same.comparisons[number].support if same else None
-        evidence.append(_evidence(pair, runs, found, design, diff, support))
+        repeat = table.repeat_of(runs.baseline[0]) if runs.baseline else None
+        evidence.append(_evidence(pair, runs, found, design, diff, support, repeat))
         for checked in pair.arms:
             for seed in seeds:
                 result = table.get(checked, seed) or table.crashes.get((checked.key, seed))
@@ -103,23 +105,24 @@ def _evidence(
     design: Design,
     diff: StoredDiff,
     support: Support | None,
+    repeat: Result | None,
 ) -> Evidence:
-    mode, metric = pair.planned.mode, found.metric
-    scores = mode.scores(runs.baseline, runs.variant)
-    if mode.unit is Unit.TEST_ITEM:
-        design = replace(design, unit=mode.unit, step=None, test_items=None, extends_seeds=0)
-        metric = found.item_metric or metric
-    comparison = judge(scores.baseline, scores.variant, design, _labels(pair, metric), support)
-    changed = [m for r in runs.variant if (m := r.metrics.get("predictions_changed")) is not None]
+    mode, labels = pair.planned.mode, _labels(pair, found.metric)
+    if mode.is_evaluation:
+        design = replace(design, step=None, precision=0, test_items=None, extends_seeds=0)
+        comparison, scores = judge_evaluation(runs, found, design, labels, repeat)
+    else:
+        scores = mode.scores(runs.baseline, runs.variant)
+        comparison = judge(scores.baseline, scores.variant, design, labels, support)
+        shares = (result.metrics.get("predictions_changed") for result in runs.variant)
+        if not mode.trains_variant and (changed := [s for s in shares if s is not None]):
+            comparison = replace(comparison, predictions_changed=float(np.mean(changed)))
     return Evidence(
         comparison=replace(
             comparison,
             guessed_direction=found.guessed_direction,
-            caveats=tuple(map(redact, found.caveats)),
+            caveats=tuple(map(redact, (*comparison.caveats, *found.caveats))),
             warnings=(*comparison.warnings, *dict.fromkeys(map(redact, found.warnings))),
-            predictions_changed=float(np.mean(changed))
-            if changed and not mode.trains_variant
-            else None,
         ),
         design=design,
         seeds=scores.names,
@@ -155,7 +158,7 @@ def _labels(pair: CheckedPair, metric: str) -> Labels:
     if arm.mode.weights:
         subject += f", with the weights in {shown['weights']}"
         settings["weights"] = shown["weights"]
-    elif not arm.mode.trains_variant:
+    elif arm.mode.trains_baseline and not arm.mode.trains_variant:
         subject += ", rewritten after training"
     if swept:
         subject += f" ({', '.join(f'{key}={value}' for key, value in swept.items())})"

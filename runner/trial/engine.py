@@ -11,13 +11,13 @@ from pathlib import Path
 from runner.analysis.errors import InputError, listed
 from runner.analysis.report.files import render
 from runner.analysis.report.findings import Findings
-from runner.config.plan import Plan, edited_arms
+from runner.config.plan import Plan, edited_arms, refuse_what_needs_fixed_weights
 from runner.execution.context import Context
 from runner.execution.launchers import launcher_for
 from runner.execution.pool import Pool, open_pool
 from runner.execution.worker import Host
 from runner.store import outputs
-from runner.store.results import Result, Results
+from runner.store.results import MODEL_OUTPUTS, Result, Results
 from runner.store.tracking.logger import MlflowLogger
 from runner.store.trials import State, TrialRecord, Trials
 from runner.tasks.interface import ContaminatedError
@@ -41,6 +41,7 @@ def run_trial(plan: Plan, listener: Listener | None = None) -> Findings:
     """
     settings, listener = plan.settings, listener or Listener()
     began = time.monotonic()
+    refuse_what_needs_fixed_weights(plan)
     folder = Path(settings.results).absolute()
     outputs.check(Path(settings.out or "outputs/new"))
     if settings.out:
@@ -83,6 +84,7 @@ def run_trial(plan: Plan, listener: Listener | None = None) -> Findings:
                 training.open()
                 logger.begin(record)
                 training.finish()
+                training.repeat_baselines()
                 closing.start(table, pool)
                 for slow in ("scipy.stats", "runner.analysis.report.plots") if table.new else ():
                     importlib.import_module(slow)  # while the workers are busy
@@ -96,7 +98,11 @@ def run_trial(plan: Plan, listener: Listener | None = None) -> Findings:
                 raise
             _discard_edited(plan, table, closing.edits, listener)
         earlier = [trial for trial in trials.all() if trial.started < record.started]
-        findings, used = conclude(table, schedule, settings, record, earlier, closing.diffs)
+        try:
+            findings, used = conclude(table, schedule, settings, record, earlier, closing.diffs)
+        except InputError as error:
+            _refuse(error, table, record, trials, logger)
+            raise
         findings = replace(findings, troubled=bool(stopped or table.crashes or table.edited))
         listener.concluded(findings)
         record = _store(findings, used, record, trials, earlier)
@@ -104,6 +110,7 @@ def run_trial(plan: Plan, listener: Listener | None = None) -> Findings:
         listener.note(f"{verb} {findings.trained} runs and reused {findings.reused}.")
         listener.note(f"Report: {Path(record.out, 'report.html')}")
         logger.end(record)
+        _drop_old_outputs(table, record, earlier)
     return findings
 
 
@@ -125,6 +132,8 @@ def _fit(
 
 def _workers(plan: Plan, pairs: Sequence[CheckedPair], pool: Pool, listener: Listener) -> int:
     arms, asked = [checked for pair in pairs for checked in pair.arms], plan.settings.workers
+    if asked == "auto" and all(checked.arm.mode.is_evaluation for checked in arms):
+        return 1  # each run has all the threads
     for needs in (checked.arm.needs for checked in arms):
         if needs.one_at_a_time and (asked == "auto" or (needs.never_overlap and asked > 1)):
             listener.note(needs.one_at_a_time)
@@ -145,6 +154,21 @@ def _discard_edited(
     if table.edited:
         changes = listed(sorted(table.edited), 6)
         listener.note(f"Changed while the trial ran: {changes}. Runs from before are left out.")
+
+
+def _drop_old_outputs(table: RunTable, record: TrialRecord, earlier: Sequence[TrialRecord]) -> None:
+    """Recorded outputs are large. Those of earlier evaluations stay only if they can be reused."""
+    if not any(checked.arm.mode.is_evaluation for checked in table.arms.values()):
+        return
+    for trial in (t for t in earlier if t.state in (State.FINISHED, State.REFUSED)):
+        for name in (n for key, _ in trial.pairs for n in table.stored.ids(key, having=trial.id)):
+            if (
+                name not in record.used
+                and (table.stored.attachments(name) / MODEL_OUTPUTS).exists()
+            ):
+                result = table.stored.load(name)
+                if not (result and result.reusable and table.is_current(result)):
+                    table.stored.drop_outputs(name)
 
 
 def _refuse(

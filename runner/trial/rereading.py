@@ -59,6 +59,7 @@ def _candidates(table: RunTable, checked: CheckedArm) -> list[Result]:
         result
         for result in filter(serves, found)
         if result.seed in table.seeds
+        and not result.source  # it holds a comparison with one very run
         and result.reading not in ({}, reading)
         and (result.unread or result.status is not Status.CRASHED)
         and not (result.reads and result.reads.from_other_runs)

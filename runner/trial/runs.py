@@ -117,6 +117,23 @@ class RunTable:
         path = self.stored.attachments(result.id) / WEIGHTS
         return result.saved_weights is not None and file_fingerprint(path) == result.saved_weights
 
+    def can_be_evaluated_on(self, result: Result) -> bool:
+        """Whether what its variants need of a baseline's run is still there."""
+        if result.saved_outputs is None:
+            return self.has_weights(result)
+        return self.stored.outputs_fingerprint(result.id) == result.saved_outputs
+
+    def repeat_of(self, baseline: Result) -> Result | None:
+        """The same evaluation on another seed."""
+        found = self.results.get((baseline.identity.key, other_seed(baseline.seed)))
+        return found if found and found.source == baseline.id else None
+
+    def reuse_repeat(self, baseline: Result) -> None:
+        for result in self.stored.under(baseline.identity.key):
+            if result.source == baseline.id and result.status is not Status.CRASHED:
+                if self.is_current(result):
+                    self._enter(result)
+
     def discard(self, result: Result) -> list[CheckedArm]:
         """Discard a result and every result evaluated from its weights. Returns their arms."""
         others = (self.results.get((key, result.seed)) for key in self.arms)
@@ -150,6 +167,8 @@ class RunTable:
         if source_key:
             source = self.results.get((source_key, result.seed))
             return None if source and source.id == result.source else "its baseline runs again"
+        if result.source:
+            return "its stored run was only a repeat"
         if tuple(result.stack) != self.stack(checked, result.seed):
             return "its stack holds other seeds"
         if result.trial == self.trial:
@@ -157,6 +176,10 @@ class RunTable:
         if result.reads and not result.reads.complete and not checked.arm.needs.no_reuse:
             return "it read files that could not be tracked; add them to task.inputs"
         return checked.arm.needs.no_reuse
+
+
+def other_seed(seed: int) -> int:
+    return (seed + 1) % 2**32
 
 
 def _changed(changes: Sequence[str]) -> str:

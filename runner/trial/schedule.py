@@ -102,7 +102,7 @@ class Schedule:
                 others = dict(evaluated)
                 wanted = tuple(arm for arm in others.values() if not table.has_ended(arm, seed))
                 if wanted and (stored := table.get(checked, seed)):
-                    if not checked.arm.mode.trains_baseline or table.has_weights(stored):
+                    if table.can_be_evaluated_on(stored):
                         yield Train(table.trial, checked, (seed,), (), wanted, stored.id)
                     else:
                         others |= {arm.key: arm for arm in table.discard(stored)}

@@ -12,9 +12,10 @@ from runner.execution.requests import CheckedArm, Train
 from runner.store.results import Result, Status
 from runner.tasks.interface import ContaminatedError
 from runner.trial.budget import duration, seconds_by_seed
+from runner.trial.evaluated import why_repeat
 from runner.trial.listener import Listener
 from runner.trial.review import review, used_other_runs
-from runner.trial.runs import RunId, RunTable
+from runner.trial.runs import RunId, RunTable, other_seed
 from runner.trial.schedule import Schedule
 
 
@@ -84,6 +85,22 @@ class Training:
             self._run(requests)
             self._take_looks()
         self._refuse_unsound()
+
+    def repeat_baselines(self) -> None:
+        """Run an evaluation's baseline on another seed, where that might change its score."""
+        table = self._table
+        for pair in (pair for pair in table.pairs if pair.planned.mode.is_evaluation):
+            runs, _ = table.paired(pair, table.seeds)
+            if not (why := why_repeat(runs, review(runs))):
+                continue
+            [baseline], checked = runs.baseline, pair.baseline
+            table.reuse_repeat(baseline)
+            seed = other_seed(baseline.seed)
+            if not table.has_ended(checked, seed) and table.can_be_evaluated_on(baseline):
+                self._listener.note(f"{checked} runs on another seed too, because {why}.")
+                self._total = len(table.new) + 1
+                while not table.has_ended(checked, seed):
+                    self._run([Train(table.trial, checked, (seed,), (), (checked,), baseline.id)])
 
     def _refuse_unsound(self) -> None:
         for pair in self._table.pairs:

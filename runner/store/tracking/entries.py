@@ -114,6 +114,10 @@ def reads_in(tags: Mapping[str, str]) -> dict[str, str]:
 def _figures(c: StoredComparison) -> dict[str, float | None]:
     low, high = c.interval or (None, None)
     figures = {"gap": c.gap, "pvalue": c.pvalue, "margin": c.margin, "seeds": c.seeds}
+    if error := c.output_error:
+        figures |= {f"output_error_{name}": value for name, value in vars(error).items()}
+    if c.predictions_changed is not None:
+        figures["predictions_changed"] = c.predictions_changed
     return figures | {"interval_low": low, "interval_high": high}
 
 

@@ -62,6 +62,14 @@ def first_batch(run: Run) -> Sample:
     model = build(old)
     other = model if old.network_settings == new.network_settings else build(new)
     learner = Learner(baseline, batches, seed)
+    if run.items:
+        calls: list[ModelCall] = []
+        for inputs, _ in learner.held_out_batches():
+            calls.append(ModelCall(model, ((inputs.contiguous(),), {}), False, gradients=False))
+            if len(calls) * len(inputs) >= run.items:
+                break
+        given = "its weights are given" if run.weights else None
+        return Sample(model, model, calls[0], calls[1:], given)
     inputs, held_out = next(learner.training_batches())[0], next(learner.held_out_batches())[0]
     first = ModelCall(model, ((inputs.contiguous(),), {}), training=True)
     scoring = ModelCall(model, ((held_out[:2].contiguous(),), {}), training=False, gradients=False)

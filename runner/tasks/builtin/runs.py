@@ -4,7 +4,6 @@ import io
 
 import torch
 
-from runner.analysis.statistics.unit import Unit
 from runner.cache.fingerprints import fingerprint
 from runner.cache.recording import unrecorded
 from runner.rewriting.restoring import Weights, load_trained
@@ -20,6 +19,7 @@ from runner.tasks.builtin.training.scoring import predict, score
 from runner.tasks.builtin.training.stack import train_stack
 from runner.tasks.builtin.training.switches import configure
 from runner.tasks.interface import Arm, Run
+from runner.tasks.outputs import OutputRecorder
 
 _DATA_SETS_KEPT = 2
 _batches: dict[str, Batches] = {}
@@ -65,10 +65,13 @@ def evaluate(run: Run) -> Outcome:
     batches = set_up(run)
     with unrecorded():
         weights = read_weights(run.weights)
+    if run.outputs_to:
+        learner = loaded(run.arm, weights, run, batches)
+        return score(learner, predict(learner, OutputRecorder(run.outputs_to)), by_item=True)
     before = run.baseline and predict(loaded(run.baseline, weights, run, batches))
     learner = loaded(run.arm, weights, run, batches)
     predictions = predict(learner)
-    outcome = score(learner, predictions, by_item=run.arm.mode.unit is Unit.TEST_ITEM)
+    outcome = score(learner, predictions)
     changed = {"predictions_changed": predictions.share_changed(before)} if before else {}
     return outcome.model_copy(update={"metrics": outcome.metrics | changed})
 

@@ -6,7 +6,7 @@ from runner.cache.run_folder import RunFolder
 from runner.store.files import Stored
 from runner.store.results import Outcome, Usage
 
-REPORT = ".report"
+REPORT, DREW = ".report", ".drew"
 
 
 class Observed(Stored):
@@ -30,6 +30,9 @@ class Observed(Stored):
     diverged: str | None = None
     """How, in words."""
     rewrite_may_score: bool = False
+    is_evaluation: bool = False
+    draws: str | None = None
+    """How an evaluation drew random numbers."""
     changed_files_loaded: list[str] = Field(default_factory=list)
     label: str | None = None
     """The words printed before the score, which may tell its direction."""

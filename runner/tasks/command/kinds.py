@@ -2,7 +2,6 @@
 
 import json
 import os
-import pickle
 import re
 import shlex
 import shutil
@@ -21,10 +20,11 @@ from runner.cache.recording import unrecorded
 from runner.changes import Variant
 from runner.secrets import redact
 from runner.settings import ShellWords, Text
-from runner.store.files import Stored
-from runner.store.results import OUTPUT, SCORE_FILES, Outcome, Status
+from runner.store.files import Stored, write_whole
+from runner.store.results import ITEM_FILES, OUTPUT, SCORE_FILES, Outcome, Status
+from runner.tasks.command.details import observed
 from runner.tasks.command.direction import direction_of
-from runner.tasks.command.scores.files import keep_score_files, score_in_files, versions
+from runner.tasks.command.scores.files import keep_score_files, score_in_files
 from runner.tasks.command.scores.found import ReportedScore
 from runner.tasks.command.scores.names import NoScoreError, returned_score
 from runner.tasks.command.scores.output import printed_score
@@ -62,19 +62,13 @@ class ProgramTask(UsersTask):
             return text.replace("{seed}", str(run.seeds[0])).replace("{run_dir}", str(run_dir))
 
         with unrecorded():
-            arguments, score_file = list(map(filled, self.arguments)), filled(self.score_file or "")
-            assert run.shared
-            if score_file:
-                before = os.path.abspath(score_file), versions(os.path.abspath(score_file))
-                (run.shared.path / SCORE_FILES).write_bytes(pickle.dumps(before))
+            arguments = list(map(filled, self.arguments))
+        self.watch_files(run, filled)
         self.execute(arguments, place)
         return Outcome(status=Status.FINISHED)
 
-    def finish(self, run: Run, outcome: Outcome, output: str) -> Outcome:
-        if self.score_file and run.shared:
-            pattern, before = pickle.loads((run.shared.path / SCORE_FILES).read_bytes())
-            keep_score_files(pattern, before, run.folders[0] / SCORE_FILES)
-        return super().finish(run, outcome, output)
+    def written_files(self) -> dict[str, str | None]:
+        return super().written_files() | {SCORE_FILES: self.score_file}
 
     def reread(self, outcome: Outcome, attachments: Path) -> Outcome | None:
         if self.score_file and outcome.reading["task.score_file"] != self.score_file:
@@ -97,10 +91,10 @@ class ProgramTask(UsersTask):
         except NoScoreError as error:
             last = "\n".join(redact(output)[-4000:].rstrip().splitlines()[-5:])
             if not last:
-                raise InputError(
+                raise NoScoreError(
                     "It exited with status 0, but printed no score and nothing else."
                 ) from None
-            raise InputError(f"Its last lines were:\n{last}\n{error}") from None
+            raise NoScoreError(f"Its last lines were:\n{last}\n{error}") from None
 
     def needs(self, variant: Variant) -> Needs:
         needs = super().needs(variant)
@@ -216,11 +210,22 @@ class FunctionTask(UsersTask):
     def start(self, run: Run, place: Callable[[str], str]) -> Outcome:
         from runner.tasks.command.programs import call_function
 
-        returned = json.dumps(call_function(self.train, run.seeds[0]))
-        return Outcome(status=Status.FINISHED).with_details(_Returned(returned=returned))
+        self.watch_files(run, place)
+        evaluates = run.arm.mode.is_evaluation
+        numbers, items = call_function(self.train, run.seeds[0], evaluates=evaluates)
+        if items and not self.items_file:
+            with unrecorded():
+                rows = "".join(f"{json.dumps(row)}\n" for row in items)
+                write_whole(run.folders[0] / ITEM_FILES / "returned.jsonl", rows.encode())
+        return Outcome(status=Status.FINISHED).with_details(_Returned(returned=json.dumps(numbers)))
 
     def score(self, outcome: Outcome, attachments: Path, output: str | None) -> ReportedScore:
-        return returned_score(json.loads(outcome.details(_Returned).returned), self.metric)
+        numbers = json.loads(outcome.details(_Returned).returned)
+        if isinstance(numbers, dict) and observed(outcome).is_evaluation:
+            by_item = (attachments / ITEM_FILES).exists() and self.metric not in (None, *numbers)
+            if by_item or not numbers:
+                raise NoScoreError("The function returned no score.")
+        return returned_score(numbers, self.metric)
 
     def describe(self, shown: Mapping[str, str]) -> tuple[str, dict[str, Any]]:
         return shown["task.train"], {"task.train": shown["task.train"]}

@@ -7,7 +7,7 @@ from runner.analysis.errors import InputError
 from runner.cache.fingerprints import fingerprint
 from runner.cache.run_folder import RunFolder
 from runner.store.results import Outcome, Status, Usage
-from runner.tasks.command.details import CommandDetails, Observed, ProcessReport, reports_in
+from runner.tasks.command.details import DREW, CommandDetails, Observed, ProcessReport, reports_in
 
 ITEMS_KEPT = 128
 
@@ -28,6 +28,8 @@ def merged(folder: RunFolder) -> Outcome:
         for rewrite, places in report.fired.items():
             fired.setdefault(rewrite, Counter()).update(places)
     warnings = [text for report in ran for text in report.warnings]
+    draws = next((path.read_text() for path in folder.files(DREW)), None)
+    seen = _observed(reports, ran).model_copy(update={"draws": draws})
     return Outcome(
         status=Status.FINISHED,
         fired={rewrite: dict(places) for rewrite, places in fired.items()},
@@ -39,7 +41,7 @@ def merged(folder: RunFolder) -> Outcome:
             peak_gpu_bytes=_peak([(r, r.usage.peak_gpu_bytes) for r in ran]),
             overhead_seconds=sum(r.usage.overhead_seconds for r in ran if not r.rank),
         ),
-    ).with_details(CommandDetails(observed=_observed(reports, ran)))
+    ).with_details(CommandDetails(observed=seen))
 
 
 def refuse_unreachable(folder: RunFolder) -> None:

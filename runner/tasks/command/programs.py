@@ -1,5 +1,6 @@
 """Starting the user's command or function from a run process."""
 
+import inspect
 import os
 import runpy
 import shutil
@@ -86,13 +87,16 @@ def _check_status(name: str, status: object) -> None:
         ) from None
 
 
-def call_function(name: str, seed: int) -> dict[str, float] | float:
+def call_function(
+    name: str, seed: int, *, evaluates: bool
+) -> tuple[dict[str, float] | float, list[dict[str, Any]]]:
+    """The numbers that it returns, and in an evaluation any rows of test items."""
     sys.argv, sys.path[0] = [name], os.getcwd()
     release_our_name()
     train = resolve(name, "task.train")
     seed_everything(seed)  # importing it may have drawn random numbers, or set a seed
     try:
-        returned = train(seed)
+        returned = train() if evaluates and not inspect.signature(train).parameters else train(seed)
     except TypeError as error:
         if error.__traceback__ and not error.__traceback__.tb_next:
             raise InputError(f"task.train={name} must take the seed alone: {error}") from None
@@ -103,13 +107,43 @@ def call_function(name: str, seed: int) -> dict[str, float] | float:
         raise
     if isinstance(returned, Mapping):
         numbers = {str(key): _number(value) for key, value in returned.items()}
-        return {key: value for key, value in numbers.items() if value is not None}
+        found = {key: value for key, value in numbers.items() if value is not None}
+        return found, _rows(returned) if evaluates else []
     if (number := _number(returned)) is None:
+        if evaluates and ((rows := _rows({"score": returned})) or returned is None):
+            return {}, rows
         raise InputError(
             f"task.train={name} returned {type(returned).__name__}. Return the score as a number, "
             "or a dict of numbers."
         )
-    return number
+    return number, []
+
+
+def _rows(returned: Mapping[Any, Any]) -> list[dict[str, Any]]:
+    """From sequences with an entry for each item: a number, an id, or a dict of those."""
+    columns = {str(key): _plain(value) for key, value in returned.items()}
+    columns = {key: value for key, value in columns.items() if isinstance(value, list)}
+    count = max(map(len, columns.values()), default=0)
+    rows: list[dict[str, Any]] = [{} for _ in range(count)]
+    for key, column in columns.items():
+        for row, entry in zip(rows, column, strict=False) if len(column) == count else ():
+            if isinstance(entry, list):
+                raise InputError(
+                    f"The function returned several values for each item in {key}. Return one "
+                    "score an item, or a dict such as {'loss': 2.3, 'tokens': 17}."
+                )
+            row.update(entry if isinstance(entry, dict) else {key: entry})
+    return rows
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        value = (value.squeeze() if getattr(value, "ndim", 0) else value).tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return value if isinstance(value, int | float | None) else str(value)
 
 
 def _number(value: Any) -> float | None:

@@ -8,11 +8,34 @@ from runner.analysis.errors import InputError
 from runner.store.results import Result, Status
 from runner.tasks.command.details import observed
 from runner.tasks.command.merging import ITEMS_KEPT
-from runner.tasks.interface import ContaminatedError, PairedRuns
+from runner.tasks.interface import ContaminatedError, PairedRuns, TrainsNothingError
 
 OPENING_SEEDS = 2
+TRAINS = (
+    "The code trains its model, so the arms would be evaluated on other weights, and their gap may "
+    "be seed noise. Load trained weights, or run a trial: the same command without evaluate."
+)
 _KERNEL_NOISE = 0.05
 """Gaps below this share of the seeds' own difference, between equal ops, are the kernels' noise."""
+
+
+def evaluation_refusal(runs: PairedRuns, same_command: bool) -> InputError | None:
+    for old, new in zip(runs.baseline, runs.variant, strict=True):
+        if observed(old).steps and observed(old).trained:
+            return InputError(TRAINS)
+        unchanged = new.outputs is None or new.outputs.identical
+        if unchanged and (how := _same_code(runs, same_command)):
+            return _changes_nothing(runs, how)
+    return None
+
+
+def idle_runtime(runs: PairedRuns) -> InputError | None:
+    for arm, results in zip(runs.arms, (runs.baseline, runs.variant), strict=True):
+        if arm.variant.runtime and any(result.initial_weights is None for result in results):
+            return InputError(
+                arm.explain("the code called no torch module, so the runtime never ran.")
+            )
+    return None
 
 
 def refusal(runs: PairedRuns, fixed_seed: str, same_command: bool) -> InputError | None:
@@ -23,24 +46,37 @@ def refusal(runs: PairedRuns, fixed_seed: str, same_command: bool) -> InputError
             "temporary folder, and remove what runs have left."
         )
     for results in (runs.baseline, runs.variant) if len(runs.variant) >= OPENING_SEEDS else ():
-        trains = any(observed(result).trained for result in results)
         same_draws = len({observed(result).random_state for result in results}) == 1
+        if all(_is_idle(result) for result in results) and (
+            _ignores_the_seed(results) or _only_reorders(results)
+        ):
+            return TrainsNothingError(
+                "The code trains nothing, and its seeds change neither the weights nor the items."
+            )
         if _ignores_the_seed(results) and (same_draws or not _only_reorders(results)):
             return InputError(fixed_seed)
         if _only_reorders(results):
-            advice = "" if trains else " For a trained model, see seedtrial diff."
             return InputError(
                 "Every seed ends on the same weights and evaluates the same items, so the seeds "
-                f"are no evidence: reordering a test set does not make a new one.{advice}"
+                "are no evidence: reordering a test set does not make a new one."
             )
     if len(runs.variant) >= OPENING_SEEDS and (how := _same_code(runs, same_command)):
-        baseline, variant = (arm.variant.name for arm in runs.arms)
-        return InputError(
-            f"{variant} changes nothing: both arms ran the same code. It {how} as {baseline}, so "
-            "it would be reported as harmless. Check that the command acts on its arguments, "
-            "imports the changed files, and takes the changed path."
-        )
+        return _changes_nothing(runs, how)
     return None
+
+
+def _changes_nothing(runs: PairedRuns, how: str) -> InputError:
+    baseline, variant = (arm.variant.name for arm in runs.arms)
+    return InputError(
+        f"{variant} changes nothing: both arms ran the same code. It {how} as {baseline}, so "
+        "it would be reported as harmless. Check that the command acts on its arguments, "
+        "imports the changed files, and takes the changed path."
+    )
+
+
+def _is_idle(result: Result) -> bool:
+    seen = observed(result)
+    return result.initial_weights is not None and not (seen.trained or seen.steps)
 
 
 def doubt(runs: PairedRuns) -> str | None:
@@ -55,8 +91,12 @@ def doubt(runs: PairedRuns) -> str | None:
 def warnings(runs: PairedRuns) -> Iterator[str]:
     if runs.baseline and all(result.initial_weights is None for result in runs.baseline):
         yield "No torch module was called, so seeding and pairing could not be checked."
-    if runs.baseline and all(observed(result).trained is False for result in runs.baseline):
-        yield "No run changed its model's weights, so the verdict is about inference alone."
+    if runs.baseline and not runs.arms[0].mode.is_evaluation:
+        if all(observed(result).trained is False for result in runs.baseline):
+            yield (
+                "No run changed its model's weights, so the verdict is about inference alone. For "
+                "a trained model, see seedtrial evaluate."
+            )
 
 
 def _contamination(runs: PairedRuns) -> str | None:
@@ -120,9 +160,9 @@ def _same_code(runs: PairedRuns, same_command: bool) -> str | None:
 
 
 def _same_ops(runs: PairedRuns) -> bool:
-    """A rewrite proves itself by firing. Any other change must show in what the runs did."""
-    baseline, variant = runs.arms
-    return baseline.variant.rewrites == variant.variant.rewrites and all(
+    """A rewrite or a runtime proves itself by running. Other changes must show in the ops."""
+    baseline, variant = (arm.variant for arm in runs.arms)
+    return (baseline.rewrites, baseline.runtime) == (variant.rewrites, variant.runtime) and all(
         (old.initial_weights, observed(old).ops, old.status)
         == (new.initial_weights, observed(new).ops, new.status)
         for old, new in zip(runs.baseline, runs.variant, strict=True)

@@ -1,12 +1,15 @@
 """What a command, a script and a function have in common. Imports torch only in a run process."""
 
 import os
+import pickle
+import re
+import shutil
 import sysconfig
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal, NoReturn
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, NoReturn
 
 from pydantic import Field
 
@@ -15,12 +18,13 @@ from runner.analysis.statistics.direction import usual_direction
 from runner.cache.recording import ReadRecorder, unrecorded
 from runner.cache.written import made_by_runs
 from runner.changes import Variant
+from runner.modes import Mode
 from runner.secrets import redact
 from runner.settings import Text
-from runner.store.results import Outcome, Status
+from runner.store.results import ITEM_FILES, Outcome, Result, Status
 from runner.tasks import revisions
 from runner.tasks.command import soundness
-from runner.tasks.command.details import observed, reports_in
+from runner.tasks.command.details import observed, reports_in, with_observed
 from runner.tasks.command.direction import direction_of
 from runner.tasks.command.inside import ranks
 from runner.tasks.command.inside.joining import Joining, invite, join
@@ -28,7 +32,10 @@ from runner.tasks.command.inside.orders import Orders, Sources
 from runner.tasks.command.inside.redirecting import moved
 from runner.tasks.command.leftovers import wait_for_ranks
 from runner.tasks.command.merging import merged, refuse_unreachable
+from runner.tasks.command.scores.by_item import refuse_several_sets, with_items, without_a_score
+from runner.tasks.command.scores.files import keep_score_files, versions
 from runner.tasks.command.scores.found import ReportedScore, scored
+from runner.tasks.command.scores.names import NoScoreError
 from runner.tasks.interface import (
     KeySources,
     Needs,
@@ -37,7 +44,17 @@ from runner.tasks.interface import (
     Run,
     Sample,
     Task,
+    Top1,
 )
+
+if TYPE_CHECKING:
+    from runner.analysis.items.one_run import RunItems
+
+TOP1 = "top1"
+_READING = {
+    "metric", "direction", "pattern", "score_file", "items", "item_score", "item_id", "item_weight",
+    "item_label",
+}  # fmt: skip
 
 
 class UsersTask(Task):
@@ -48,6 +65,12 @@ class UsersTask(Task):
     direction: Literal["max", "min"] | None
     override_seed: bool = False
     gpus: Annotated[int, Field(ge=1)] | Literal["all"] | None = None
+    items: Text | None = None
+    item_score: Text | None = None
+    item_id: Text | None = None
+    item_weight: Text | None = None
+    item_label: Text | None = None
+    class_axis: int | Literal["none"] | None = None
     against: Text | None = None
     """The commit that the working tree is compared with."""
     checkout: bool = False
@@ -61,8 +84,36 @@ class UsersTask(Task):
     def score(self, outcome: Outcome, attachments: Path, output: str | None) -> ReportedScore:
         """Raises `InputError` if it cannot be read. The `output` is given while it is at hand."""
 
+    @property
+    def items_file(self) -> str | None:
+        return None if self.items == TOP1 else self.items
+
+    @property
+    def axis_of_classes(self) -> int | str | None:
+        return self.class_axis
+
+    def check_mode(self, mode: Mode) -> None:
+        if self.items and not mode.is_evaluation:
+            raise InputError(
+                "task.items is for a trained model, and a trial's evidence is its seeds. Use "
+                "seedtrial evaluate, or leave it out."
+            )
+
     def run(self, run: Run) -> list[Outcome]:
         return [self.start(run, self._take_over(run))]
+
+    def written_files(self) -> dict[str, str | None]:
+        """The patterns of those that the code writes for us, by the folder that keeps them."""
+        return {ITEM_FILES: self.items_file}
+
+    def watch_files(self, run: Run, filled: Callable[[str], str]) -> None:
+        """Call it before the code starts, so that an older file is not taken for this run's."""
+        assert run.shared
+        with unrecorded():
+            for folder, pattern in self.written_files().items():
+                if pattern:
+                    path = os.path.abspath(filled(pattern))
+                    (run.shared.path / folder).write_bytes(pickle.dumps((path, versions(path))))
 
     def sample(self, run: Run, receive: Callable[[Sample], NoReturn]) -> None:
         if run.baseline and not self.shares_a_process_with(run.baseline.task):
@@ -83,7 +134,11 @@ class UsersTask(Task):
 
     def finish(self, run: Run, outcome: Outcome, output: str) -> Outcome:
         assert run.shared
+        for folder in (name for name, pattern in self.written_files().items() if pattern):
+            path, before = pickle.loads((run.shared.path / folder).read_bytes())
+            keep_score_files(path, before, run.folders[0] / folder)
         whole = Outcome.model_validate(dict(outcome) | dict(merged(run.shared)))
+        whole = with_observed(whole, is_evaluation=run.arm.mode.is_evaluation)
         return self._read(whole, run.folders[0], output)
 
     def explain_crash(self, run: Run, output: str) -> Outcome | None:
@@ -103,10 +158,14 @@ class UsersTask(Task):
         return None
 
     def reading(self) -> dict[str, str]:
-        names = {"metric", "direction", "pattern", "score_file"} & type(self).model_fields.keys()
+        names = _READING & type(self).model_fields.keys()
         return {f"task.{name}": redact(str(getattr(self, name))) for name in sorted(names)}
 
     def reread(self, outcome: Outcome, attachments: Path) -> Outcome | None:
+        if self.items_file and outcome.reading.get("task.items") != self.items_file:
+            return None  # it was not kept
+        if not self.items_file and outcome.reading.get("task.items") not in (None, "None", TOP1):
+            shutil.rmtree(attachments / ITEM_FILES, ignore_errors=True)
         return self._read(outcome, attachments, None)
 
     def needs(self, variant: Variant) -> Needs:
@@ -136,7 +195,7 @@ class UsersTask(Task):
         return {name: str(files.hashes.of(root / name)) for name in unseen}
 
     def review(self, runs: PairedRuns) -> Review:
-        scored_runs = [r for r in runs.baseline + runs.variant if r.status is Status.FINISHED]
+        scored_runs = [r for r in runs.baseline + runs.variant if r.score is not None]
         metric = scored_runs[0].metric if scored_runs else self.metric or "score"
         direction = direction_of(self.direction, metric, runs.baseline)
         # The finest in each arm, since 0.9300 may be printed as 0.93; then the coarser arm's.
@@ -148,6 +207,10 @@ class UsersTask(Task):
         items = totals.pop() if len(totals) == 1 else None
         variant = runs.arms[1].task
         assert isinstance(variant, UsersTask)
+        if runs.arms[0].mode.is_evaluation:
+            refusal = soundness.evaluation_refusal(runs, self.same_command(variant))
+        else:
+            refusal = soundness.refusal(runs, self._fixed_seed(), self.same_command(variant))
         return Review(
             metric=metric,
             lower_is_better=direction.lower_is_better,
@@ -156,7 +219,11 @@ class UsersTask(Task):
             step=items and 1 / items,
             test_items=items,
             same_start=not self.against,
-            refusal=soundness.refusal(runs, self._fixed_seed(), self.same_command(variant)),
+            top1=self._top1(scored_runs),
+            draws=next(
+                filter(None, (observed(r).draws for r in runs.baseline + runs.variant)), None
+            ),
+            refusal=soundness.idle_runtime(runs) or refusal,
             doubt=soundness.doubt(runs),
             caveats=self._caveats(runs, variant, metric, direction.lower_is_better),
             warnings=list(soundness.warnings(runs)),
@@ -165,6 +232,18 @@ class UsersTask(Task):
     def same_command(self, other: "UsersTask") -> bool:
         """Whether the two arms can differ only through the files that they read."""
         return False
+
+    def _top1(self, results: Sequence[Result]) -> Top1 | None:
+        if self.items != TOP1 or not results:
+            return None
+        lines = [result.score_line or "" for result in results]
+        return Top1(
+            out_of=observed(results[0]).out_of,
+            is_percentage=any(
+                re.search(rf"(?<![\d.]){r.score:g}\.?0*\s*%", r.score_line or "") for r in results
+            ),
+            may_be_exact=all("{" in line for line in lines),
+        )
 
     def _caveats(
         self, runs: PairedRuns, variant: "UsersTask", metric: str, lower: bool
@@ -187,6 +266,8 @@ class UsersTask(Task):
     def _read(self, outcome: Outcome, attachments: Path, output: str | None) -> Outcome:
         outcome = outcome.model_copy(update={"reading": self.reading()})
         try:
+            if observed(outcome).is_evaluation:
+                return self.checked_direction(self._evaluated(outcome, attachments, output))
             return self.checked_direction(scored(outcome, self.score(outcome, attachments, output)))
         except InputError as error:
             if observed(outcome).diverged:
@@ -195,6 +276,37 @@ class UsersTask(Task):
             return outcome.model_copy(
                 update=unread | {"error": redact(str(error)), "score_line": None}
             )
+
+    def _evaluated(self, outcome: Outcome, attachments: Path, output: str | None) -> Outcome:
+        """An evaluation's score may be its items' mean. Without either, it still has outputs."""
+        items = self._items(attachments)
+        try:
+            score = self.score(outcome, attachments, output)
+        except NoScoreError:
+            if items:
+                score = ReportedScore(items.name, {items.name: items.mean})
+            elif self.items or any(
+                getattr(self, name, None) for name in ("metric", "pattern", "score_file")
+            ):
+                raise
+            else:
+                return without_a_score(outcome)
+        if self.items == TOP1 and not score.out_of:
+            refuse_several_sets(attachments, output)
+        return with_items(scored(outcome, score), items)
+
+    def _items(self, attachments: Path) -> "RunItems | None":
+        files = sorted((attachments / ITEM_FILES).glob("*"))
+        if not files and self.items_file:
+            raise InputError(f"The run wrote no file at task.items={self.items}.")
+        if not files or self.items == TOP1:
+            return None
+        from runner.analysis.items.one_run import items_in  # pandas is slow to import
+        from runner.analysis.items.reading import ItemColumns
+
+        columns = ItemColumns(self.item_id, self.item_weight, self.item_label)
+        source = self.items_file or "what the function returned"
+        return items_in(files, source, columns, self.item_score, self.metric)
 
     def checked_direction(self, outcome: Outcome) -> Outcome:
         return outcome
@@ -231,7 +343,13 @@ class UsersTask(Task):
             sources=sources,
             receive=receive,
             follow=run.follow,
+            items=run.items,
             shadow=run.shadow,
+            runtime=None if receive else run.arm.variant.runtime,
+            outputs_to=run.outputs_to,
+            class_axis=self.class_axis,
+            is_repeat=run.is_repeat,
+            label=run.arm.variant.name + (", on another seed" if run.is_repeat else ""),
         )
         joining = Joining(run.seeds[0], self.override_seed, sysconfig.get_path("purelib"), places)
         ranks.prepare_environment()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from torch.nn.parameter import is_lazy
 from runner.analysis.errors import InputError
 from runner.analysis.numerics.state import seed_everything, weights_fingerprint
 from runner.rewriting.swaps import Swaps
+from runner.runtimes.choice import runtime_for
 from runner.tasks.builtin.data.dataset import VOID
 from runner.tasks.builtin.settings import LoopSettings, Recipe
 from runner.tasks.builtin.training.batches import Batches
@@ -39,6 +41,9 @@ class Learner:
         self.swaps = swaps or Swaps(arm.variant.rewrites)
         model = self.swaps.adopt(model) if loaded is None else self.swaps.attach(model)
         self.model = model.to(batches.device)
+        self._runtime = runtime_for(arm.variant.runtime)
+        if self._runtime:
+            self._runtime.prepare(self.model)
         self._layout = torch.contiguous_format
         # Many networks call view() on activations, and vmap cannot convert them.
         wanted = (
@@ -51,8 +56,10 @@ class Learner:
                     weight.data = weight.data.contiguous(memory_format=self._layout)
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        with self.swaps:
-            logits = self.model(inputs)
+        if self._runtime:
+            logits = self._runtime(self.model, self._forward, (inputs,), {})
+        else:
+            logits = self._forward(inputs)
         pixels = inputs.shape[2:] if self.batches.segments else ()
         shape = (len(inputs), self.batches.classes, *pixels)
         if not isinstance(logits, Tensor) or logits.shape != shape:
@@ -62,6 +69,14 @@ class Learner:
                 f"logits of shape {shape}."
             )
         return logits
+
+    @property
+    def shows_layers(self) -> bool:
+        return not self._runtime or self._runtime.shows_layers
+
+    def _forward(self, inputs: Tensor) -> Any:
+        with self.swaps:
+            return self.model(inputs)
 
     def training_batches(self) -> Iterator[tuple[Tensor, Tensor]]:
         seed = stream_seed(self.seed, Stream.BATCHES, self.task.train.stream)

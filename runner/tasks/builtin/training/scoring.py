@@ -13,6 +13,7 @@ from runner.tasks.builtin.examples import EXAMPLES, pack, thumbnail
 from runner.tasks.builtin.training import metrics
 from runner.tasks.builtin.training.loop import Learner
 from runner.tasks.builtin.training.streams import Stream, stream_seed
+from runner.tasks.outputs import OutputRecorder
 
 CURVE_POINTS = 25
 
@@ -34,15 +35,30 @@ class Predictions:
 
 
 @torch.no_grad()
-def predict(learner: Learner) -> Predictions:
+def predict(learner: Learner, recorder: OutputRecorder | None = None) -> Predictions:
     learner.model.eval()
     seed_everything(stream_seed(learner.seed, Stream.EVALUATION, learner.task.train.stream))
     batches, finite = [], []
     for inputs, targets in learner.held_out_batches():
-        logits = learner(inputs)
+        logits = _recorded(learner, recorder, inputs, targets) if recorder else learner(inputs)
         finite.append(logits.abs().max().isfinite())
         batches.append((logits.max(1).indices.to(targets.dtype), targets))
     return Predictions(batches, bool(torch.stack(finite).all()))
+
+
+def _recorded(
+    learner: Learner, recorder: OutputRecorder, inputs: Tensor, targets: Tensor
+) -> Tensor:
+    """Pixels are recorded as the tokens of a sequence are, with the void ones for its padding."""
+    mask = {"attention_mask": (targets != VOID).flatten(1)} if targets.ndim > 1 else {}
+    logits = []
+
+    def compute() -> dict[str, Tensor]:
+        logits.append(learner(inputs))
+        return {"logits": logits[0].flatten(2).mT if mask else logits[0]}
+
+    recorder.call("0 model", learner.model, compute, (inputs,), mask, layers=learner.shows_layers)
+    return logits[0]
 
 
 def score(
@@ -84,7 +100,7 @@ def _examples(learner: Learner, predictions: Predictions) -> str:
     return pack([thumbnail(m.cpu().numpy(), e) for m, e in zip(maps, extents, strict=False)])
 
 
-def _item_scores(learner: Learner, predictions: Predictions) -> list[float]:
+def _item_scores(learner: Learner, predictions: Predictions) -> list[float | None]:
     """1 or 0 for each video; mean IoU for each image that is not all void."""
     items = [item for batch in predictions.batches for item in zip(*batch, strict=True)]
     if not learner.batches.segments:

@@ -24,10 +24,14 @@ from runner.analysis.errors import InputError
 from runner.cache.recording import ReadRecorder, unrecorded
 from runner.rewriting.resolved import Swap, is_loss
 from runner.rewriting.swaps import OUTSIDE, Computation, Swaps, active
+from runner.runtimes.choice import runtime_for
+from runner.runtimes.interface import Runtime
 from runner.tasks.command.inside import ranks
+from runner.tasks.command.inside.evaluating import Evaluating
 from runner.tasks.command.inside.first_steps import FirstSteps
 from runner.tasks.command.inside.methods import (
     WRAPPERS,
+    computes_outputs,
     intercept_methods,
     is_the_models,
     methods_left_out,
@@ -68,6 +72,8 @@ class Hooks:
         """The replacement of each module that the code itself calls."""
         self._owners: WeakKeyDictionary[nn.Module, ref[nn.Module]] = WeakKeyDictionary()
         """The whole model that each module is part of."""
+        self._evaluating = Evaluating(orders) if orders.outputs_to else None
+        self._runtime: Runtime | None = None
 
     def install(self) -> None:
         torch.backends.cudnn.deterministic = True
@@ -76,6 +82,8 @@ class Hooks:
         wrap(torch, "compile", self._compile_nothing)
         if self._sampler:
             self._sampler.install()
+            if self._orders.items:
+                wrap(nn.Module, "__init__", intercept_methods(self._sample_method))
             return
         wrap(torch.autograd, "backward", self._backward)
         wrap(torch.amp.GradScaler, "scale", self._scale)
@@ -86,6 +94,8 @@ class Hooks:
         os.register_at_fork(after_in_child=self._watch.forked)
         assert ReadRecorder.current
         ReadRecorder.current.at_exit.append(self._end)
+        if self._evaluating:
+            self._evaluating.install()
         if self._swaps.all:
             Swaps.everywhere, self._swaps.after_call = self._swaps, self._after_rewrite
             self._swaps.on_bad_input = self._orders.refuse
@@ -155,8 +165,25 @@ class Hooks:
                     where.in_method = False
         return original(*args, **kwargs)
 
+    def _sample_method(self, original: FunctionType, args: Any, kwargs: Any) -> Any:
+        assert self._sampler
+        whole = args and isinstance(args[0], nn.Module) and _tensors((args[1:], kwargs))
+        if (
+            self._where.in_model
+            or self._sampler.is_done
+            or not (whole and self._is_model(args[0]) and computes_outputs(original))
+        ):
+            return original(*args, **kwargs)
+        self._where.in_model = True
+        try:
+            return self._sampler.forward(args[0], args[1:], kwargs, original)
+        finally:
+            self._where.in_model = False
+
     def _forward(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        watch, swaps = self._watch, self._swaps
+        watch, swaps, evaluating = self._watch, self._swaps, self._evaluating
+        if evaluating:
+            evaluating.before_model(args, kwargs)
         with watch.bookkeeping():
             if not (watch.calls and (swaps.knows(module) or module in self._roots)):
                 self._first_call(module, args, kwargs)
@@ -169,11 +196,37 @@ class Hooks:
                 ReadRecorder.current.downloading = False
             if watch.calls < 64:
                 watch.warnings.update(dict.fromkeys(precision_warnings()))
-        with watch.tracing(module), nullcontext() if self._where.in_method else swaps:
-            output = self._native_call(model, *args, **kwargs)
+        compute = partial(self._compute, module, model, args, kwargs)
+        if evaluating:
+            with watch.bookkeeping():
+                name = evaluating.name_of(
+                    module if whole is None or module in self._roots else whole,
+                    swaps.place_of(model),
+                )
+            layers = not self._runtime or self._runtime.shows_layers
+            output = evaluating.forward(name, model, compute, args, kwargs, layers=layers)
+        else:
+            output = compute()
         with watch.bookkeeping():
             watch.after_model(model, _tensors(output))
+        if evaluating:
+            evaluating.after_model()
         return output
+
+    def _compute(self, module: nn.Module, model: nn.Module, args: Any, kwargs: Any) -> Any:
+        """`model` is `module`, or its replacement."""
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            with nullcontext() if self._where.in_method else self._swaps:
+                return self._native_call(model, *args, **kwargs)
+
+        if not self._runtime:
+            with self._watch.tracing(module):
+                return forward(*args, **kwargs)
+        try:
+            return self._runtime(model, forward, args, kwargs)
+        except InputError as error:
+            self._orders.refuse(error)
 
     def _first_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         """Put the rewrites in force in a model that has not been seen before."""
@@ -201,12 +254,29 @@ class Hooks:
         if (new := self._swaps.replaced.get(module)) is not None:
             self._roots[module] = new
         self._owners.update(dict.fromkeys(adopted.modules(), ref(adopted)))
+        if self._orders.runtime:
+            self._prepare_runtime(adopted, is_called_whole=model is module)
         self._watch.new_model(adopted, before)
         for method in methods_left_out(model, self._ops):
             self._swaps.note_missed(
                 f"{method} mentions a swapped function, which is left as it is there unless a "
                 "forward calls it. If that use is part of the model, move it into a forward."
             )
+
+    def _prepare_runtime(self, model: nn.Module, *, is_called_whole: bool) -> None:
+        warnings = self._watch.warnings
+        if not is_called_whole:
+            warnings[
+                f"The code runs {type(model).__name__} through a method, so the runtime gets its "
+                "layers one by one, and what lies between them runs as it is written."
+            ] = None
+        try:
+            with unrecorded():
+                self._runtime = self._runtime or runtime_for(self._orders.runtime)
+            assert self._runtime
+            self._runtime.prepare(model)
+        except InputError as error:
+            self._orders.refuse(error)
 
     @property
     def _ops(self) -> frozenset[str]:
@@ -279,6 +349,8 @@ class Hooks:
             self._first_steps.timer.cancel()
         if os.getpid() != self._pid and not (self._watch.calls or any(self._swaps.fired.values())):
             return  # a data loader's worker
+        if self._evaluating:
+            self._evaluating.end()
         self._watch.write(ended=True)
         self._swaps.finish()
         if self._watch.trained():

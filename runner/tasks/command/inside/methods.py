@@ -47,6 +47,12 @@ def is_the_models(
     return has_tensors or reach >= _FROM_A_LAYER
 
 
+def computes_outputs(method: FunctionType) -> bool:
+    """As `forward` or `encode` does, and not a score or a whole generation."""
+    name = inspect.unwrap(method).__name__
+    return not (_SCORES.search(name) or re.search("generat|sampl|search", name))
+
+
 def methods_left_out(model: nn.Module, ops: frozenset[str]) -> Iterator[str]:
     """Those of the model's own class that mention one of the `ops`, and run without rewrites."""
     for kind in type(model).__mro__:

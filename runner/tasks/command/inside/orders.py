@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from runner.analysis.errors import InputError
 from runner.cache.run_folder import RunFolder
+from runner.changes import RuntimeChange
 from runner.rewriting.rewrite import Rewrite
 from runner.tasks.interface import Ending, Sample
 
@@ -40,7 +42,14 @@ class Orders:
     receive: Callable[[Sample], NoReturn] | None = None
     """If given, it gets the model's first calls, and nothing is trained."""
     follow: bool = False
+    items: int = 0
     shadow: "Callable[..., Swaps] | None" = None
+    runtime: RuntimeChange | None = None
+    outputs_to: Path | None = None
+    """If given, the run is an evaluation."""
+    class_axis: int | str | None = None
+    is_repeat: bool = False
+    label: str = ""
 
     def refuse(self, error: InputError | str) -> NoReturn:
         """Ends the whole run. An exception might be caught, or be lost in another process."""

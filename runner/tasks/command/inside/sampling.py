@@ -1,4 +1,4 @@
-"""Collecting the calls of the user's models for `diff` and `ops`, before anything is trained.
+"""Collecting the calls of the user's models for `diff`, `ops` and `blame`, before any training.
 
 The code runs on past its first call, up to its first backward pass, its end, or a few seconds.
 That shows which other shapes it has, and whether it trains at all.
@@ -10,6 +10,8 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar, NoReturn
 from weakref import WeakKeyDictionary
 
@@ -20,12 +22,14 @@ from torch.utils._pytree import tree_leaves
 from runner.analysis.numerics.state import copy_module, copy_values
 from runner.cache.recording import ReadRecorder
 from runner.tasks.command.inside import ranks
+from runner.tasks.command.inside.capturing import Capture
+from runner.tasks.command.inside.methods import running_owner
 from runner.tasks.command.inside.orders import Orders
 from runner.tasks.command.inside.patching import wrap
 from runner.tasks.command.inside.targets import Targets
 from runner.tasks.interface import ModelCall, Sample
 
-_SECONDS, _MOST_CALLS = 3, 8
+_SECONDS, _SECONDS_TO_CAPTURE, _MOST_CALLS = 3, 20, 8
 
 
 class Sampler:
@@ -35,8 +39,9 @@ class Sampler:
         self._orders, self._native_call, self._targets = orders, native_call, targets
         self._calls: dict[object, ModelCall] = {}
         self._copies: WeakKeyDictionary[nn.Module, nn.Module] = WeakKeyDictionary()
+        self._capture = Capture(orders.items) if orders.items else None
         self._main, self._pid = sys.modules["__main__"], 0
-        self._trains = self._in_model = self._due = self._twice = False
+        self._trains = self._in_model = self._due = self._twice = self.is_done = False
 
     @classmethod
     def code_ended(cls) -> None:
@@ -48,28 +53,50 @@ class Sampler:
         wrap(torch.autograd, "backward", self._backward)
         wrap(torch.autograd, "grad", self._grad)
 
-    def forward(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
-        is_first = not self._calls
+    def forward(
+        self, model: nn.Module, args: Any, kwargs: Any, method: Callable[..., Any] | None = None
+    ) -> Any:
+        is_first = not self._pid
+        if self._capture and self._capture.is_full((args, kwargs)):
+            self._hand_over("the code had not trained by then")
         if is_first:
             self._targets.make_importable()
             self._main, self._pid = sys.modules["__main__"], os.getpid()
         can_wait = threading.current_thread() is threading.main_thread()
         if is_first and not (self._orders.follow and can_wait and ranks.rank_and_world()[1] == 1):
-            self._calls[None] = _as_called(model, args, kwargs)
+            name = method.__name__ if method else ""
+            self._calls[None] = replace(_as_called(model, args, kwargs), method=name)
             self._hand_over("the code had made no optimizer by its first call")
         self._in_model = True
         try:
-            self._keep(model, args, kwargs)
             if is_first:
                 self._wait()
-            return self._native_call(model, *args, **kwargs)
+            compute = partial(method or self._native_call, model, *args, **kwargs)
+            if self._capture:
+                return self._capture.add(self._in_its_model(model, args, kwargs, method), compute)
+            self._keep(model, args, kwargs)
+            return compute()
         finally:
             self._in_model = False
             if is_first:
                 signal.signal(signal.SIGALRM, self._time_is_up)
-                signal.setitimer(signal.ITIMER_REAL, _SECONDS)
+                signal.setitimer(
+                    signal.ITIMER_REAL, _SECONDS_TO_CAPTURE if self._capture else _SECONDS
+                )
             elif self._due and self._pid == os.getpid():
                 self._time_is_up()
+
+    def _in_its_model(
+        self, module: nn.Module, args: Any, kwargs: Any, method: Callable[..., Any] | None
+    ) -> ModelCall:
+        """So that its places have the names that they have in a run."""
+        held = (m for m in self._copies if module in set(m.modules()))
+        model = next(m for m in (*held, running_owner(module), module) if m is not None)
+        if model not in self._copies:
+            self._copies[model] = copy_module(model, model.parameters())
+        part = next(name for name, inner in model.named_modules() if inner is module)
+        call = _as_called(self._copies[model], args, kwargs, module.training)
+        return replace(call, part=part, method=method.__name__ if method else "")
 
     def _keep(self, model: nn.Module, args: Any, kwargs: Any) -> None:
         forms = [
@@ -113,7 +140,7 @@ class Sampler:
 
     def _hand_over(self, grounds: str) -> NoReturn:
         assert self._orders.receive
-        Sampler._waiting = None
+        Sampler._waiting, self.is_done = None, True
         signal.setitimer(signal.ITIMER_REAL, 0)
         setattr(nn.Module, "__call__", self._native_call)  # noqa: B010
         sys.modules["__main__"] = self._main
@@ -127,7 +154,7 @@ class Sampler:
             threading.Event().wait()
         if world > 1:  # or a layer such as SyncBatchNorm would wait for the other ranks
             torch.distributed.distributed_c10d._update_default_pg(None)
-        first, *later = self._calls.values()
+        first, *later = (self._capture and self._capture.calls) or self._calls.values()
         never_trained = None if self._trains else grounds
         sample = Sample(first.model, first.model, first, later, never_trained, self._twice)
         with torch._C._EnableTorchFunction():

@@ -51,6 +51,7 @@ def scored(outcome: Outcome, score: ReportedScore) -> Outcome:
         "status": Status.FINISHED if ended_well else Status.DIVERGED,
         "metric": score.metric,
         "score": finite[score.metric] if ended_well else None,
+        "score_precision": score.precision,
         "score_line": line if not how else None,
         "metrics": {} if how else finite,
         "score_curve": curve[:: -(len(curve) // _MOST_POINTS + 1)][::-1] if len(curve) > 1 else [],

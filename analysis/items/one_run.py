@@ -1,0 +1,76 @@
+"""The scores by item that one run of an evaluation wrote."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from ..errors import InputError
+from ..scores.columns import Columns
+from ..statistics.derived import mean_of
+from ..statistics.rows import Floats
+from ..tables.paths import ARM
+from ..tables.table import bare
+from .reading import WEIGHTS, ItemColumns, read_items, table_of_items
+
+_SETTINGS = {
+    "--metric ": "task.item_score=", "--metric": "task.item_score",
+    "--id-column": "task.item_id", "--weight ": "task.item_weight=", "--weight": "task.item_weight",
+    "--label-column ": "task.item_label=", "--label-column": "task.item_label",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class RunItems:
+    name: str
+    scores: Floats
+    ids: list[str] | None = None
+    weights: Floats | None = None
+
+    @property
+    def mean(self) -> float:
+        return mean_of(self.scores, self.weights)
+
+
+def items_in(
+    files: Sequence[Path], source: str, given: ItemColumns, score: str | None, metric: str | None
+) -> RunItems:
+    """`score` names the column, and `metric` may. Several files are the shards of one."""
+    if all(file.suffix == ".npy" for file in files):
+        return _from_arrays(files, source)
+    try:
+        table = table_of_items({"the run": files}, None, source)
+        score = score or (metric if metric and table.find([metric]) is not None else None)
+        weight = given.weight or next(
+            (n for n in table.header if re.fullmatch(WEIGHTS, bare(n))), None
+        )
+        given = ItemColumns(given.id, weight, given.label, by_position=True)
+        found = read_items(table, Columns(arm=ARM, metric=score), given)
+    except InputError as error:
+        text = re.sub("|".join(_SETTINGS), lambda flag: _SETTINGS[flag[0]], str(error))
+        raise InputError(text.replace(str(files[0]), source)) from None
+    if len(found.sets) > 1 or found.sets[0].statistic:
+        raise InputError(
+            f"{source} has several tasks, or a score that is no mean of its items. Keep each arm's "
+            "file, and give both to seedtrial compare --items."
+        )
+    [own] = found.sets[0].arms.values()
+    if len(own.blank):
+        raise InputError(
+            f"{source} has no score for the item {own.blank[0]}. Write nan, or a number."
+        )
+    ids = None if isinstance(own.ids, pd.RangeIndex) else list(own.ids)
+    return RunItems(found.sets[0].metric, own.scores, ids, own.weights)
+
+
+def _from_arrays(files: Sequence[Path], source: str) -> RunItems:
+    try:
+        arrays = [np.load(file).astype(float) for file in files]
+    except (ValueError, EOFError) as error:
+        raise InputError(f"{source} cannot be read as numbers: {error}") from None
+    if any(array.size != len(np.atleast_1d(array)) for array in arrays):
+        raise InputError(f"{source} has shape {arrays[0].shape}, and not one score for each item.")
+    return RunItems("score", np.concatenate(arrays, axis=None))

@@ -1,0 +1,2 @@
+description: Run the model under torch.compile.
+runtime: torch_compile

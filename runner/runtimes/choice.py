@@ -1,0 +1,22 @@
+"""The runtime that a variant names."""
+
+import torch
+
+from runner.changes import RuntimeChange
+from runner.runtimes.compiled import Compiled
+from runner.runtimes.interface import Runtime
+from runner.runtimes.onnx_runtime import ExportedToOnnx, OwnOnnxFile
+from runner.runtimes.precision import Autocast, Cast
+
+
+def runtime_for(change: RuntimeChange | None) -> Runtime | None:
+    if not (change and change.runtime):
+        return None
+    if change.runtime == "torch_compile":
+        return Compiled()
+    if change.runtime == "onnxruntime" and change.file:
+        return OwnOnnxFile(change.file, optimize=change.optimize)
+    if change.runtime == "onnxruntime":
+        return ExportedToOnnx(optimize=change.optimize)
+    how, _, dtype = change.runtime.rpartition("_")
+    return (Autocast if how else Cast)(getattr(torch, dtype))

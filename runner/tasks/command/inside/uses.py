@@ -1,0 +1,149 @@
+"""What the code does with its models' first outputs, which shows what they predict.
+
+It also shows which calls only warmed the model up: nothing used their outputs.
+"""
+
+import math
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.utils._pytree import tree_leaves
+
+from runner.analysis.outputs.predictions import Predictor
+
+_CALLS_AFTER_A_USE, _MOST_CALLS, _MOST_OPS = 8, 256, 20_000
+_CLASS_AXIS_AT = {
+    "argmax": 1, "max": 1, "softmax": 1, "log_softmax": 1, "argsort": 1, "sort": 1, "topk": 2,
+}  # fmt: skip
+_CLASS_LOSSES = {"cross_entropy", "nll_loss"}
+_COMPARISONS = {"gt", "ge", "lt", "le", "greater", "less"}
+_OF_FEATURES = {
+    "matmul", "mm", "linear", "einsum", "normalize", "norm", "cosine_similarity", "cdist", "sub",
+    "rsub", "mse_loss", "l1_loss",
+}  # fmt: skip
+_SAME_SCORES = {
+    "cat", "clone", "concat", "contiguous", "cpu", "detach", "double", "flatten", "float",
+    "getitem", "interpolate", "movedim", "permute", "reshape", "sigmoid", "squeeze", "stack", "to",
+    "transpose", "unsqueeze", "view",
+}  # fmt: skip
+_ONLY_LOOKS = {"get", "size", "dim", "numel", "len"}
+
+
+@dataclass(frozen=True)
+class _Origin:
+    tensor: "weakref.ref[Tensor]"
+    call: int
+    model: str
+    name: str
+    shape: tuple[int, ...]
+    squashed: bool = False
+    """It has been through a sigmoid."""
+
+
+class Uses(TorchFunctionMode):
+    """In force between the calls of models, and only where the code has no mode of its own."""
+
+    def __init__(self, on_news: Callable[[], None] = lambda: None) -> None:
+        super().__init__()
+        self.found: dict[str, dict[str, Predictor]] = {}
+        """By model, and by output."""
+        self.warm_up: int | None = None
+        """How many of the first calls were. None until an output has been used."""
+        self._on_news = on_news
+        self._origins: dict[int, _Origin] = {}
+        self._last_call, self._ops = _MOST_CALLS, 0
+
+    def before_model(self, inputs: Any) -> None:
+        self.stop()
+        if self.warm_up is None:
+            self._note_first_use(self._origins_of(tree_leaves(inputs)))
+
+    def after_model(self, call: int, model: str, outputs: Mapping[str, Tensor]) -> None:
+        is_main = threading.current_thread() is threading.main_thread()
+        if call > self._last_call or not is_main or _get_current_function_mode_stack():
+            return
+        for name, x in outputs.items():
+            self._origins[id(x)] = _Origin(weakref.ref(x), call, model, name, tuple(x.shape))
+        self._ops = 0
+        self.__enter__()  # type: ignore[no-untyped-call]
+
+    def stop(self) -> None:
+        if _get_current_function_mode_stack() == [self]:
+            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        self._ops += 1
+        if self._ops > _MOST_OPS:
+            return result
+        op = getattr(func, "__name__", "").strip("_")
+        origins = self._origins_of(tree_leaves((args, kwargs)))
+        if origins and (op not in _ONLY_LOOKS or isinstance(result, Tensor)):
+            self._note_first_use(origins)
+            origin = origins[-1] if op == "cat" else origins[0]
+            if isinstance(result, Tensor) and op in (*_SAME_SCORES, "get"):
+                squashed = origin.squashed or op == "sigmoid"
+                following = replace(origin, tensor=weakref.ref(result), squashed=squashed)
+                self._origins[id(result)] = following
+            elif use := _use(op, origin, args, kwargs or {}):
+                known = self.found.setdefault(origin.model, {})
+                if known.get(origin.name, Predictor()).kind == "none":
+                    known[origin.name] = use
+                    self._on_news()
+        return result
+
+    def _origins_of(self, values: Iterable[Any]) -> list[_Origin]:
+        found = ((self._origins.get(id(value)), value) for value in values)
+        return [origin for origin, value in found if origin and origin.tensor() is value]
+
+    def _note_first_use(self, origins: list[_Origin]) -> None:
+        if origins and self.warm_up is None:
+            first, everything = min(one.call for one in origins), self._origins.values()
+            # Outputs that are gathered in a list are still alive. Of a warm-up's, the last may be.
+            alive = {
+                one.call for one in everything if one.call < first and one.tensor() is not None
+            }
+            watched = {one.call for one in everything}.issuperset(range(first))
+            self.warm_up = first if watched and len(alive) <= 1 else 0
+            self._last_call = max(one.call for one in everything) + _CALLS_AFTER_A_USE
+            self._on_news()
+
+
+def _use(op: str, origin: _Origin, args: Any, kwargs: Any) -> Predictor | None:
+    scores = origin.tensor()
+    if op in _OF_FEATURES:
+        return Predictor()
+    if scores is None or not (args and args[0] is scores and scores.ndim and origin.shape):
+        return None
+    if op in _CLASS_LOSSES:
+        return _largest(origin, scores, min(1, scores.ndim - 1))
+    if op in _CLASS_AXIS_AT:
+        given = args[_CLASS_AXIS_AT[op] :][:1]
+        axis = given[0] if given else kwargs.get("dim", kwargs.get("axis"))
+        axis = -1 if axis is None and op in ("topk", "sort", "argsort", "argmax") else axis
+        return _largest(origin, scores, axis) if isinstance(axis, int) else None
+    level = 0.5 if op == "round" and origin.squashed else None
+    if op in _COMPARISONS and isinstance(args[-1], int | float):
+        level = args[-1]
+    if level is None or scores.numel() % math.prod(origin.shape[1:]):
+        return None
+    if origin.squashed and not 0 < level < 1:
+        return None
+    return Predictor(
+        "threshold", threshold=math.log(level / (1 - level)) if origin.squashed else level
+    )
+
+
+def _largest(origin: _Origin, scores: Tensor, axis: int) -> Predictor | None:
+    """The output may have been reshaped, so its axis is known by its size."""
+    size, item = scores.shape[axis], origin.shape[1:]
+    if not item:
+        return None
+    own = [axis % scores.ndim - 1] if tuple(scores.shape[1:]) == item else []
+    axes = [a for a in own or (len(item) - 1, 0) if a >= 0 and item[a] == size > 1]
+    return Predictor("largest", axes[0] if axes[0] < len(item) - 1 else -1) if axes else None

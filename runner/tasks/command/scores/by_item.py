@@ -1,0 +1,53 @@
+"""What only an evaluation reports: scores by item, or no score at all."""
+
+import math
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from runner.analysis.errors import InputError
+from runner.store.results import OUTPUT, Outcome, Status
+from runner.tasks.command.details import observed
+from runner.tasks.command.scores.names import SPLITS, words_of
+from runner.tasks.command.scores.printed import named_numbers
+
+if TYPE_CHECKING:
+    from runner.analysis.items.one_run import RunItems
+
+_ACCURACY = re.compile(r"acc|top.?1", re.I)
+
+
+def with_items(outcome: Outcome, items: "RunItems | None") -> Outcome:
+    scores = items and [s if math.isfinite(s) else None for s in items.scores.tolist()]
+    found = {
+        "item_scores": scores,
+        "item_metric": items and items.name,
+        "item_ids": items and items.ids,
+        "item_weights": None if not items or items.weights is None else items.weights.tolist(),
+    }
+    if not all(math.isfinite(weight) for weight in found["item_weights"] or ()):  # type: ignore[arg-type]
+        raise InputError("An item has no weight. Give each one a number.")
+    return outcome.model_copy(update=found)
+
+
+def without_a_score(outcome: Outcome) -> Outcome:
+    how = observed(outcome).diverged
+    status = Status.DIVERGED if how else Status.FINISHED
+    return outcome.model_copy(
+        update={"status": status, "score": None, "error": how, "refused": False, "unread": False}
+    )
+
+
+def refuse_several_sets(attachments: Path, output: str | None) -> None:
+    """The model's inputs would be counted together, and the interval be too narrow."""
+    if output is None and (attachments / OUTPUT).exists():
+        output = (attachments / OUTPUT).read_text(errors="replace")
+    lines = [line for line in (output or "").splitlines() if _ACCURACY.search(line)][-1000:]
+    names = (number.name for number in named_numbers(lines) if _ACCURACY.search(number.name))
+    if len(sets := {word for name in names for word in words_of(name)} & SPLITS - {"eval"}) > 1:
+        raise InputError(
+            "task.items=top1 will not work: the code scores several sets "
+            f"({', '.join(sorted(sets))}), so it is not known which inputs the score is of. "
+            "Evaluate one of them, print the score as RIGHT/ALL, or name a file of scores by item "
+            "with task.items."
+        )

@@ -1,0 +1,139 @@
+"""The verdict on a pair whose arms were each evaluated once, on fixed weights."""
+
+import math
+import re
+from dataclasses import replace
+
+import numpy as np
+
+from runner.analysis.outputs.figures import OutputChanges
+from runner.analysis.statistics.compare import judge
+from runner.analysis.statistics.comparison import Comparison, Labels, Verdict
+from runner.analysis.statistics.design import Design
+from runner.analysis.statistics.unit import Unit
+from runner.analysis.statistics.with_outputs import with_outputs
+from runner.modes import PairedScores
+from runner.store.results import Result, Status
+from runner.tasks.interface import PairedRuns, Review
+from runner.trial.item_scores import Judged, by_item_scores, by_top1
+
+_OF_CLASSES = re.compile(
+    r"acc|top.?\d|f1|iou|dice|perplexity|ppl|auc|precision|recall|entropy", re.I
+)
+_MATERIAL = 0.25
+"""The share of the margin by which another seed may move the baseline's score."""
+
+
+def why_repeat(runs: PairedRuns, found: Review) -> str | None:
+    """Why the baseline must be run on another seed too. It completes "because ..."."""
+    if not runs.baseline or runs.baseline[0].score is None:
+        return None
+    if found.draws:
+        return f"the code draws random numbers ({found.draws})"
+    outputs = runs.variant[0].outputs
+    if outputs and (outputs.reordered or outputs.unmatched):
+        return "the arms did not get the same inputs in the same order"
+    return None
+
+
+def judge_evaluation(
+    runs: PairedRuns, found: Review, design: Design, labels: Labels, repeat: Result | None
+) -> Judged:
+    """Raises `InputError` if the scores by item cannot be used."""
+    if not runs.baseline:
+        return _as_a_set([], design, labels)
+    [old], [new] = runs.baseline, runs.variant
+    outputs = _known(new.outputs, found, old.metric)
+    if outputs and outputs.broken:
+        doubt = (
+            f"On {outputs.broken} items the variant's outputs are not finite, or have another "
+            "shape, so it is not called harmless."
+        )
+        design = replace(design, doubt=doubt)
+    over_items = replace(design, unit=Unit.TEST_ITEM)
+    diverged = Status.DIVERGED in (old.status, new.status)
+    if old.item_scores and (new.item_scores or not found.draws):
+        labels = replace(labels, metric=found.item_metric or labels.metric)
+        reported = old.model_copy(update={"score": None}) if found.item_metric else old
+        judged = by_item_scores(reported, new, over_items, labels)
+    elif found.top1 and not diverged:
+        judged = by_top1(old, new, found.top1, over_items, labels)
+    else:
+        same = outputs and outputs.identical and old.score == new.score
+        precision = 0 if same else min(old.score_precision, new.score_precision)
+        judged = _as_a_set([old, new], replace(design, precision=precision), labels)
+    comparison, scores = judged
+    if diverged:
+        errors = (f"{r.identity.variant}: {r.error}" for r in (old, new) if r.error)
+        comparison = replace(comparison, warnings=(*comparison.warnings, *errors))
+    if diverged and comparison.verdict is not Verdict.WORSE:
+        comparison = _withheld(comparison, "An arm's outputs are not finite.")
+    elif not diverged and (why := why_repeat(runs, found)):
+        comparison = _after_the_repeat(comparison, why, old, new, repeat)
+    return with_outputs(comparison, outputs) if outputs else comparison, scores
+
+
+def _as_a_set(results: list[Result], design: Design, labels: Labels) -> Judged:
+    old, new = (
+        np.array(
+            [r.score for r in arm if r.score is not None or r.status is Status.DIVERGED], float
+        )
+        for arm in (results[:1], results[1:])
+    )
+    return judge(old, new, replace(design, unit=Unit.TEST_SET), labels), PairedScores([], old, new)
+
+
+def _known(outputs: OutputChanges | None, found: Review, metric: str) -> OutputChanges | None:
+    """Without predictions, if nothing but the output's shape suggests that it has any."""
+    if not (outputs and outputs.assumed) or found.top1 or _OF_CLASSES.search(metric):
+        return outputs
+    errors = {name: replace(error, kl=None) for name, error in outputs.by_output.items()}
+    worst = (replace(item, changed=None, baseline=None, variant=None) for item in outputs.worst)
+    return replace(
+        outputs,
+        predictions=None,
+        changed=0,
+        error=outputs.error and replace(outputs.error, kl=None),
+        by_output=errors,
+        worst=tuple(worst),
+        notes=("If the output holds scores of classes, set task.class_axis.", *outputs.notes),
+    )
+
+
+def _after_the_repeat(
+    c: Comparison, why: str, old: Result, new: Result, repeat: Result | None
+) -> Comparison:
+    assert old.score is not None
+    opening = f"{why[0].upper()}{why[1:]}"
+    if repeat is None or repeat.score is None:
+        return _withheld(c, f"{opening}, and the baseline gave no score on another seed.")
+    moved, again = abs(repeat.score - old.score), repeat.outputs
+    finding = (
+        f"{opening}, and on another seed the baseline scored {repeat.score:g}, not {old.score:g}"
+    )
+    if again and again.changed and again.predictions and _OF_CLASSES.search(old.metric):
+        # Equal scores may be luck: each changed prediction is a step up or down.
+        moved = max(
+            moved, math.sqrt(again.changed) / again.predictions * (100 if old.score > 1 else 1)
+        )
+        finding += f", with {again.changed} predictions changed"
+    gap = abs(c.gap or 0)
+    limit = _MATERIAL * (c.margin or gap)
+    if c.margin and not c.interval:
+        limit = min(limit, abs(gap - c.margin) / 2)
+    unseeded = new.outputs and new.outputs.unmatched and again and again.unmatched
+    if unseeded or moved > limit + 1e-6 * abs(old.score):
+        return _withheld(c, f"{finding}. Turn dropout and sampling off, and fix the test items.")
+    return replace(c, warnings=(*c.warnings, f"{finding}. That is too little to matter."))
+
+
+def _withheld(c: Comparison, why: str) -> Comparison:
+    return replace(
+        c,
+        verdict=Verdict.INCONCLUSIVE,
+        beyond_noise=False,
+        not_worse=False,
+        seeds_needed=None,
+        guards=(*c.guards, "withheld"),
+        caveats=(why, *c.caveats),
+    )
