@@ -39,6 +39,7 @@ experiment: ${oc.env:MLFLOW_EXPERIMENT_NAME,seedtrial}
 
 hydra:
   mode: MULTIRUN
+  searchpath: [pkg://runner.conf.extra]  # after --config-dir, so that a user's file wins
   output_subdir: null
   sweep:
     subdir: ""

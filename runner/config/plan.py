@@ -32,6 +32,7 @@ from runner.tasks.interface import Arm
 MAX_PAIRS = 500
 MAX_RUNS = 200_000
 MAX_SEEDS_IN_A_BUDGET = 1000
+_OF_A_RUNTIME = ("variant.file=", "variant.optimize=")
 
 
 @dataclass(frozen=True)
@@ -179,7 +180,8 @@ def _make_plan(
                     composed = compose(sweep, overrides + task, name)
             kind = composed.task.name
             if kind not in baselines:
-                baseline = compose(sweep, overrides + task, settings.baseline)
+                shared = [text for text in overrides if not text.startswith(_OF_A_RUNTIME)]
+                baseline = compose(sweep, shared + task, settings.baseline)
                 baselines[kind] = build_arm(
                     baseline,
                     inline.against or settings.baseline,

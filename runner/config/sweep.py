@@ -27,8 +27,6 @@ BUILT_IN = Path(runner.conf.__file__).parent
 def read_sweep(arguments: Sequence[str]) -> Sweep:
     """Let Hydra read `arguments`. Exits if they hold a flag such as --cfg, which Hydra answers."""
     _register_tasks()
-    for name, path in extra_variants().items():  # Hydra looks in its store last
-        ConfigStore.instance().store(name, yaml.safe_load(path.read_text()), group="variant")
     received: list[Any] = []
     argv, full_error = sys.argv, os.environ.get("HYDRA_FULL_ERROR")
 
@@ -51,9 +49,9 @@ def read_sweep(arguments: Sequence[str]) -> Sweep:
     return Sweep(**vars(received[0]))
 
 
-def extra_variants() -> dict[str, Path]:
+def extra_variants() -> set[str]:
     """Built-in ones that a glob leaves out, and that a user's file of the same name replaces."""
-    return {path.stem: path for path in sorted(BUILT_IN.glob("extra/variant/*.yaml"))}
+    return {path.stem for path in BUILT_IN.glob("extra/variant/*.yaml")}
 
 
 def _register_tasks() -> None:
