@@ -61,18 +61,18 @@ def _evidence(
 ) -> Evidence:
     outputs = _shared(old, new, labels, said)
     _refuse_other_items(old, new, labels)
-    firsts = [one.load() for one in next(iter(outputs.values()))[0][:2]]
-    is_vector = len(firsts) > 1 and firsts[0].ndim <= 1 and firsts[0].dtype.kind == "f"
-    per_file = layout.item_per_file or is_vector
+    per_file = [layout.item_per_file or _are_vectors(arm) for arm in next(iter(outputs.values()))]
     truth = _truth(layout.labels, old.labels or new.labels)
-    streams = [_items(arm, per_file=per_file) for own in outputs.values() for arm in own]
+    streams = [
+        _items(own[arm], per_file=per_file[arm]) for own in outputs.values() for arm in (0, 1)
+    ]
     tally, ids, right = None, list[str](), []
     for chunk in _chunks(streams, list(outputs), labels):
         if tally is None:
             forms = {name: kept.values for name, kept in chunk[0][1].items()}
             chosen, assumed = predictors(forms, {}, layout.class_axis)
             tally = Tally(chosen)
-            said[_describe(forms, tally, per_file=per_file, assumed=assumed)] = None
+            said[_describe(forms, tally, per_file=per_file[0], assumed=assumed)] = None
         moves = tally.measure([(one, other) for _, one, other in chunk])
         for (item, *_), move in zip(chunk, moves, strict=True):
             tally.count(item, move)
@@ -100,6 +100,12 @@ def _evidence(
         design = replace(design, doubt=doubt)
     comparison = with_outputs(judge(scores[0], scores[1], design, labels), changes)
     return Evidence(comparison, design, ids if truth is not None else [], scores[0], scores[1])
+
+
+def _are_vectors(arrays: Sequence[SavedArray]) -> bool:
+    """Many files of one axis are each an item's scores."""
+    first = arrays[0].load()
+    return len(arrays) > 1 and first.ndim <= 1 and first.dtype.kind == "f"
 
 
 def _shared(

@@ -67,7 +67,7 @@ class Session:
 
 
 @dataclass(frozen=True)
-class _Returned:
+class _Template:
     """What PyTorch returns for one form of call."""
 
     form: Form
@@ -76,7 +76,7 @@ class _Returned:
     """Empty, with each tensor's dtype, device and number of axes."""
 
     @classmethod
-    def by(cls, forward: Forward, args: Any, kwargs: Any) -> "_Returned":
+    def by(cls, forward: Forward, args: Any, kwargs: Any) -> "_Template":
         with random_state_kept(), torch.no_grad():
             returned = forward(*args, **kwargs)
         form, tensors = Form.of(returned)
@@ -95,7 +95,7 @@ class ExportedToOnnx(Runtime):
 
     def __init__(self, *, optimize: bool) -> None:
         self._optimize = optimize
-        self._files: WeakKeyDictionary[nn.Module, list[tuple[object, Session, _Returned]]] = (
+        self._files: WeakKeyDictionary[nn.Module, list[tuple[object, Session, _Template]]] = (
             WeakKeyDictionary()
         )
 
@@ -115,7 +115,7 @@ class ExportedToOnnx(Runtime):
                 "covered their shapes and options. Pad the batches to one shape."
             )
         _imported("onnxscript")
-        returned = _Returned.by(forward, args, kwargs)
+        returned = _Template.by(forward, args, kwargs)
         with (
             unrecorded(),
             random_state_kept(),
@@ -132,12 +132,12 @@ class OwnOnnxFile(Runtime):
 
     def __init__(self, path: str, *, optimize: bool) -> None:
         self._path, self._optimize = path, optimize
-        self._model: tuple[nn.Module, Session, _Returned] | None = None
+        self._model: tuple[nn.Module, Session, _Template] | None = None
 
     def __call__(self, model: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
         if self._model is None:
             session = Session(self._path, Path(self._path).name, optimize=self._optimize)
-            self._model = model, session, _Returned.by(forward, args, kwargs)
+            self._model = model, session, _Template.by(forward, args, kwargs)
         own, session, returned = self._model
         if model is not own:
             raise InputError(

@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 
     from runner.rewriting.swaps import Swaps
 
+SAMPLES = "it samples"
+"""One way in which an evaluation draws random numbers. Its outputs need not show it."""
+
 
 class Task(Section):
     """A kind of task. Its fields are the settings under `task.`, and those of its `sections`.

@@ -35,7 +35,8 @@ def conclude(
     """The findings, and the results that they rest on."""
     planned = ((c, seed) for p in table.pairs for c in p.arms for seed in schedule.seeds(p))
     used = {result.id: result for run in planned if (result := table.get(*run))}
-    used |= {again.id: again for r in list(used.values()) if (again := table.repeat_of(r))}
+    for baseline in [r for r in used.values() if r.saved_outputs]:
+        used |= {repeat.id: repeat for repeat in table.repeats_of(baseline)}
     same = same_runs(earlier, record, list(used))
     evidence, rows = [], {}
     for number, pair in enumerate(table.pairs):
@@ -60,8 +61,8 @@ def conclude(
         )
         diff = diffs.get(pair.keys, StoredDiff())
         support = same.comparisons[number].support if same else None
-        repeat = table.repeat_of(runs.baseline[0]) if runs.baseline else None
-        evidence.append(_evidence(pair, runs, found, design, diff, support, repeat))
+        repeats = table.repeats_of(runs.baseline[0]) if runs.baseline else []
+        evidence.append(_evidence(pair, runs, found, design, diff, support, repeats))
         for checked in pair.arms:
             for seed in seeds:
                 result = table.get(checked, seed) or table.crashes.get((checked.key, seed))
@@ -105,12 +106,12 @@ def _evidence(
     design: Design,
     diff: StoredDiff,
     support: Support | None,
-    repeat: Result | None,
+    repeats: Sequence[Result],
 ) -> Evidence:
     mode, labels = pair.planned.mode, _labels(pair, found.metric)
     if mode.is_evaluation:
         design = replace(design, step=None, precision=0, test_items=None, extends_seeds=0)
-        comparison, scores = judge_evaluation(runs, found, design, labels, repeat)
+        comparison, scores = judge_evaluation(runs, found, design, labels, repeats)
     else:
         scores = mode.scores(runs.baseline, runs.variant)
         comparison = judge(scores.baseline, scores.variant, design, labels, support)

@@ -84,7 +84,7 @@ def run_trial(plan: Plan, listener: Listener | None = None) -> Findings:
                 training.open()
                 logger.begin(record)
                 training.finish()
-                training.repeat_baselines()
+                training.repeat_baselines(settings.margin)
                 closing.start(table, pool)
                 for slow in ("scipy.stats", "runner.analysis.report.plots") if table.new else ():
                     importlib.import_module(slow)  # while the workers are busy

@@ -1,14 +1,13 @@
 """The verdict on a pair whose arms were each evaluated once, on fixed weights."""
 
-import math
-import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from runner.analysis.outputs.figures import OutputChanges
 from runner.analysis.statistics.compare import judge
-from runner.analysis.statistics.comparison import Comparison, Labels, Verdict
+from runner.analysis.statistics.comparison import Labels, Verdict
 from runner.analysis.statistics.design import Design
 from runner.analysis.statistics.unit import Unit
 from runner.analysis.statistics.with_outputs import with_outputs
@@ -16,28 +15,11 @@ from runner.modes import PairedScores
 from runner.store.results import Result, Status
 from runner.tasks.interface import PairedRuns, Review
 from runner.trial.item_scores import Judged, by_item_scores, by_top1
-
-_OF_CLASSES = re.compile(
-    r"acc|top.?\d|f1|iou|dice|perplexity|ppl|auc|precision|recall|entropy", re.I
-)
-_MATERIAL = 0.25
-"""The share of the margin by which another seed may move the baseline's score."""
-
-
-def why_repeat(runs: PairedRuns, found: Review) -> str | None:
-    """Why the baseline must be run on another seed too. It completes "because ..."."""
-    if not runs.baseline or runs.baseline[0].score is None:
-        return None
-    if found.draws:
-        return f"the code draws random numbers ({found.draws})"
-    outputs = runs.variant[0].outputs
-    if outputs and (outputs.reordered or outputs.unmatched):
-        return "the arms did not get the same inputs in the same order"
-    return None
+from runner.trial.repeats import OF_CLASSES, after_the_repeats, why_repeat, withheld
 
 
 def judge_evaluation(
-    runs: PairedRuns, found: Review, design: Design, labels: Labels, repeat: Result | None
+    runs: PairedRuns, found: Review, design: Design, labels: Labels, repeats: Sequence[Result]
 ) -> Judged:
     """Raises `InputError` if the scores by item cannot be used."""
     if not runs.baseline:
@@ -67,9 +49,9 @@ def judge_evaluation(
         errors = (f"{r.identity.variant}: {r.error}" for r in (old, new) if r.error)
         comparison = replace(comparison, warnings=(*comparison.warnings, *errors))
     if diverged and comparison.verdict is not Verdict.WORSE:
-        comparison = _withheld(comparison, "An arm's outputs are not finite.")
+        comparison = withheld(comparison, "An arm's outputs are not finite.")
     elif not diverged and (why := why_repeat(runs, found)):
-        comparison = _after_the_repeat(comparison, why, old, new, repeat)
+        comparison = after_the_repeats(comparison, why, old, new, repeats)
     return with_outputs(comparison, outputs) if outputs else comparison, scores
 
 
@@ -85,7 +67,7 @@ def _as_a_set(results: list[Result], design: Design, labels: Labels) -> Judged:
 
 def _known(outputs: OutputChanges | None, found: Review, metric: str) -> OutputChanges | None:
     """Without predictions, if nothing but the output's shape suggests that it has any."""
-    if not (outputs and outputs.assumed) or found.top1 or _OF_CLASSES.search(metric):
+    if not (outputs and outputs.assumed) or found.top1 or OF_CLASSES.search(metric):
         return outputs
     errors = {name: replace(error, kl=None) for name, error in outputs.by_output.items()}
     worst = (replace(item, changed=None, baseline=None, variant=None) for item in outputs.worst)
@@ -97,43 +79,4 @@ def _known(outputs: OutputChanges | None, found: Review, metric: str) -> OutputC
         by_output=errors,
         worst=tuple(worst),
         notes=("If the output holds scores of classes, set task.class_axis.", *outputs.notes),
-    )
-
-
-def _after_the_repeat(
-    c: Comparison, why: str, old: Result, new: Result, repeat: Result | None
-) -> Comparison:
-    assert old.score is not None
-    opening = f"{why[0].upper()}{why[1:]}"
-    if repeat is None or repeat.score is None:
-        return _withheld(c, f"{opening}, and the baseline gave no score on another seed.")
-    moved, again = abs(repeat.score - old.score), repeat.outputs
-    finding = (
-        f"{opening}, and on another seed the baseline scored {repeat.score:g}, not {old.score:g}"
-    )
-    if again and again.changed and again.predictions and _OF_CLASSES.search(old.metric):
-        # Equal scores may be luck: each changed prediction is a step up or down.
-        moved = max(
-            moved, math.sqrt(again.changed) / again.predictions * (100 if old.score > 1 else 1)
-        )
-        finding += f", with {again.changed} predictions changed"
-    gap = abs(c.gap or 0)
-    limit = _MATERIAL * (c.margin or gap)
-    if c.margin and not c.interval:
-        limit = min(limit, abs(gap - c.margin) / 2)
-    unseeded = new.outputs and new.outputs.unmatched and again and again.unmatched
-    if unseeded or moved > limit + 1e-6 * abs(old.score):
-        return _withheld(c, f"{finding}. Turn dropout and sampling off, and fix the test items.")
-    return replace(c, warnings=(*c.warnings, f"{finding}. That is too little to matter."))
-
-
-def _withheld(c: Comparison, why: str) -> Comparison:
-    return replace(
-        c,
-        verdict=Verdict.INCONCLUSIVE,
-        beyond_noise=False,
-        not_worse=False,
-        seeds_needed=None,
-        guards=(*c.guards, "withheld"),
-        caveats=(why, *c.caveats),
     )

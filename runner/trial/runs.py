@@ -123,12 +123,12 @@ class RunTable:
             return self.has_weights(result)
         return self.stored.outputs_fingerprint(result.id) == result.saved_outputs
 
-    def repeat_of(self, baseline: Result) -> Result | None:
-        """The same evaluation on another seed."""
-        found = self.results.get((baseline.identity.key, other_seed(baseline.seed)))
-        return found if found and found.source == baseline.id else None
+    def repeats_of(self, baseline: Result) -> list[Result]:
+        """The same evaluation on other seeds."""
+        key = baseline.identity.key
+        return [r for (own, _), r in self.results.items() if (own, r.source) == (key, baseline.id)]
 
-    def reuse_repeat(self, baseline: Result) -> None:
+    def reuse_repeats(self, baseline: Result) -> None:
         for result in self.stored.under(baseline.identity.key):
             if result.source == baseline.id and result.status is not Status.CRASHED:
                 if self.is_current(result):
@@ -176,10 +176,6 @@ class RunTable:
         if result.reads and not result.reads.complete and not checked.arm.needs.no_reuse:
             return "it read files that could not be tracked; add them to task.inputs"
         return checked.arm.needs.no_reuse
-
-
-def other_seed(seed: int) -> int:
-    return (seed + 1) % 2**32
 
 
 def _changed(changes: Sequence[str]) -> str:

@@ -12,10 +12,10 @@ from runner.execution.requests import CheckedArm, Train
 from runner.store.results import Result, Status
 from runner.tasks.interface import ContaminatedError
 from runner.trial.budget import duration, seconds_by_seed
-from runner.trial.evaluated import why_repeat
 from runner.trial.listener import Listener
+from runner.trial.repeats import needs_another, why_repeat
 from runner.trial.review import review, used_other_runs
-from runner.trial.runs import RunId, RunTable, other_seed
+from runner.trial.runs import RunId, RunTable
 from runner.trial.schedule import Schedule
 
 
@@ -86,7 +86,7 @@ class Training:
             self._take_looks()
         self._refuse_unsound()
 
-    def repeat_baselines(self) -> None:
+    def repeat_baselines(self, margin: float | None) -> None:
         """Run an evaluation's baseline on another seed, where that might change its score."""
         table = self._table
         for pair in (pair for pair in table.pairs if pair.planned.mode.is_evaluation):
@@ -94,13 +94,14 @@ class Training:
             if not (why := why_repeat(runs, review(runs))):
                 continue
             [baseline], checked = runs.baseline, pair.baseline
-            table.reuse_repeat(baseline)
-            seed = other_seed(baseline.seed)
-            if not table.has_ended(checked, seed) and table.can_be_evaluated_on(baseline):
-                self._listener.note(f"{checked} runs on another seed too, because {why}.")
+            table.reuse_repeats(baseline)
+            while needs_another(baseline, repeats := table.repeats_of(baseline), why, margin):
+                seed = (baseline.seed + 1 + len(repeats)) % 2**32
+                if table.has_ended(checked, seed) or not table.can_be_evaluated_on(baseline):
+                    break
+                self._listener.note(f"{checked} runs on seed {seed} too, because {why}.")
                 self._total = len(table.new) + 1
-                while not table.has_ended(checked, seed):
-                    self._run([Train(table.trial, checked, (seed,), (), (checked,), baseline.id)])
+                self._run([Train(table.trial, checked, (seed,), (), (checked,), baseline.id)])
 
     def _refuse_unsound(self) -> None:
         for pair in self._table.pairs:

@@ -330,7 +330,8 @@ def test_a_shuffled_test_set_is_no_evidence(project):
         "train.py", "# before training", "[nn.init.constant_(p, 0.1) for p in net.parameters()]"
     )
     project.edit("train.py", "net(x[32:])", "net(x[32:][torch.randperm(32)])")
-    trial(project, *SILU, *PYTHON, seeds=9, status=None).refused("reordering a test set")
+    assert "trains nothing" in trial(project, *SILU, *PYTHON, seeds=9).err
+    assert project.comparison()["unit"] == "test set"
 
 
 @slow

@@ -116,7 +116,7 @@ def test_items_are_counted_once_however_the_script_meets_them(project, old, new)
     assert c["output_error"]["largest"] == pytest.approx(
         (after - before).abs().max().item(), rel=1e-4
     )
-    assert project.counts() == (2 + ("shuffle" in new), 0)
+    assert project.counts() == (2 + ("shuffle" in new), 0) and "withheld" not in c["guards"]
 
 
 @slow
@@ -145,6 +145,11 @@ def test_top1_is_refused_where_it_would_mislead(project, old, new, words):
     ("old", "new"),
     [
         ("right = []", "right = []; model.train()"),
+        (
+            ", 50):",
+            ", 50, num_workers=1, collate_fn=lambda rows: "
+            "[x[torch.randperm(600)[:50]], torch.stack([row[1] for row in rows])]):",
+        ),
         ("right = []", "right = []; torch.manual_seed(0); model.train()"),
         ("right = []", "right = []; model[5] = nn.Linear(16, 3)"),
         ("model(batch)", "model(batch + torch.randn_like(batch))"),

@@ -28,7 +28,7 @@ def merged(folder: RunFolder) -> Outcome:
         for rewrite, places in report.fired.items():
             fired.setdefault(rewrite, Counter()).update(places)
     warnings = [text for report in ran for text in report.warnings]
-    draws = next((path.read_text() for path in folder.files(DREW)), None)
+    draws = "; ".join(dict.fromkeys(path.read_text() for path in folder.files(DREW))) or None
     seen = _observed(reports, ran).model_copy(update={"draws": draws})
     return Outcome(
         status=Status.FINISHED,

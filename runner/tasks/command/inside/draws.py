@@ -5,6 +5,7 @@ for workers that then draw nothing. Nor does what the code draws from its own se
 """
 
 import random
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -15,13 +16,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils.data import dataloader
-from torch.utils.data._utils import fetch
+from torch.utils.data._utils import fetch, worker
 
 from runner.cache.recording import unrecorded
 from runner.tasks.command.details import DREW
 from runner.tasks.command.inside import seeding
 from runner.tasks.command.inside.orders import Orders
 from runner.tasks.command.inside.patching import wrap
+from runner.tasks.interface import SAMPLES
 
 _INITIALISERS = (
     "uniform_", "normal_", "trunc_normal_", "kaiming_uniform_", "kaiming_normal_",
@@ -36,7 +38,7 @@ _STATES: dict[str, Callable[[], object]] = {
 
 class Draws:
     def __init__(self, orders: Orders) -> None:
-        self._orders, self._drew = orders, False
+        self._orders, self._drew = orders, ""
         self._expected = {library: _STATES[library]() for library in _STATES}
         """Of the generators that the code has not seeded itself."""
         if (seed := seeding.given.get("random")) is not None:  # it may have drawn before torch came
@@ -76,14 +78,14 @@ class Draws:
                 self._found("the model draws them, as with dropout left on")
 
     def check(self) -> None:
-        if not self._drew and torch.utils.data.get_worker_info() is None:
+        if not (self._drew or worker.get_worker_info()):
             with torch._C.DisableTorchFunction():
                 if any(_STATES[library]() != state for library, state in self._expected.items()):
-                    self._found("as a shuffle does")
+                    self._found("as for a shuffle, a sample of items or noise")
 
     def _found(self, how: str) -> None:
-        if not self._drew:
-            self._drew = True
+        if not self._drew or (how == SAMPLES and self._drew != SAMPLES):
+            self._drew = how
             with unrecorded(), suppress(OSError):
                 self._orders.folder.new_file(DREW).write_text(how)
 
@@ -101,6 +103,9 @@ class Draws:
             yield
 
     def _seed(self, library: str, native: Any, *args: Any, **kwargs: Any) -> Any:
+        caller = sys._getframe(2).f_globals.get("__name__")
+        if caller == worker.__name__ or worker.get_worker_info():
+            return native(*args, **kwargs)
         self.check()
         self._expected.pop(library, None)
         return self._from_the_system(native, *args, **kwargs)
@@ -111,7 +116,7 @@ class Draws:
         return native(*args, **kwargs)
 
     def _sample(self, native: Any, *args: Any, **kwargs: Any) -> Any:
-        self._found("it samples")
+        self._found(SAMPLES)
         with self._another_stream():
             return native(*args, **kwargs)
 
@@ -134,7 +139,7 @@ class Draws:
 
     def _fetch(self, native: Any, *args: Any) -> Any:
         """A worker's seeds follow torch's generator in the main process."""
-        if self._drew or "torch" not in self._expected or not torch.utils.data.get_worker_info():
+        if self._drew or "torch" not in self._expected or not worker.get_worker_info():
             return native(*args)
         before = _states()
         batch = native(*args)
