@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -35,11 +36,14 @@ def test_commands(project, command, monkeypatch):
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
     shutil.copytree(ROOT / "examples", "examples")
     shutil.copytree(ROOT / "examples/own_script", ".", dirs_exist_ok=True)
+    if "eval.py" in command:
+        shutil.copytree(ROOT / "examples/trained_model", ".", dirs_exist_ok=True)
+        subprocess.run([sys.executable, "train.py"], check=True)
     words = shlex.split(re.sub(r"range\(\d+\)", "range(2)", command))
-    built_in = "variant=" in command
+    built_in = "variant=" in command and "eval.py" not in command
     words += QUICK if built_in else ()
     checks = "require=" in command or "--target" in command  # and two seeds meet no requirement
-    if words[0] in ("compare", "diff", "list", "ops"):
+    if words[0] in ("blame", "compare", "diff", "evaluate", "list", "ops", "port"):
         ended = project.run(*words)
         assert ended.status == checks and ended.out, ended.err
     else:

@@ -123,7 +123,7 @@ def evidence(found: Evidence) -> bytes | None:
 def _items(found: Evidence) -> bytes | None:
     """Only the items that changed, since the others would hide them."""
     changes = found.comparison.items
-    if not changes or not changes.changed:
+    if not changes or not changes.changed or changes.inferred:
         return None
     figure = Figure((_WIDTH_INCHES, 1.5 if changes.lost is not None else 2.6), layout="constrained")
     axes = figure.add_subplot()
@@ -321,7 +321,9 @@ def _growth(axes: Axes, layers: Sequence[Layer]) -> None:
         top = axes.get_xaxis_transform()
         axes.plot(lost, np.full(len(lost), 0.96), "x", transform=top, label="not finite")
         axes.legend(loc="lower right")
-    jumps = np.diff(np.nan_to_num(errors, nan=-7), prepend=-7)
+    # A step up from rounding is always steep, and is not the one to look at if a larger follows.
+    floor = max(np.nanmax(errors, initial=-7) - 3, -7)
+    jumps = np.diff(np.fmax(errors, floor), prepend=floor)
     where = layers[lost[0] - 1 if len(lost) else int(jumps.argmax())].name
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.set(
