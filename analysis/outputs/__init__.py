@@ -1,0 +1,1 @@
+"""How two models' outputs differ on the same test items."""

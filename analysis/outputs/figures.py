@@ -1,0 +1,68 @@
+"""What a comparison of outputs finds."""
+
+from dataclasses import dataclass, field
+
+from ..numerics.difference import Layer
+
+ROUNDING = 1e-4
+"""A relative error of outputs that float32's rounding seldom exceeds, in a deep model too."""
+
+
+@dataclass(frozen=True)
+class OutputError:
+    """Over the values that are finite in both arms."""
+
+    largest: float
+    relative: float
+    """The RMS of the error over that of the baseline's values."""
+    kl: float | None = None
+    """The mean KL(baseline || variant) of a prediction, in nats."""
+
+
+@dataclass(frozen=True)
+class MovedItem:
+    item: str
+    """Its number, from 0, in the order in which the baseline's model got the items; or its file."""
+    largest: float | None
+    """None if the variant's output is not finite, or has another shape."""
+    changed: int | None
+    """How many of its predictions."""
+    baseline: int | None = None
+    """The predicted class, where an item has one."""
+    variant: int | None = None
+
+
+@dataclass(frozen=True)
+class OutputChanges:
+    items: int
+    """Distinct inputs that both arms were given."""
+    error: OutputError | None
+    by_output: dict[str, OutputError] = field(default_factory=dict)
+    predictions: int | None = None
+    """How many there are. None where the outputs define none."""
+    changed: int = 0
+    per: str = "item"
+    """What has one prediction: an item, a position (a token or a pixel), or a sequence."""
+    is_one_class: bool = False
+    """Each item's prediction is the largest of its scores."""
+    assumed: bool = False
+    """Only its shape suggests that the output holds scores of classes."""
+    counts: tuple[tuple[int, int], ...] = ()
+    """Items and changed items, by each way in which a script may count duplicates."""
+    broken: int = 0
+    """Items on which only the variant's output is not finite, or has another shape."""
+    unmatched: int = 0
+    """Inputs that only one arm was given."""
+    reordered: bool = False
+    worst: tuple[MovedItem, ...] = ()
+    layers: tuple[Layer, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def share_changed(self) -> float | None:
+        return self.changed / self.predictions if self.predictions else None
+
+    @property
+    def identical(self) -> bool:
+        same = all(error.largest == 0 for error in self.by_output.values())
+        return bool(self.by_output) and same and not (self.changed or self.broken or self.unmatched)

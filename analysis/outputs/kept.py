@@ -1,0 +1,60 @@
+"""One item's output as it is stored: whole, or as all its predictions and a sample of values."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from .predictions import Array, Predictor
+
+_FACTOR = 3  # a power of two would meet the same column of every row of an image
+
+
+@dataclass(frozen=True)
+class Kept:
+    shape: tuple[int, ...]
+    values: Array
+    """The output itself if it is whole, and otherwise (positions, classes)."""
+    predictor: Predictor | None = None
+    """By which it was laid out, if it is not whole."""
+    predicted: Array | None = None
+    steps: tuple[int, int] = (1, 1)
+    """Between the positions, and between the classes, that were kept."""
+
+    @property
+    def is_whole(self) -> bool:
+        return self.predictor is None
+
+    @property
+    def form(self) -> Array:
+        """An array with the whole output's shape and dtype."""
+        return np.broadcast_to(np.zeros((), self.values.dtype), self.shape)
+
+    def laid_out(self, predictor: Predictor) -> "Kept":
+        if not self.is_whole:
+            return self
+        positions = predictor.positions(self.values[None])[0]
+        return Kept(self.shape, positions, predictor, predictor(positions))
+
+    def at_most(self, size: int, predictor: Predictor) -> "Kept":
+        """Whole positions are kept if any fits, since KL needs all the classes."""
+        if self.values.size <= size:
+            return self
+        own, steps = self.laid_out(predictor), [1, 1]
+        for axis in (0, 1):
+            while own.values.shape[axis] > steps[axis]:
+                if own.values[:: steps[0], :: steps[1]].size <= size:
+                    break
+                steps[axis] *= _FACTOR
+        return own.thinned((steps[0], steps[1]))
+
+    def thinned(self, steps: tuple[int, int]) -> "Kept":
+        rows, columns = (new // old for new, old in zip(steps, self.steps, strict=True))
+        return replace(self, values=self.values[::rows, ::columns], steps=steps)
+
+
+def alike(old: Kept, new: Kept, predictor: Predictor) -> tuple[Kept, Kept]:
+    """Both with the same sample, where either has only that."""
+    predictor = old.predictor or new.predictor or predictor
+    old, new = old.laid_out(predictor), new.laid_out(predictor)
+    steps = max(old.steps[0], new.steps[0]), max(old.steps[1], new.steps[1])
+    return old.thinned(steps), new.thinned(steps)

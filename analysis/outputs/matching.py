@@ -1,0 +1,252 @@
+"""Comparing two runs' records of outputs, whatever the order in which they met the items.
+
+Items are matched by their inputs. A call whose inputs came out of a model, such as a decoder's, is
+matched by its place after the last call that was matched.
+"""
+
+import math
+from array import array
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from ..numerics.difference import Layer
+from .figures import OutputChanges
+from .predictions import Predictor, predictors
+from .record import SUFFIX, RecordedCall, RecordReader
+from .tally import ItemMove, Tally
+
+WARM_UP, USES = "warm-up calls", "uses"
+
+
+@dataclass(frozen=True)
+class _Partner:
+    """Where the variant met an item."""
+
+    record: RecordReader
+    call: int
+    place: int
+
+
+@dataclass
+class _OpenItem:
+    """It is counted once it is known that no step of generation follows."""
+
+    number: int
+    key: int
+    move: ItemMove
+    last_changed: bool
+    steps: int = 1
+    parted: bool = False
+
+
+class _ModelItems:
+    def __init__(self, tally: Tally, *, assumed: bool) -> None:
+        self.tally, self.assumed = tally, assumed
+        self.keys, self.changed, self.repeats = array("q"), array("b"), array("b")
+        self.batches: set[int] = set()
+        self.open: dict[int, _OpenItem] = {}
+        self.given = self.unmatched = 0
+        self.generates = self.repeating = False
+        self.first_parting = math.inf
+
+    def close(self) -> None:
+        for item in self.open.values():
+            move = item.move
+            if item.steps > 1 or item.parted:
+                self.generates = True
+                changed = item.parted or item.last_changed
+                move = replace(move, predicted=[], predictions=1, changed=int(changed))
+                self.first_parting = min(self.first_parting, item.steps if changed else math.inf)
+            self.keys.append(item.key)
+            self.changed.append(bool(move.changed or move.broken))
+            self.repeats.append(self.repeating)
+            if not self.repeating:
+                self.tally.count(str(item.number), move)
+        self.open = {}
+
+    def counts(self) -> tuple[tuple[int, int], ...]:
+        """Distinct items; then those of one pass, without and with the batches that repeat."""
+        keys, changed = np.array(self.keys), np.array(self.changed, bool)
+        found = [(len(np.unique(keys)), len(np.unique(keys[changed])))]
+        for kept in (~np.array(self.repeats, bool), np.ones(len(keys), bool)) if len(keys) else ():
+            passes = int(np.unique(keys[kept], return_counts=True)[1].min())
+            found.append((int(kept.sum()) // passes, math.ceil(changed[kept].sum() / passes)))
+        return tuple(dict.fromkeys(found))
+
+
+def compare_records(
+    baseline: Path, variant: Path, *, class_axis: int | str | None = None, in_order: bool = False
+) -> OutputChanges | None:
+    """None if the baseline called no model. With `in_order`, the arms' inputs may differ."""
+    with ExitStack() as stack:
+        olds, news = (
+            [stack.enter_context(closing(RecordReader(p))) for p in sorted(f.glob(f"*{SUFFIX}"))]
+            for f in (baseline, variant)
+        )
+        matcher = _Matcher(news, class_axis, in_order=in_order and len(olds) == len(news))
+        for number, record in enumerate(olds):
+            matcher.follow(record, news[number] if number < len(news) else None)
+        found = matcher.changes()
+        return found and replace(found, layers=tuple(_layers(olds, news)))
+
+
+class _Matcher:
+    def __init__(
+        self, variant: Sequence[RecordReader], class_axis: int | str | None, *, in_order: bool
+    ) -> None:
+        self._variant, self._class_axis, self._in_order = variant, class_axis, in_order
+        self._models: dict[str, _ModelItems] = {}
+        self._partners: list[_Partner | None] = []
+        """For each item of the last call."""
+        self._all_given = Counter[str]()
+        self._warm_up = 0
+        self._reordered = self._by_place = False
+
+    def follow(self, record: RecordReader, counterpart: RecordReader | None) -> None:
+        warm_up, self._partners = record.fact(WARM_UP, 0), []
+        self._warm_up += warm_up
+        for call in record.calls():
+            partners = self._match(call, counterpart)
+            self._all_given[call.model] += 0 if call.continues else len(call.keys)
+            if call.number >= warm_up and call.keys:
+                self._add(record, call, partners)
+            self._partners = partners if call.number >= warm_up or self._in_order else []
+        for model in self._models.values():
+            model.close()
+
+    def _match(self, call: RecordedCall, counterpart: RecordReader | None) -> list[_Partner | None]:
+        following: dict[tuple[RecordReader, int], RecordedCall | None] = {}
+        before, found = self._partners, list[_Partner | None]()
+        same_items = len(before) == len(call.keys)
+        last = next(filter(None, reversed(before)), None)
+        if not call.number and counterpart:
+            last = _Partner(counterpart, -1, 0)
+        for place, key in enumerate(call.keys):
+            own = before[place] if same_items else None
+            anchor, options = own if call.continues else own or last, []
+            if anchor and (anchor.record, anchor.call) not in following:
+                after = anchor.record.next_call(anchor.call, call.model)
+                following[anchor.record, anchor.call] = after
+            if anchor and (after := following[anchor.record, anchor.call]):
+                places = [own.place] if own else [place]
+                if after.continues == call.continues and places[0] < len(after.keys):
+                    options = [(_Partner(anchor.record, after.number, places[0]), after)]
+            found.append(self._choose(call, place, key, options))
+        return found
+
+    def _choose(
+        self, call: RecordedCall, place: int, key: int, next_: list[tuple[_Partner, RecordedCall]]
+    ) -> _Partner | None:
+        model = self._models.get(call.model)
+        for partner, other in next_:
+            if other.keys[partner.place] == key:
+                return partner
+            if call.continues and model and (item := model.open.get(place)):
+                item.parted = True
+        if call.continues:
+            return None
+        for record in self._variant:
+            if where := record.find(key):
+                self._reordered |= bool(next_) and len(self._variant) == 1
+                return _Partner(record, *where)
+        for partner, other in next_:
+            same_tokens = other.tokens[partner.place] == call.tokens[place]
+            if len(other.keys) == len(call.keys) and (
+                self._in_order or (call.number and same_tokens)
+            ):
+                self._by_place = True
+                return partner
+        return None
+
+    def _add(
+        self, record: RecordReader, call: RecordedCall, partners: Sequence[_Partner | None]
+    ) -> None:
+        model = self._models.pop(call.model, None) or self._new_model(record, call)
+        self._models[call.model] = model  # the last to be called comes last
+        matched = {place: partner for place, partner in enumerate(partners) if partner}
+        if not call.continues:
+            model.close()
+            model.unmatched += len(partners) - len(matched)
+            model.repeating = (batch := hash(tuple(call.keys))) in model.batches
+            model.batches.add(batch)
+        moves = model.tally.measure(
+            [
+                (record.outputs(call.number, place), other.record.outputs(other.call, other.place))
+                for place, other in matched.items()
+            ]
+        )
+        for place, move in zip(matched, moves, strict=True):
+            last_changed = any(old[-1] != new[-1] for old, new in move.predicted)
+            if not call.continues:
+                number = model.given + place
+                model.open[place] = _OpenItem(number, call.keys[place], move, last_changed)
+            elif item := model.open.get(place):
+                item.steps, item.last_changed = item.steps + 1, last_changed
+                item.move.largest = max(item.move.largest, move.largest)
+                item.move.broken |= move.broken
+                item.move.sampled |= move.sampled
+        model.given += 0 if call.continues else len(call.keys)
+
+    def _new_model(self, record: RecordReader, call: RecordedCall) -> _ModelItems:
+        used = {n: Predictor(*use) for n, use in record.fact(USES, {}).get(call.model, {}).items()}
+        items = {
+            name: kept.form
+            for name, kept in record.outputs(call.number, 0).items()
+        }
+        chosen, assumed = predictors(items, used, self._class_axis)
+        return _ModelItems(Tally(chosen), assumed=assumed)
+
+    def changes(self) -> OutputChanges | None:
+        """Those of the last model to be called, among any whose outputs differ."""
+        each = {name: model.tally.changes() for name, model in self._models.items()}
+        if not each:
+            return None
+        differing = [name for name, found in each.items() if found.error and not found.identical]
+        name = (differing or list(each))[-1]
+        model, found = self._models[name], each[name]
+        calls = (call for record in self._variant for call in record.calls())
+        given = sum(len(c.keys) for c in calls if c.model == name and not c.continues)
+        counts = model.counts()
+        return replace(
+            found,
+            items=counts[0][0],
+            per="sequence" if model.generates else found.per,
+            is_one_class=found.is_one_class and not model.generates,
+            assumed=model.assumed and not model.generates,
+            counts=counts,
+            unmatched=model.unmatched + max(given - self._all_given[name], 0),
+            reordered=self._reordered,
+            notes=(*found.notes, *self._notes(name, model)),
+        )
+
+    def _notes(self, name: str, model: _ModelItems) -> Iterator[str]:
+        if len(self._models) > 1:
+            shown = name.partition(" ")[2]
+            yield f"The code calls {len(self._models)} models. These figures are for {shown}."
+        if self._warm_up:
+            yield f"The first {self._warm_up} calls are left out: nothing used their outputs."
+        if self._in_order and self._by_place:
+            yield "The arms' inputs differ, so items are matched by their order."
+        if model.first_parting < math.inf:
+            yield (
+                f"The first generated token to change is number {model.first_parting} of its "
+                "sequence. Errors are measured up to each sequence's first changed token."
+            )
+
+
+def _layers(olds: Sequence[RecordReader], news: Sequence[RecordReader]) -> Iterator[Layer]:
+    others = {about: sketch for record in news[:1] for about, sketch in record.layers()}
+    own = [(about, sketch) for record in olds[:1] for about, sketch in record.layers()]
+    several = len({about[0] for about, _ in own}) > 1
+    for about, old in own:
+        if about in others:
+            with np.errstate(all="ignore"):
+                gap, size = np.linalg.norm(others[about] - old), np.linalg.norm(old)
+            name = f"{about[0].partition(' ')[2]}: {about[2]}" if several else about[2]
+            if np.isfinite(size):
+                yield Layer(name, float(gap / (size or gap or 1)) if np.isfinite(gap) else None)

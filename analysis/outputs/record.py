@@ -1,0 +1,158 @@
+"""The outputs that a run's models gave, in a SQLite file for each process."""
+
+import json
+import math
+import sqlite3
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError
+from .kept import Kept
+from .predictions import Array, Predictor
+
+FORMAT = 1
+SUFFIX = ".sqlite"
+_SCHEMA = f"""
+PRAGMA user_version = {FORMAT}; PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
+CREATE TABLE calls (number INTEGER PRIMARY KEY, model, continues, keys, tokens);
+CREATE TABLE items (key, call, place, PRIMARY KEY (key, call, place)) WITHOUT ROWID;
+CREATE TABLE outputs (call, place, name, form, data, predicted);
+CREATE INDEX by_call ON outputs (call, place);
+CREATE TABLE facts (name PRIMARY KEY, value);
+CREATE TABLE layers (model, key, name, count, sketch);
+"""
+_WHOLE_VALUES, _VALUES_A_BATCH_ITEM, _SAMPLED_VALUES = 1 << 24, 1 << 20, 1 << 11
+
+
+@dataclass(frozen=True)
+class RecordedCall:
+    number: int
+    model: str
+    continues: bool
+    """It is a later step in generating the sequences of the call before."""
+    keys: list[int]
+    """A hash of each item's inputs."""
+    tokens: list[int]
+    """A hash of the integers among those, which no rounding changes."""
+
+
+class RecordWriter:
+    """The first 16 million values are kept whole, and then a sample of each item's."""
+
+    def __init__(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._database = _connect(path, "rwc")
+        self._database.executescript(_SCHEMA)
+        self._values = 0
+
+    def add(
+        self,
+        call: RecordedCall,
+        outputs: Sequence[Mapping[str, Array]],
+        predictors: Mapping[str, Predictor],
+    ) -> None:
+        size = sum(array.size for item in outputs for array in item.values())
+        fits = self._values + size <= _WHOLE_VALUES
+
+        def rows() -> Iterator[tuple[Any, ...]]:
+            for place, item in enumerate(outputs):
+                for name, array in item.items():
+                    room = self._values + _VALUES_A_BATCH_ITEM <= _WHOLE_VALUES
+                    most = size if fits else _VALUES_A_BATCH_ITEM if room else _SAMPLED_VALUES
+                    kept = Kept(array.shape, array).at_most(most, predictors.get(name, Predictor()))
+                    self._values += kept.values.size
+                    yield call.number, place, name, *_packed(kept)
+
+        keys, tokens = (np.array(hashes, np.int64).tobytes() for hashes in (call.keys, call.tokens))
+        with self._database as database:
+            entry = call.number, call.model, call.continues, keys, tokens
+            database.execute("INSERT INTO calls VALUES (?, ?, ?, ?, ?)", entry)
+            if not call.continues:
+                places = ((key, call.number, place) for place, key in enumerate(call.keys))
+                database.executemany("INSERT INTO items VALUES (?, ?, ?)", places)
+            database.executemany("INSERT INTO outputs VALUES (?, ?, ?, ?, ?, ?)", rows())
+
+    def note(self, name: str, value: object) -> None:
+        with self._database as database:
+            database.execute("REPLACE INTO facts VALUES (?, ?)", (name, json.dumps(value)))
+
+    def add_layers(self, model: str, batch: int, sketches: Mapping[str, tuple[int, Array]]) -> None:
+        """They replace the model's earlier ones. `batch` is a hash of the items."""
+        rows = [(model, batch, name, n, s.tobytes()) for name, (n, s) in sketches.items()]
+        with self._database as database:
+            database.execute("DELETE FROM layers WHERE model = ?", (model,))
+            database.executemany("INSERT INTO layers VALUES (?, ?, ?, ?, ?)", rows)
+
+    def close(self) -> None:
+        self._database.close()
+
+
+class RecordReader:
+    def __init__(self, path: Path) -> None:
+        self._database = _connect(path, "ro")
+        if (found := self._database.execute("PRAGMA user_version").fetchone()[0]) > FORMAT:
+            raise InputError(f"{path} has format {found}, and this seedtrial reads up to {FORMAT}.")
+
+    def calls(self) -> Iterator[RecordedCall]:
+        return map(_call, self._database.execute("SELECT * FROM calls ORDER BY number"))
+
+    def next_call(self, after: int, model: str) -> RecordedCall | None:
+        query = "SELECT * FROM calls WHERE number > ? AND model = ? ORDER BY number LIMIT 1"
+        return next(map(_call, self._database.execute(query, (after, model))), None)
+
+    def find(self, key: int) -> tuple[int, int] | None:
+        """The first call that had this item, and its place there."""
+        query = "SELECT call, place FROM items WHERE key = ? LIMIT 1"
+        return next(self._database.execute(query, (key,)), None)
+
+    def outputs(self, call: int, place: int) -> dict[str, Kept]:
+        query = "SELECT name, form, data, predicted FROM outputs WHERE call = ? AND place = ?"
+        return {name: _kept(*rest) for name, *rest in self._database.execute(query, (call, place))}
+
+    def fact(self, name: str, default: Any) -> Any:
+        found = self._database.execute("SELECT value FROM facts WHERE name = ?", (name,))
+        return next((json.loads(value) for (value,) in found), default)
+
+    def layers(self) -> Iterator[tuple[tuple[str, int, str, int], Array]]:
+        """Each sketch, by its model, its batch, its layer and how many values it stands for."""
+        for *about, sketch in self._database.execute("SELECT * FROM layers ORDER BY rowid"):
+            yield tuple(about), np.frombuffer(sketch)
+
+    def close(self) -> None:
+        self._database.close()
+
+
+def _connect(path: Path, mode: str) -> sqlite3.Connection:
+    """Each file has one writer, and a cluster's shared disk may have no locks."""
+    address = f"{path.absolute().as_uri()}?mode={mode}&nolock=1"
+    return sqlite3.connect(address, uri=True, check_same_thread=False)
+
+
+def _call(row: tuple[Any, ...]) -> RecordedCall:
+    keys, tokens = (np.frombuffer(packed, np.int64).tolist() for packed in row[3:])
+    return RecordedCall(row[0], row[1], bool(row[2]), keys, tokens)
+
+
+def _packed(kept: Kept) -> tuple[str, bytes, bytes | None]:
+    form: list[Any] = [kept.shape, kept.values.dtype.str]
+    if kept.predictor:
+        form += [kept.values.shape, kept.steps, astuple(kept.predictor)]
+    if kept.predicted is None:
+        return json.dumps(form), kept.values.tobytes(), None
+    form.append(kept.predicted.dtype.str)
+    return json.dumps(form), kept.values.tobytes(), zlib.compress(kept.predicted.tobytes(), 1)
+
+
+def _kept(form: str, data: bytes, predicted: bytes | None) -> Kept:
+    shape, dtype, *sample = json.loads(form)
+    values = np.frombuffer(data, dtype, math.prod(sample[0] if sample else shape))
+    if not sample:
+        return Kept(tuple(shape), values.reshape(shape))
+    classes = np.frombuffer(zlib.decompress(predicted), sample[3]) if predicted else None
+    steps = sample[1][0], sample[1][1]
+    return Kept(tuple(shape), values.reshape(sample[0]), Predictor(*sample[2]), classes, steps)

@@ -1,0 +1,149 @@
+"""Adding up, batch by batch, how one model's outputs differ between the arms."""
+
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from .distances import distances
+from .figures import MovedItem, OutputChanges, OutputError
+from .kept import Kept, alike
+from .predictions import Array, Predictor
+
+Outputs = Mapping[str, Kept]
+_WORST_ITEMS = 10
+
+
+@dataclass
+class _Sums:
+    largest: float = 0.0
+    squares: float = 0.0
+    norms: float = 0.0
+    kl: float = 0.0
+    kl_positions: int = 0
+
+    @property
+    def error(self) -> OutputError:
+        relative = math.sqrt(self.squares / self.norms) if self.norms else float(self.squares > 0)
+        kl = max(self.kl / self.kl_positions, 0) if self.kl_positions else None
+        return OutputError(min(self.largest, 1e300), min(relative, 1e300), kl)
+
+
+@dataclass
+class ItemMove:
+    largest: float = 0.0
+    broken: bool = False
+    sampled: bool = False
+    predicted: list[tuple[Array, Array]] = field(default_factory=list)
+    """Both arms' predictions, for each output that has any."""
+    predictions: int = 0
+    changed: int = 0
+
+
+class Tally:
+    def __init__(self, predictors: Mapping[str, Predictor]) -> None:
+        self.predictors = predictors
+        self._sums: dict[str, _Sums] = defaultdict(_Sums)
+        self._worst: list[tuple[tuple[bool, bool, float, int], MovedItem]] = []
+        self._items = self._predictions = self._changed = self._broken = self._sampled = 0
+        self._by_position = self._incomplete = False
+
+    def measure(self, pairs: Sequence[tuple[Outputs, Outputs]]) -> list[ItemMove]:
+        """Adds the errors of a batch's items. `count` adds their predictions."""
+        moves = [ItemMove() for _ in pairs]
+        for name in dict.fromkeys(name for old, _ in pairs for name in old):
+            predictor = self.predictors.get(name, Predictor())
+            groups: dict[object, list[tuple[ItemMove, Kept, Kept]]] = defaultdict(list)
+            for move, (olds, news) in zip(moves, pairs, strict=True):
+                if (old := olds.get(name)) is None or (new := news.get(name)) is None:
+                    continue
+                if old.shape != new.shape:
+                    move.broken = True
+                elif old.values.size:
+                    if not (old.is_whole and new.is_whole):
+                        old, new = alike(old, new, predictor)
+                    groups[old.values.shape, old.predictor, old.steps].append((move, old, new))
+            for group in groups.values():
+                self._measure(name, predictor, group)
+        return moves
+
+    def count(self, item: str, move: ItemMove) -> None:
+        self._items += 1
+        self._predictions += move.predictions or move.broken
+        self._changed += (move.predictions or 1) if move.broken else move.changed
+        self._broken += move.broken
+        self._sampled += move.sampled
+        self._by_position |= move.predictions > 1
+        order = move.broken, move.changed > 0, move.largest, -self._items
+        if any(order[:3]) and (len(self._worst) < _WORST_ITEMS or order > self._worst[0][0]):
+            single = move.predictions == 1 == len(move.predicted) == move.predicted[0][0].size
+            moved = MovedItem(
+                item,
+                None if move.broken else move.largest,
+                move.changed if move.predictions else None,
+                *(int(side[0]) for side in (move.predicted[0] if single else ())),
+            )
+            push = heapq.heappush if len(self._worst) < _WORST_ITEMS else heapq.heappushpop
+            push(self._worst, (order, moved))
+
+    def changes(self) -> OutputChanges:
+        errors = {name: sums.error for name, sums in self._sums.items()}
+        predicting = [name for name, one in self.predictors.items() if one.kind != "none"]
+        leading = [errors[name] for name in predicting if name in errors] or errors.values()
+        kinds = [self.predictors[name].kind for name in predicting]
+        return OutputChanges(
+            items=self._items,
+            error=max(leading, key=lambda error: error.relative, default=None),
+            by_output=errors,
+            predictions=self._predictions if predicting and not self._incomplete else None,
+            changed=self._changed if predicting else 0,
+            per="position" if self._by_position else "item",
+            is_one_class=kinds == ["largest"] and not self._by_position,
+            broken=self._broken,
+            worst=tuple(moved for _, moved in sorted(self._worst, reverse=True)),
+            notes=tuple(self._notes()),
+        )
+
+    def _measure(
+        self, name: str, predictor: Predictor, group: Sequence[tuple[ItemMove, Kept, Kept]]
+    ) -> None:
+        moves, *sides = zip(*group, strict=True)
+        first, sums = sides[0][0], self._sums[name]
+        old, new = (np.stack([kept.values for kept in side]) for side in sides)
+        if first.is_whole:
+            old, new = predictor.positions(old), predictor.positions(new)
+            predicted = [predictor(old), predictor(new)]
+        elif first.predictor == predictor and predictor.kind != "none":
+            predicted = [np.stack([kept.predicted for kept in side]) for side in sides]
+        else:
+            predicted = [None, None]
+            self._incomplete |= predictor.kind != "none"
+        has_all_classes = first.steps[1] == 1 and predicted[0] is not None
+        with_kl = predictor.kind == "largest" and has_all_classes
+        found = distances(old, new, with_kl=with_kl)
+        sums.largest = max(sums.largest, float(found.largest.max()))
+        sums.squares += float(found.squares.sum())
+        sums.norms += float(found.norms.sum())
+        sums.kl += float(found.kl.sum())
+        sums.kl_positions += old.shape[0] * old.shape[1] * with_kl
+        for move, largest, broken in zip(moves, found.largest.tolist(), found.broken, strict=True):
+            move.largest = max(move.largest, largest)
+            move.broken |= bool(broken)
+            move.sampled |= first.steps != (1, 1)
+        if predicted[0] is not None and predicted[1] is not None:
+            changed = (predicted[0] != predicted[1]).sum(1).tolist()
+            rows = zip(moves, changed, predicted[0], predicted[1], strict=True)
+            for move, count, one, other in rows:
+                move.predicted.append((one, other))
+                move.predictions += len(one)
+                move.changed += count
+
+    def _notes(self) -> Iterator[str]:
+        if self._sampled:
+            yield (
+                f"The outputs are large, so the errors of {self._sampled} items come from a sample "
+                "of their values. All their predictions were compared."
+            )
