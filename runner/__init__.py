@@ -12,21 +12,34 @@ if TYPE_CHECKING:
     from runner.analysis.numerics.difference import Difference
     from runner.analysis.statistics.compare import compare
     from runner.analysis.statistics.comparison import Comparison, Verdict
+    from runner.rewriting.applying import apply
+    from runner.runtimes.program_files import load_program
 
-__all__ = ["Comparison", "Difference", "Verdict", "assert_same", "compare", "diff"]
+__all__ = [
+    "Comparison",
+    "Difference",
+    "Verdict",
+    "apply",
+    "assert_same",
+    "compare",
+    "diff",
+    "load_program",
+]
 __version__ = "0.1.0"
 
 _HOMES = {
-    "Comparison": "statistics.comparison",
-    "Difference": "numerics.difference",
-    "Verdict": "statistics.comparison",
-    "assert_same": "numerics.diff",
-    "compare": "statistics.compare",
-    "diff": "numerics.diff",
+    "Comparison": "analysis.statistics.comparison",
+    "Difference": "analysis.numerics.difference",
+    "Verdict": "analysis.statistics.comparison",
+    "assert_same": "analysis.numerics.diff",
+    "compare": "analysis.statistics.compare",
+    "diff": "analysis.numerics.diff",
+    "apply": "rewriting.applying",
+    "load_program": "runtimes.program_files",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'runner' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"runner.analysis.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"runner.{_HOMES[name]}"), name)

@@ -48,6 +48,7 @@ class RuntimeChange(Change):
     runtime: (
         Literal[
             "onnxruntime",
+            "exported",
             "torch_compile",
             "float16",
             "bfloat16",
@@ -57,18 +58,22 @@ class RuntimeChange(Change):
         | None
     ) = None
     file: Text | None = None
-    """The user's own ONNX file."""
+    """The user's own ONNX file, or for `exported` a .pt2 file."""
     optimize: bool = True
 
     @classmethod
     def configure(cls, variant: Tree, config: Tree, sections: Collection[str]) -> None:
         runtime, file = variant.get("runtime"), variant.get("file")
-        if runtime != "onnxruntime" and (file or "optimize" in variant):
-            raise InputError("sets file or optimize, which only runtime: onnxruntime takes.")
+        if runtime != "onnxruntime" and (
+            "optimize" in variant or bool(file) != (runtime == "exported")
+        ):
+            raise InputError(
+                "may set file only with the runtimes onnxruntime and exported, which needs it."
+            )
         if variant.get("rewrites") and (file or runtime == "torch_compile"):
             raise InputError(
                 "has rewrites, which cannot be put in force in "
-                f"{'an ONNX file' if file else runtime}. Make the change in the source."
+                f"{'a file' if file else runtime}. Make the change in the source."
             )
         if runtime and config.get("stack", 1) != 1:
             raise InputError("names a runtime, which cannot be stacked. Set stack=1.")
@@ -79,10 +84,12 @@ class RuntimeChange(Change):
 
     @property
     def can_train(self) -> bool:
-        return self.runtime not in ("onnxruntime", "float16", "bfloat16")
+        return self.runtime not in ("onnxruntime", "exported", "float16", "bfloat16")
 
     def files(self) -> list[str]:
-        return onnx_files(self.file) if self.file else []
+        if not self.file:
+            return []
+        return onnx_files(self.file) if self.runtime == "onnxruntime" else [self.file]
 
 
 class Arguments(Change):

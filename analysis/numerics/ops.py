@@ -3,6 +3,7 @@
 import logging
 import warnings
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import nn
 from ..errors import InputError
 from .difference import ROOT
 from .observe import describe
+from .op_calls import SCALE, OpCall
 
 Ops = dict[str, Counter[str]]
 """For each op, how often it comes from each module."""
@@ -19,9 +21,14 @@ Ops = dict[str, Counter[str]]
 
 @dataclass(frozen=True)
 class Lowering:
-    core: Ops
-    written: Ops
-    """Before decomposition, where a `linear` is not yet an `addmm`."""
+    calls: list[OpCall]
+
+    @property
+    def core(self) -> Ops:
+        found: Ops = defaultdict(Counter)
+        for call in (call for call in self.calls if call.stage == "core"):
+            found[call.op][call.place] += 1
+        return dict(sorted(found.items()))
 
 
 def lower(
@@ -33,7 +40,7 @@ def lower(
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             program = torch.export.export(model, args, kwargs, strict=False)
-            return Lowering(_ops(program.run_decompositions(), prefix), _ops(program, prefix))
+            return Lowering(calls_in(program, prefix))
     except InputError:
         raise
     except Exception as error:
@@ -48,14 +55,67 @@ def changes(baseline: Ops, variant: Ops) -> dict[str, dict[str, dict[str, int]]]
     return {"added": more(variant, baseline), "removed": more(baseline, variant)}
 
 
-def _ops(program: torch.export.ExportedProgram, prefix: str) -> Ops:
-    found: Ops = defaultdict(Counter)
-    graphs = (
-        m.graph for m in program.graph_module.modules() if isinstance(m, torch.fx.GraphModule)
-    )
-    for node in (node for graph in graphs for node in graph.nodes):
-        if isinstance(node.target, torch._ops.OpOverload) and "_assert" not in str(node.target):
+def calls_in(program: torch.export.ExportedProgram, prefix: str) -> list[OpCall]:
+    """As written, where a `linear` is not yet an `addmm`; and as core ops."""
+    written = {node.name: str(node.target) for node in program.graph.nodes}
+    stages: Any = (("written", program), ("core", program.run_decompositions()))
+    calls = []
+    for stage, own in stages:
+        varying = _varying(own)
+        for node in _op_nodes(own):
             paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
             path = paths[-1].partition("@")[0].removeprefix(prefix).lstrip(".") if paths else ""
-            found[str(node.target)][path or ROOT] += 1
-    return dict(sorted(found.items()))
+            origins = node.meta.get("from_node") if stage == "core" else None
+            source = written.get(origins[0].name if origins else "", str(node.target))
+            constant = node.graph is own.graph and node not in varying
+            calls.append(
+                OpCall(
+                    str(node.target), path or ROOT, stage, source, _arguments(node), (), constant
+                )
+            )
+    return calls
+
+
+def _op_nodes(program: torch.export.ExportedProgram) -> Iterator[torch.fx.Node]:
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            if isinstance(node.target, torch._ops.OpOverload) and "_assert" not in str(node.target):
+                yield node
+
+
+def _varying(program: torch.export.ExportedProgram) -> set[torch.fx.Node]:
+    """The nodes that lie between an input and an output, or that write to a tensor."""
+    inputs = set(program.graph_signature.user_inputs)
+    downstream, upstream = set[torch.fx.Node](), set[torch.fx.Node]()
+    for node in program.graph.nodes:
+        if node.name in inputs or not downstream.isdisjoint(node.all_input_nodes):
+            downstream.add(node)
+    for node in reversed(program.graph.nodes):
+        writes = isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+        if node.op == "output" or writes or not upstream.isdisjoint(node.users):
+            upstream.add(node)
+    return downstream & upstream
+
+
+def _arguments(node: Any) -> dict[str, Any]:
+    """Those that are no tensors, with their defaults."""
+    declared = node.target._schema.arguments
+    given = {one.name: one.default_value for one in declared if one.has_default_value()}
+    given |= dict(zip((one.name for one in declared), node.args, strict=False)) | node.kwargs
+    found = {
+        name: list(value) if isinstance(value, list | tuple) else value
+        for name, value in given.items()
+        if all(
+            isinstance(v, int | float | str)
+            for v in (value if isinstance(value, list | tuple) else [value])
+        )
+    }
+    if found.get("stride") == []:
+        found["stride"] = found.get("kernel_size")
+    if "upsample" in str(node.target):
+        old, new = (
+            [n if isinstance(n, int) else n.node.hint for n in one.meta["val"].shape[2:]]
+            for one in (node.args[0], node)
+        )
+        found[SCALE] = [b / a for a, b in zip(old, new, strict=True) if a and b]
+    return found

@@ -1,38 +1,65 @@
 """Which ops a compiler or device can run, as a short YAML file says."""
 
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import yaml
 
 from ..errors import InputError, suggest
+from .op_calls import SCALE, OpCall, OpRule, is_named, read_rule
 
 if TYPE_CHECKING:
     from .ops import Lowering, Ops
 
-_KEYS = ("supported", "unsupported", "name", "description")
+_KEYS = ("supported", "unsupported", "whole", "name", "description")
+_WHOLE_OPS = ("seedtrial_whole.*", "seedtrial.l2norm")
 
 
 @dataclass(frozen=True)
 class Target:
-    supported: tuple[str, ...] | None = None
-    unsupported: tuple[str, ...] = ()
+    supported: tuple[OpRule, ...] | None = None
+    unsupported: tuple[OpRule, ...] = ()
+    whole: tuple[str, ...] = ()
+    """The classes of the modules that it runs as one op."""
+
+    def offending(self, calls: Iterable[OpCall]) -> list[OpCall]:
+        """A forbidden op counts even if it would be decomposed: not every importer does that."""
+        return [call for call in calls if self._refuses(call)]
 
     def offenders(self, lowering: "Lowering") -> "Ops":
-        """A forbidden op counts even if it would be decomposed: not every importer does that."""
-        everything = lowering.written | lowering.core
-        found = {op: places for op, places in everything.items() if _listed(op, self.unsupported)}
-        if self.supported is not None:
-            found |= {
-                op: places
-                for op, places in lowering.core.items()
-                if not _listed(op, self.supported)
-            }
-        return dict(sorted(found.items()))
+        by_stage: dict[str, Ops] = {"written": {}, "core": {}}
+        for call in self.offending(lowering.calls):
+            by_stage[call.stage].setdefault(call.op, Counter())[call.place] += 1
+        return dict(sorted((by_stage["written"] | by_stage["core"]).items()))
+
+    def lacks(self, op: str) -> bool:
+        """Whether it refuses a core op, whatever the arguments."""
+        plain = op.replace("aten._", "aten.").removesuffix("_with_indices")
+        call = OpCall(op, "", "core", op, aliases=(plain,))
+        named = self.supported is None or any(_is_a_form_of(op, rule) for rule in self.supported)
+        return not named or any(rule.forbids(call) for rule in self.unsupported)
+
+    def _refuses(self, call: OpCall) -> bool:
+        if self.whole and any(is_named(call.op, name) for name in _WHOLE_OPS):
+            return False
+        if any(rule.forbids(call) for rule in self.unsupported):
+            return True
+        if self.supported is None or call.stage == "written":
+            return False
+        names = {call.op, *call.aliases} if call.stage == "file" else ()
+        unconditional = (r for r in self.supported if not r.conditions)
+        if any(_is_a_form_of(name, rule) for rule in unconditional for name in names):
+            return False
+        return not any(rule.allows(call) for rule in self.supported)
+
+
+def _is_a_form_of(op: str, rule: OpRule) -> bool:
+    """`op` has no overload, and the rule may."""
+    return is_named(op, ".".join(rule.op.split(".")[:2]))
 
 
 def read_target(path: Path) -> Target:
@@ -52,15 +79,25 @@ def read_target(path: Path) -> Target:
     for key, names in content.items():
         if key.lower() not in _KEYS:
             raise InputError(f"--target {path} has an unknown key, {key}. {suggest(key, _KEYS)}")
-        if key.lower() in _KEYS[:2]:
-            names = names.replace(",", " ").split() if isinstance(names, str) else names
+        if key.lower() in _KEYS[:3]:
+            if isinstance(names, str):
+                names = (
+                    re.split(r"\s*,\s*" if " if " in names else r"[\s,]+", names.strip(", \n"))
+                    if names
+                    else []
+                )
             if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
-                raise InputError(f"--target {path}: {key} must be a list of op names.")
-            lists[key.lower()] = tuple(map(_full_name, names))
-    if not any(lists.values()):
+                raise InputError(
+                    f"--target {path}: {key} must be a list of names, such as gelu, or max_pool2d "
+                    "if padding > 0."
+                )
+            lists[key.lower()] = names
+    if not (lists.get("supported") or lists.get("unsupported")):
         raise InputError(f"--target {path} lists no ops under supported: or unsupported:.")
-    _refuse_unknown(lists.get("unsupported", ()), path)
-    return Target(lists.get("supported") or None, lists.get("unsupported", ()))
+    supported, unsupported = (_rules(lists.get(key, ()), path) for key in _KEYS[:2])
+    target = Target(supported or None, unsupported, tuple(lists.get("whole", ())))
+    _refuse_unknown(target, path)
+    return target
 
 
 class _EachKeyOnce(yaml.BaseLoader):
@@ -73,25 +110,31 @@ class _EachKeyOnce(yaml.BaseLoader):
         return {str(key): value for key, value in super().construct_mapping(node, deep).items()}
 
 
-def _full_name(name: str) -> str:
-    """sqrt, aten::sqrt and torch.ops.aten.sqrt are all aten.sqrt."""
-    name = re.sub(r"^torch\.(ops\.)?", "", name.strip()).replace("::", ".")
-    overload = re.fullmatch(r"\w+\.(default|vec|dim\w*|Tensor\w*|Scalar\w*|int)", name)
-    return name if "." in name and not overload else f"aten.{name}"
+def _rules(names: Sequence[str], path: Path) -> tuple[OpRule, ...]:
+    try:
+        return tuple(map(read_rule, names))
+    except InputError as error:
+        raise InputError(f"--target {path}: {error}") from None
 
 
-def _listed(op: str, names: Sequence[str]) -> bool:
-    spellings = op.lower(), op.lower().rpartition(".")[0]
-    return any(fnmatchcase(spelling, name.lower()) for name in names for spelling in spellings)
-
-
-def _refuse_unknown(names: Sequence[str], path: Path) -> None:
-    """A misspelt op would never be found, and so the check would always pass."""
+def _refuse_unknown(target: Target, path: Path) -> None:
+    """A misspelt op or argument would never be found, and so the check would always pass."""
     import torch
 
-    known = {op.replace("::", ".") for op in torch._C._dispatch_get_all_op_names()}
-    known = {op if op.count(".") > 1 else f"{op}.default" for op in known}
-    for name in names:
-        if name.startswith("aten.") and not any(_listed(op, [name]) for op in known):
-            packets = {op.rpartition(".")[0] for op in known if op.startswith("aten.")}
-            raise InputError(f"--target {path}: torch has no op {name}. {suggest(name, packets)}")
+    arguments: dict[str, set[str]] = {}
+    for schema in torch._C._jit_get_all_schemas():
+        op = f"{schema.name.replace('::', '.')}.{schema.overload_name or 'default'}"
+        arguments[op] = {one.name for one in schema.arguments if "Tensor" not in str(one.type)}
+        arguments[op] |= {SCALE} if "upsample" in op else set()
+    for rule in (*target.unsupported, *(r for r in target.supported or () if r.conditions)):
+        named = [op for op in arguments if is_named(op, rule.op)]
+        if rule.op.startswith("aten.") and not named:
+            packets = {op.rpartition(".")[0] for op in arguments if op.startswith("aten.")}
+            raise InputError(
+                f"--target {path}: torch has no op {rule.op}. {suggest(rule.op, packets)}"
+            )
+        known = {name for op in named for name in arguments[op]}
+        for name in (name for name, _, _ in rule.conditions if name not in known):
+            raise InputError(
+                f"--target {path}: {rule.op} has no option {name}. {suggest(name, known)}"
+            )

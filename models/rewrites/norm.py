@@ -18,3 +18,15 @@ def explicit(
         return NotImplemented
     x = input if dtype is None else input.to(dtype)
     return (x * x).sum(dim, keepdim=keepdim).sqrt()
+
+
+def vector(
+    x: Tensor,
+    ord: float = 2,
+    dim: int | tuple[int, ...] | None = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+) -> Any:
+    """The same for `torch.linalg.vector_norm`."""
+    return explicit(x, ord, dim, keepdim, dtype)

@@ -15,6 +15,7 @@ from runner.changes import CHANGES, Tree, Variant
 from runner.config.arguments import literal
 from runner.config.settings import Settings
 from runner.modes import Mode, mode_for
+from runner.rewriting import catalogue
 from runner.settings import SectionT, flatten, parse
 from runner.tasks.interface import Arm, Resources, Task
 from runner.tasks.registry import task_kinds
@@ -57,7 +58,7 @@ def build_arm(config: DictConfig, name: str, added: Tree) -> Arm:
     known = (*Settings.model_fields, *Resources.model_fields, *Mode.model_fields, *task_sections())
     for key in tree.keys() - {*known, "task", "seed"}:
         raise InputError(f"There is no setting {key}. {suggest(key, tree.keys() - {key})}")
-    for key in variant.keys() - set(_IN_A_VARIANT):
+    for key in variant.keys() - {*_IN_A_VARIANT, *catalogue.KEYS}:
         raise InputError(
             f"variant={name} has an unknown key, {key}. {suggest(str(key), _IN_A_VARIANT)}"
         )

@@ -1,15 +1,18 @@
 """The parts of a command line that name the code and the change: `--`, `--swap` and `--against`."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from runner.analysis.errors import InputError
 from runner.config.arguments import literal
+from runner.rewriting.rewrite import rewrite_from_text
+from runner.rewriting.variant_files import read_rewrites
 from runner.tasks.revisions import commit_of
 
-_SWAP = re.compile(r"\s*([\w.:]+)\s*=\s*([\w.:]+)\s*(?:@(.+))?")
 _LONGEST_NAME = 60
 
 
@@ -18,10 +21,14 @@ class Inline:
     rewrites: tuple[dict[str, Any], ...] = ()
     against: str | None = None
     commit: str | None = None
+    name: str | None = None
+    """Of a variant file that was given by its path."""
 
     @property
     def variant_name(self) -> str | None:
         """For the variant that the flags make, where none is named."""
+        if self.name:
+            return self.name
         leaves = (
             [name.split(".")[-1] for name in (r["replace"], r["with"])] for r in self.rewrites
         )
@@ -56,8 +63,13 @@ def split_inline(arguments: Sequence[str]) -> tuple[list[str], Inline]:
     if len(values["--against"]) > 1 or "" in values["--against"]:
         raise InputError("--against takes one git revision, as in --against main.")
     against = next(iter(values["--against"]), None)
-    rewrites = tuple(map(_rewrite, values["--swap"]))
-    return rest, Inline(rewrites, against, against and commit_of(against))
+    rewrites, name = tuple(map(rewrite_from_text, values["--swap"])), None
+    for text in [text for text in rest if re.fullmatch(r"variant=.*\.ya?ml", text)]:
+        if os.path.isfile(path := Path(text.removeprefix("variant="))) or os.sep in text:
+            rest.remove(text)
+            own = (one.model_dump(mode="json", by_alias=True) for one in read_rewrites(path))
+            rewrites, name = (*rewrites, *own), "ported" if path.stem == "variant" else path.stem
+    return rest, Inline(rewrites, against, against and commit_of(against), name)
 
 
 def split_command(arguments: Sequence[str]) -> tuple[list[str], list[str] | None]:
@@ -65,16 +77,3 @@ def split_command(arguments: Sequence[str]) -> tuple[list[str], list[str] | None
         return list(arguments), None
     at = arguments.index("--")
     return list(arguments[:at]), list(arguments[at + 1 :])
-
-
-def _rewrite(text: str) -> dict[str, Any]:
-    if not (match := _SWAP.fullmatch(text)):
-        raise InputError(
-            f"--swap {text} will not work: write OLD=NEW or OLD=NEW@WHERE with dotted names, as "
-            "in --swap torch.nn.ReLU=torch.nn.SiLU"
-        )
-    old, new, where = match.groups()
-    if old == new:
-        raise InputError(f"--swap {text} changes nothing, so it would be reported as harmless.")
-    patterns = where.split(",") if where and "," in where else where
-    return {"replace": old, "with": new, "where": patterns}

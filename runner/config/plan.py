@@ -4,7 +4,7 @@ import itertools
 import math
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -81,6 +81,8 @@ class Plan:
     config_files: dict[Path, str | None] = field(default_factory=dict)
     """The fingerprints of the user's own."""
     inline: Inline = field(default_factory=Inline)
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    """To be kept with the verdict's own."""
 
     @property
     def arms(self) -> list[Arm]:
@@ -143,7 +145,9 @@ def _make_plan(
     if globbed:
         variants = [name for name in variants if not _is_extra(name, sweep)]
         if not variants:
-            raise InputError("A glob leaves the runtimes out. Name them: see seedtrial list")
+            raise InputError(
+                "A glob leaves the runtimes and the catalogue out. Name them: see seedtrial list"
+            )
     if variants and inline.rewrites:
         raise InputError(
             f"--swap makes a variant, and variant={variants[0]} names another. Give one."
@@ -241,7 +245,7 @@ def refuse_what_needs_fixed_weights(plan: Plan) -> None:
         for arm, trains in trained:
             arm.task.check_mode(arm.mode)
             if trains and (change := arm.variant.runtime) and not change.can_train:
-                other = "" if change.runtime == "onnxruntime" else f", or autocast_{change.runtime}"
+                other = f", or autocast_{change.runtime}" if "float" in str(change.runtime) else ""
                 raise InputError(
                     f"variant={arm.variant.name} runs only a trained model. Use seedtrial "
                     f"evaluate{other}."

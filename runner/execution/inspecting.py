@@ -17,7 +17,7 @@ from runner.execution.messages import Failure
 from runner.execution.requests import Request, in_folder, scratch_run, value_of
 from runner.execution.worker import Worker
 from runner.secrets import redact
-from runner.tasks.interface import Arm, Run, Sample
+from runner.tasks.interface import Arm, Run, Sample, Wanted
 
 T = TypeVar("T")
 _SECONDS_TO_INSPECT = 120  # beyond a run's own limit
@@ -61,12 +61,12 @@ class Inspect(Request[T]):
     echo: bool = False
     """Pass on what the user's code prints."""
     follow: bool = False
-    items: int = 0
+    wanted: Wanted | None = None
 
     def answers(self, worker: Worker) -> Iterator[T]:
         arm, placement = self.variant, worker.place(self.variant)
         run = scratch_run(arm, self.seed, placement, {}, worker)
-        run = replace(run, baseline=self.baseline, follow=self.follow, items=self.items)
+        run = replace(run, baseline=self.baseline, follow=self.follow, wanted=self.wanted)
         seconds = arm.resources.timeout + _SECONDS_TO_INSPECT
         with in_folder(run, worker, own_process=True) as run:
             reply = worker.call(partial(self._ask, run), run, placement, seconds)

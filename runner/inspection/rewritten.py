@@ -1,5 +1,6 @@
 """A model together with its rewrites, as one module."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,31 @@ from runner.analysis.numerics.difference import ROOT
 from runner.analysis.numerics.state import copy_module
 from runner.rewriting.rewrite import Rewrite
 from runner.rewriting.swaps import Swaps
+
+_KEPT_WHOLE = "runner.models.rewrites.whole.KeptWhole"
+_HANDWRITTEN = {"runner.models.layers.L2Norm": "runner.models.rewrites.l2norm.Fused"}
+
+
+def keeping_whole(
+    model: nn.Module, classes: Sequence[str], *, handwritten: bool = True
+) -> tuple[list[Rewrite], list[str]]:
+    """Rewrites that keep these classes one node each; and those of them that the model lacks."""
+    kinds = {f"{type(m).__module__}.{type(m).__qualname__}": type(m) for m in model.modules()}
+    rewrites, absent = [], []
+    for name in classes:
+        exported = getattr(sys.modules.get(name.rpartition(".")[0]), name.rpartition(".")[2], None)
+        named = [
+            full
+            for full, kind in kinds.items()
+            if kind is exported
+            or f".{full}".endswith(f".{name}")
+            or (kind.__module__ == "__main__" and name.endswith(f".{kind.__name__}"))
+        ]
+        absent += [] if named else [name]
+        for full in named:
+            own = _HANDWRITTEN.get(full, _KEPT_WHOLE) if handwritten else _KEPT_WHOLE
+            rewrites.append(Rewrite.model_validate({"module": full, "with": own}))
+    return rewrites, absent
 
 
 class Rewritten(nn.Module):

@@ -9,11 +9,13 @@ from torch import nn
 
 from runner.analysis.errors import InputError, NotApplicableError
 from runner.analysis.numerics import progress
+from runner.analysis.numerics.op_calls import is_named
 from runner.analysis.numerics.ops import Lowering, changes, lower
 from runner.analysis.numerics.state import copy_module
 from runner.analysis.numerics.target import Target
 from runner.inspection.ops_report import Offender, OpsReport
-from runner.inspection.rewritten import Rewritten
+from runner.inspection.rewritten import Rewritten, keeping_whole
+from runner.rewriting.catalogue import catalogue
 from runner.rewriting.rewrite import Rewrite, never_fired
 from runner.tasks.interface import Batch, Sample
 
@@ -25,6 +27,10 @@ def variant_ops(
     target: Target | None,
     remedies: Mapping[str, Sequence[Rewrite]],
 ) -> OpsReport:
+    if target:
+        own = {rewrite.target for rewrite in variant}
+        wholes, _ = keeping_whole(sample.variant, target.whole)
+        variant = (*variant, *(rewrite for rewrite in wholes if rewrite.target not in own))
     progress.doing("Lowering the baseline", now=True)
     old = _lowered(sample.baseline, baseline, sample.batch)
     unchanged = sample.baseline is sample.variant and baseline == variant
@@ -57,8 +63,14 @@ def _offenders(
 ) -> list[Offender]:
     """Each remedy is tried together with the variant's own rewrites."""
     offenders, left = target.offenders(lowering), {}
+    sources = {call.source for call in target.offending(lowering.calls)}
+    suited = {
+        name: entry.rewrites
+        for name, entry in catalogue().items()
+        if any(is_named(source, f"aten.{op}") for op in entry.removes for source in sources)
+    }
     for name, rewrites in progress.over(
-        list(remedies.items() if offenders else ()), "Trying remedies"
+        [*remedies.items(), *suited.items()] if offenders else [], "Trying remedies"
     ):
         both = [*rewrites, *(r for r in variant if r.target not in {n.target for n in rewrites})]
         with suppress(InputError):  # it does not apply to this model

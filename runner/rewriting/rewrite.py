@@ -1,12 +1,15 @@
 """One op or module, and what replaces it. Imports no torch."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
-from runner.analysis.errors import listed
+from runner.analysis.errors import InputError, listed
 from runner.settings import Section, Text
+
+_SWAP = re.compile(r"\s*([\w.:]+)\s*=\s*([\w.:]+)\s*(?:@(.+))?")
 
 
 class Rewrite(Section):
@@ -21,6 +24,9 @@ class Rewrite(Section):
     when: Literal["always", "grad", "no_grad"] | None = None
     """By default `grad` for a loss, and otherwise `always`."""
 
+    in_replacements: bool = False
+    """It also acts inside the replacements of other torch functions."""
+
     @model_validator(mode="after")
     def _names_one_target(self) -> "Rewrite":
         if [self.function, self.module, self.either].count(None) != 2:
@@ -29,7 +35,7 @@ class Rewrite(Section):
 
     @model_serializer(mode="wrap")
     def _without_unused_options(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        optional = ("either", "replace", "when", "excepting", "except")
+        optional = ("either", "replace", "when", "excepting", "except", "in_replacements")
         return {k: v for k, v in dump(self).items() if v or k not in optional}
 
     @property
@@ -48,6 +54,20 @@ class Rewrite(Section):
 
     def __str__(self) -> str:
         return f"{self.target} -> {self.replacement}"
+
+
+def rewrite_from_text(text: str) -> dict[str, Any]:
+    """From OLD=NEW or OLD=NEW@WHERE, as a variant file would have it."""
+    if not (match := _SWAP.fullmatch(text)):
+        raise InputError(
+            f"--swap {text} will not work: write OLD=NEW or OLD=NEW@WHERE with dotted names, as "
+            "in --swap torch.nn.ReLU=torch.nn.SiLU"
+        )
+    old, new, where = match.groups()
+    if old == new:
+        raise InputError(f"--swap {text} changes nothing, so it would be reported as harmless.")
+    patterns = where.split(",") if where and "," in where else where
+    return {"replace": old, "with": new, "where": patterns}
 
 
 def never_fired(fired: Mapping[str, Mapping[str, int]], missed: Sequence[str]) -> str | None:

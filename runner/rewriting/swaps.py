@@ -38,6 +38,8 @@ class _Running(threading.local):
         """What the caller passed to a torch function, before torch filled in the defaults."""
         self.entered: list[Function] = []
         self.inside = 0
+        self.in_replacement = False
+        """That of a torch function is running, with the mode on again."""
         self.recomputing: list[str] | None = None
 
 
@@ -89,6 +91,7 @@ class Swaps(TorchFunctionMode):
         """Without `look_up`, each rewrite waits for `put_in_force`."""
         super().__init__()
         self.all = [Swap(rewrite) for rewrite in rewrites]
+        self._nests = any(rewrite.in_replacements for rewrite in rewrites)
         self.by_function: dict[Function, list[Swap]] = {}
         self._by_python_function: dict[Function, list[Swap]] = {}
         self._in_place: set[Function] = set()
@@ -254,6 +257,8 @@ class Swaps(TorchFunctionMode):
         if swaps := self.by_function.get(func):
             passed = _running.passed.pop(func, None)
             call, filled = (passed, (args, kwargs)) if passed else ((args, kwargs), None)
+            if _running.in_replacement:
+                swaps = [swap for swap in swaps if swap.rewrite.in_replacements]
             if (output := self._replace(swaps, func, call, filled)) is not NotImplemented:
                 return output
         elif (unreached := self._unreached.get(func)) and unreached.covers(scope := self._scope()):
@@ -294,10 +299,21 @@ class Swaps(TorchFunctionMode):
                 replacement = functools.partial(in_place, replacement)
             fired = self.before_call(swap.rewrite, scope[0], original, replacement, args, kwargs)
             new, old = (functools.partial(f, *args, **kwargs) for f in (replacement, original))
+            if self._nests and swap.target not in self._by_python_function:
+                new = functools.partial(self._with_the_mode_on, new)
             if (output := self.fire(swap, scope[0], new, old)) is not NotImplemented:
                 fired()
                 return output
         return NotImplemented
+
+    def _with_the_mode_on(self, replacement: Computation) -> Any:
+        before, entered = _running.in_replacement, _running.entered
+        _running.in_replacement, _running.entered = True, []
+        try:
+            with self:
+                return replacement()
+        finally:
+            _running.in_replacement, _running.entered = before, entered
 
     def _scope(self) -> list[str]:
         """The names of the modules that are running, innermost first."""

@@ -5,7 +5,8 @@ import torch
 from runner.changes import RuntimeChange
 from runner.runtimes.compiled import Compiled
 from runner.runtimes.interface import Runtime
-from runner.runtimes.onnx_runtime import ExportedToOnnx, OwnOnnxFile
+from runner.runtimes.onnx_runtime import ExportedToOnnx
+from runner.runtimes.own_files import OwnOnnxFile, OwnProgram
 from runner.runtimes.precision import Autocast, Cast
 
 
@@ -14,6 +15,8 @@ def runtime_for(change: RuntimeChange | None) -> Runtime | None:
         return None
     if change.runtime == "torch_compile":
         return Compiled()
+    if change.runtime == "exported" and change.file:
+        return OwnProgram(change.file)
     if change.runtime == "onnxruntime" and change.file:
         return OwnOnnxFile(change.file, optimize=change.optimize)
     if change.runtime == "onnxruntime":

@@ -194,6 +194,12 @@ class Restart:
 
 
 @dataclass(frozen=True)
+class Wanted:
+    items: int
+    batches: int = 1
+
+
+@dataclass(frozen=True)
 class Run:
     """One call of a task: an arm on one seed, or on one stack of them."""
 
@@ -227,8 +233,8 @@ class Run:
     """A `Restart.start`. The run ends after its first steps, and is refused if they are alike."""
     follow: bool = False
     """A sample should also have the calls that follow the model's first."""
-    items: int = 0
-    """If not 0, a sample should have about this many real items, whatever their shapes."""
+    wanted: Wanted | None = None
+    """If given, a sample should have this much real data, whatever its shapes."""
     shadow: "Callable[..., Swaps] | None" = None
     """Makes swaps that only look on, to use in place of the arm's own. It takes `look_up`."""
 

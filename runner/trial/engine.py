@@ -3,7 +3,7 @@
 import importlib
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -105,7 +105,7 @@ def run_trial(plan: Plan, listener: Listener | None = None) -> Findings:
             raise
         findings = replace(findings, troubled=bool(stopped or table.crashes or table.edited))
         listener.concluded(findings)
-        record = _store(findings, used, record, trials, earlier)
+        record = _store(findings, used, record, trials, earlier, plan.files)
         verb = "Trained" if any(p.planned.mode.trains_variant for p in pairs) else "Scored"
         listener.note(f"{verb} {findings.trained} runs and reused {findings.reused}.")
         listener.note(f"Report: {Path(record.out, 'report.html')}")
@@ -189,12 +189,13 @@ def _store(
     record: TrialRecord,
     trials: Trials,
     earlier: Sequence[TrialRecord],
+    files: Mapping[str, bytes],
 ) -> TrialRecord:
     names, verdict = [result.id for result in used], json.loads(json.dumps(findings.to_dict()))
     same, pictures = same_runs(earlier, record, names), None
     if same and same.verdict and same.verdict["comparisons"] == verdict["comparisons"]:
         pictures = outputs.pictures(trials.outputs(same.id))
-    rendered = render(findings, pictures)
+    rendered = render(findings, pictures) | dict(files)
     outputs.write(trials.outputs(record.id), rendered)
     outputs.write(Path(record.out), rendered)
     ending = {

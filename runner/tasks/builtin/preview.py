@@ -62,11 +62,11 @@ def first_batch(run: Run) -> Sample:
     model = build(old)
     other = model if old.network_settings == new.network_settings else build(new)
     learner = Learner(baseline, batches, seed)
-    if run.items:
+    if run.wanted:
         calls: list[ModelCall] = []
         for inputs, _ in learner.held_out_batches():
             calls.append(ModelCall(model, ((inputs.contiguous(),), {}), False, gradients=False))
-            if len(calls) * len(inputs) >= run.items:
+            if len(calls) * len(inputs) >= run.wanted.items and len(calls) >= run.wanted.batches:
                 break
         given = "its weights are given" if run.weights else None
         return Sample(model, model, calls[0], calls[1:], given)

@@ -343,7 +343,7 @@ class UsersTask(Task):
             sources=sources,
             receive=receive,
             follow=run.follow,
-            items=run.items,
+            wanted=run.wanted,
             shadow=run.shadow,
             runtime=None if receive else run.arm.variant.runtime,
             outputs_to=run.outputs_to,

@@ -1,4 +1,4 @@
-"""Collecting real test items for `blame`: the model's calls after any warm-up."""
+"""Collecting real test items for `blame` and `port`: the model's calls after any warm-up."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,14 +8,14 @@ from torch.utils._pytree import tree_leaves
 
 from runner.analysis.outputs.batches import outputs_of
 from runner.tasks.command.inside.uses import Uses
-from runner.tasks.interface import ModelCall
+from runner.tasks.interface import ModelCall, Wanted
 
 _LONGEST_WARM_UP, _LEAST_CALLS = 64, 8
 
 
 class Capture:
-    def __init__(self, items: int) -> None:
-        self._wanted, self._uses = items, Uses()
+    def __init__(self, wanted: Wanted) -> None:
+        self._wanted, self._batches, self._uses = wanted.items, wanted.batches, Uses()
         self._calls: list[tuple[ModelCall, int]] = []
 
     @property
@@ -42,8 +42,11 @@ class Capture:
         counts: dict[object, int] = {}
         for call, items in self._calls[self._uses.warm_up or 0 :]:
             key = call.model, call.part, call.method
-            if counts.get(key, 0) >= self._wanted or len(calls) >= max(self._wanted, _LEAST_CALLS):
+            has_items = counts.get(key, 0) >= self._wanted and len(calls) >= self._batches
+            if has_items or len(calls) >= max(self._wanted, _LEAST_CALLS):
                 return calls, True
             counts[key] = counts.get(key, 0) + items
             calls.append(call)
-        return calls, len(counts) == 1 and max(counts.values()) >= 2 * self._wanted
+        return calls, len(counts) == 1 and len(calls) >= self._batches and max(
+            counts.values()
+        ) >= 2 * self._wanted

@@ -82,7 +82,7 @@ class Hooks:
         wrap(torch, "compile", self._compile_nothing)
         if self._sampler:
             self._sampler.install()
-            if self._orders.items:
+            if self._orders.wanted:
                 wrap(nn.Module, "__init__", intercept_methods(self._sample_method))
             return
         wrap(torch.autograd, "backward", self._backward)

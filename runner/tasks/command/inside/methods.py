@@ -14,10 +14,8 @@ from torch import nn
 
 from runner.cache.origins import is_local
 from runner.rewriting.interception import Handler, as_written, intercept
+from runner.rewriting.method_names import SCORES, SETS_UP
 
-# Lightning's hooks and their like, which hold the metrics and transforms too.
-_SCORES = re.compile(r"^(on_|fit|eval|test|valid)|^(train|log|score)$|_step$|metric|accuracy|loss")
-_SETS_UP = re.compile(r"^(__|configure_|_?init|_?reset)")
 WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _DATA, _FROM_A_LAYER, _FROM_THE_OP, _BACK_IN_A_LAYER = range(4)
 
@@ -42,7 +40,7 @@ def is_the_models(
     """One that also scores counts only if it puts one of the `ops` between two layers."""
     layers = frozenset(name for name, part in model.named_children() if _has_weights(part))
     reach = _reach(method, layers, ops)
-    if _SCORES.search(inspect.unwrap(method).__name__):
+    if SCORES.search(inspect.unwrap(method).__name__):
         return reach == _BACK_IN_A_LAYER
     return has_tensors or reach >= _FROM_A_LAYER
 
@@ -50,7 +48,7 @@ def is_the_models(
 def computes_outputs(method: FunctionType) -> bool:
     """As `forward` or `encode` does, and not a score or a whole generation."""
     name = inspect.unwrap(method).__name__
-    return not (_SCORES.search(name) or re.search("generat|sampl|search", name))
+    return not (SCORES.search(name) or re.search("generat|sampl|search", name))
 
 
 def methods_left_out(model: nn.Module, ops: frozenset[str]) -> Iterator[str]:
@@ -82,7 +80,7 @@ def _has_weights(module: nn.Module) -> bool:
 
 def _users_methods(kind: type) -> Iterator[FunctionType]:
     for name, method in list(vars(kind).items()):
-        if isinstance(method, FunctionType) and not _SETS_UP.search(name):
+        if isinstance(method, FunctionType) and not SETS_UP.search(name):
             code = getattr(inspect.unwrap(method), "__code__", None)
             if code and not code.co_filename.startswith("<") and is_local(code.co_filename):
                 yield method

@@ -9,7 +9,7 @@ from runner.analysis.errors import InputError
 from runner.cache.run_folder import RunFolder
 from runner.changes import RuntimeChange
 from runner.rewriting.rewrite import Rewrite
-from runner.tasks.interface import Ending, Sample
+from runner.tasks.interface import Ending, Sample, Wanted
 
 if TYPE_CHECKING:
     from runner.rewriting.swaps import Swaps
@@ -42,7 +42,7 @@ class Orders:
     receive: Callable[[Sample], NoReturn] | None = None
     """If given, it gets the model's first calls, and nothing is trained."""
     follow: bool = False
-    items: int = 0
+    wanted: Wanted | None = None
     shadow: "Callable[..., Swaps] | None" = None
     runtime: RuntimeChange | None = None
     outputs_to: Path | None = None

@@ -39,7 +39,7 @@ class Sampler:
         self._orders, self._native_call, self._targets = orders, native_call, targets
         self._calls: dict[object, ModelCall] = {}
         self._copies: WeakKeyDictionary[nn.Module, nn.Module] = WeakKeyDictionary()
-        self._capture = Capture(orders.items) if orders.items else None
+        self._capture = Capture(orders.wanted) if orders.wanted else None
         self._main, self._pid = sys.modules["__main__"], 0
         self._trains = self._in_model = self._due = self._twice = self.is_done = False
 

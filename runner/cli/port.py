@@ -1,0 +1,186 @@
+"""Rewrite a trained model for a target, export it, and evaluate that file against the original."""
+
+import json
+import shlex
+import shutil
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from runner.analysis.errors import InputError, listed
+from runner.analysis.numerics.difference import FORMAT
+from runner.analysis.numerics.target import read_target
+from runner.changes import RuntimeChange, Variant
+from runner.cli import blame, trial
+from runner.cli.console import answer, say
+from runner.cli.exits import Exit
+from runner.cli.inspection import parse_with_command
+from runner.cli.next_steps import without_the_question
+from runner.cli.parser import Parser
+from runner.config.inline import Inline, split_command
+from runner.config.plan import Plan, plan_for, refuse_what_needs_fixed_weights
+from runner.execution.inspecting import Inspect
+from runner.inspection.questions import DiffOptions, DiffQuestion
+from runner.porting.question import PortQuestion
+from runner.porting.report import Ported
+from runner.rewriting.variant_files import as_variant_file, refuse_to_replace
+from runner.store import outputs
+from runner.store.files import storing
+from runner.store.trials import new_id
+from runner.tasks.interface import Arm, Wanted
+from runner.trial.inspecting import inspect_pairs
+from runner.trial.weights import weights_to_port
+
+_VARIANT, _REPORT = "variant.yaml", "port.json"
+_WANTED = Wanted(items=32, batches=6)
+
+
+def main(arguments: Sequence[str]) -> Exit:
+    parser = Parser("port", __doc__)
+    parser.add_argument(
+        "settings", nargs="*", help="export=FILE.onnx or FILE.pt2, and the settings of evaluate"
+    )
+    parser.add_argument(
+        "--target", type=Path, required=True, help="a YAML list of the target's ops"
+    )
+    options = parse_with_command(parser, arguments)
+    target, settings = read_target(options.target), list(options.settings)
+    given = dict(text.partition("=")[::2] for text in settings)
+    settings = [text for text in settings if not text.startswith("export=")]
+    settings += [] if "out" in given else [f"out=outputs/{new_id()}"]
+    settings += weights_to_port([*settings, *options.rest], say)
+    plan = _plan([*settings, *options.rest], arguments)
+    out = Path(plan.settings.out or "")
+    export = Path(given.get("export", out / "model.onnx"))
+    _clear(out, export)
+
+    with _staging(export) as staged:
+
+        def requests(_: Arm, variant: Arm, seed: int) -> list[Inspect[Ported]]:
+            question = PortQuestion(target, variant.variant.rewrites, staged)
+            return [Inspect(variant, variant, seed, question, follow=True, wanted=_WANTED)]
+
+        [(_, ported)] = inspect_pairs(plan, requests, say)
+        answer("\n".join(_lines(ported)))
+        if ported.left:
+            say(
+                "No file is written. Add a replacement of your own with --swap, or run that module "
+                "whole."
+            )
+            return Exit.NOT_MET
+        files = {
+            _VARIANT: as_variant_file(f"For the target {options.target.name}.", ported.rewrites),
+            _REPORT: _as_json(ported),
+        }
+        findings, status = trial.run(_evaluating(plan, staged, files))
+        if status not in (Exit.DONE, Exit.NOT_MET):
+            return status
+        with storing(export):
+            for file in staged.parent.iterdir():
+                shutil.move(file, export.with_name(file.name))
+    answer(f"\nThe model: {export}\nIts rewrites: {out / _VARIANT}")
+    if findings.comparisons[0].verdict == "worse" and ported.rewrites:
+        _after_a_loss(ported, settings, out, split_command(arguments)[1])
+    return status
+
+
+def _plan(settings: Sequence[str], arguments: Sequence[str]) -> Plan:
+    plan = plan_for(settings, baseline_alone=True, evaluates=True)
+    if len(plan.pairs) > 1:
+        raise InputError(
+            "port writes one model, so it takes one variant, and one value for each key."
+        )
+    refuse_what_needs_fixed_weights(plan)
+    [pair] = plan.pairs
+    for other in DiffQuestion.of(pair.baseline, pair.variant, DiffOptions()).also_changes:
+        raise InputError(f"port takes rewrites of your own, but this variant changes {other}.")
+    return replace(plan, command=shlex.join(["python", "-m", "runner", "port", *arguments]))
+
+
+def _evaluating(plan: Plan, file: Path, files: dict[str, bytes]) -> Plan:
+    """The file against the baseline, with nothing fused by its runtime."""
+    [pair] = plan.pairs
+    runtime = RuntimeChange(runtime="exported", file=str(file))
+    if file.suffix == ".onnx":
+        runtime = RuntimeChange(runtime="onnxruntime", file=str(file), optimize=False)
+    ported = replace(pair.baseline, variant=Variant("ported", (runtime,)))
+    return replace(plan, pairs=(replace(pair, variant=ported),), inline=Inline(), files=files)
+
+
+def _clear(out: Path, export: Path) -> None:
+    """An earlier port's files must not be taken for this one's, should this one fail."""
+    if export.suffix not in (".onnx", ".pt2") or export.is_dir():
+        raise InputError(f"export={export} will not work: name a file that ends in .onnx or .pt2.")
+    outputs.check(out)
+    refuse_to_replace(out / _VARIANT)
+    ours = [out / _VARIANT, out / _REPORT] if (out / _VARIANT).exists() else []
+    ours += [export, export.with_name(f"{export.name}.data")] if _is_ours(export) else []
+    outputs.clear(out)
+    with storing(out):
+        for path in ours:
+            path.unlink(missing_ok=True)
+
+
+def _is_ours(export: Path) -> bool:
+    with suppress(OSError), export.open("rb") as file:
+        if zipfile.is_zipfile(export) and export.suffix == ".pt2":
+            return any(
+                name.endswith("/seedtrial.json") for name in zipfile.ZipFile(file).namelist()
+            )
+        return b"\x12\x09seedtrial" in file.read(32)  # ONNX's producer_name
+    return False
+
+
+@contextmanager
+def _staging(export: Path) -> Iterator[Path]:
+    """The file gets its place only once it has been checked and evaluated."""
+    with storing(export):
+        export.parent.mkdir(parents=True, exist_ok=True)
+        folder = TemporaryDirectory(prefix=".unfinished-", dir=export.parent)
+    with folder as name:
+        yield Path(name, export.name).absolute()
+
+
+def _as_json(ported: Ported) -> bytes:
+    fields = {
+        name: value for name, value in asdict(ported).items() if name not in ("rewrites", "left")
+    }
+    return json.dumps({"format": FORMAT} | fields, indent=2).encode()
+
+
+def _lines(ported: Ported) -> Iterator[str]:
+    yield "Replaced:" if ported.replaced else "Nothing of the catalogue was needed or would do."
+    for one in ported.replaced:
+        cost = "not finite" if one.error is None else f"{one.error:.2g}"
+        yield (
+            f"  {one.op} by {' and '.join(one.variants)} ({'exact' if one.exact else 'not exact'}; "
+            f"adds a relative error of {cost}) in {listed(one.places, 3)}"
+        )
+    if ported.left:
+        yield "The target still cannot run:"
+        yield from (f"  {one.op} in {listed(one.places, 3)}: {one.why}" for one in ported.left)
+        return
+    sizes = {name: ", ".join(str(n or "any") for n in own) for name, own in ported.inputs.items()}
+    yield f"The file's own nodes suit the target. It takes {', '.join(f'{n} ({s})' for n, s in sizes.items())}."
+    yield from (*ported.notes, "")
+
+
+def _after_a_loss(
+    ported: Ported, settings: Sequence[str], out: Path, command: list[str] | None
+) -> None:
+    variant, kept = f"variant={out / _VARIANT}", without_the_question(settings)
+    answer("")
+    try:
+        blame.main([*kept, variant, f"out={out}", *(["--", *command] if command else [])])
+    except InputError as error:
+        say(f"blame could not run: {error}")
+    if not all(one.exact for one in ported.replaced):
+        words = [word for word in kept if not word.startswith("weights=")]
+        trains = " -- YOUR_TRAINING_COMMAND" if command else ""
+        answer(
+            "\nNo exact replacement fits, and training may make up for the loss. For a trial of "
+            f"that:\n  {shlex.join(['seedtrial', variant, *words])}{trains}"
+        )

@@ -1,0 +1,1 @@
+"""`port`: choosing replacements for a target, and writing the rewritten model."""

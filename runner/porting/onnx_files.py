@@ -1,0 +1,167 @@
+"""Writing an ONNX file with no op fused back, and reading its nodes as a target sees them."""
+
+import ast
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram
+
+from runner.analysis.numerics.difference import ROOT
+from runner.analysis.numerics.op_calls import OpCall
+from runner.models.rewrites import whole
+from runner.runtimes.exporting import exporting
+from runner.runtimes.onnx_runtime import imported
+
+PRODUCER, _FORMAT = "seedtrial", "1"
+_ANY_SIZE, _LARGEST_FILE = 1 << 40, 1_900_000_000
+_SCOPES, _FX_NODE = "pkg.torch.onnx.name_scopes", "pkg.torch.onnx.fx_node"
+_FUSED = {
+    "Attention": "scaled_dot_product_attention",
+    "AveragePool": "avg_pool{n}d",
+    "BatchNormalization": "batch_norm native_batch_norm _native_batch_norm_legit_no_training",
+    "Conv": "conv{n}d convolution",
+    "CumSum": "cumsum",
+    "DepthToSpace": "pixel_shuffle",
+    "Einsum": "einsum",
+    "Gelu": "gelu",
+    "GlobalAveragePool": "adaptive_avg_pool2d _adaptive_avg_pool2d",
+    "GridSample": "grid_sampler grid_sampler_2d",
+    "GroupNormalization": "group_norm native_group_norm",
+    "HardSigmoid": "hardsigmoid",
+    "HardSwish": "hardswish",
+    "InstanceNormalization": "instance_norm native_group_norm",
+    "LayerNormalization": "layer_norm native_layer_norm",
+    "LogSoftmax": "log_softmax _log_softmax",
+    "LpNormalization": "linalg_vector_norm",
+    "MaxPool": "max_pool{n}d max_pool{n}d_with_indices",
+    "Mish": "mish",
+    "RMSNormalization": "rms_norm",
+    "ReduceL2": "linalg_vector_norm norm",
+    "Resize": "upsample_{mode}",
+    "Softmax": "softmax _softmax",
+    "Softplus": "softplus",
+    "SpaceToDepth": "pixel_unshuffle",
+}
+"""torch's names for the ONNX ops that a list of supported ops is taken to speak of."""
+_RESIZES = {b"nearest": "nearest2d", b"linear": "bilinear2d", b"cubic": "bicubic2d"}
+
+
+def write_onnx(
+    program: ExportedProgram,
+    names: Sequence[str],
+    outputs: Sequence[str],
+    wholes: whole.Examples,
+    path: Path,
+) -> None:
+    """Each module that stays whole is one node, with a function that says what it computes."""
+    onnx, ir = imported("onnx"), imported("onnxscript.ir")
+    model = _converted(program, names, outputs)
+    model.producer_name = PRODUCER
+    model.metadata_props["seedtrial.format"] = _FORMAT
+    for node in ir.traversal.RecursiveGraphIterator(model.graph):
+        for key in node.metadata_props.keys() - {_SCOPES, _FX_NODE}:  # such as this machine's paths
+            del node.metadata_props[key]
+    for name, examples in wholes.items():
+        function = ir.serde.deserialize_function(_function(whole.defined[name], examples, onnx, ir))
+        model.functions[function.identifier()] = function
+    size = sum(value.const_value.nbytes for value in model.graph.initializers.values())
+    ir.save(model, path, external_data=f"{path.name}.data" if size > _LARGEST_FILE else None)
+
+
+def _converted(program: ExportedProgram, names: Sequence[str], outputs: Sequence[str]) -> Any:
+    optimizer, passes = imported("onnxscript.optimizer"), imported("onnx_ir.passes.common")
+    with exporting():
+        exported = torch.onnx.export(
+            program,
+            (),
+            input_names=names,
+            output_names=outputs,
+            dynamo=True,
+            optimize=False,
+            verbose=False,
+        )
+        assert exported
+        model = exported.model
+        optimizer.inline(model)
+        for _ in range(2):
+            optimizer.fold_constants(
+                model,
+                onnx_shape_inference=True,
+                input_size_limit=_ANY_SIZE,
+                output_size_limit=_ANY_SIZE,
+            )
+            optimizer.remove_unused_nodes(model)
+        passes.NameFixPass()(model)
+    return model
+
+
+class _Computing(nn.Module):
+    def __init__(self, op: whole.WholeOp) -> None:
+        super().__init__()
+        self._op, self.training = op, False
+
+    def forward(self, *tensors: Tensor) -> Tensor:
+        return self._op.compute(*tensors)
+
+
+def _function(op: whole.WholeOp, forms: Sequence[Any], onnx: Any, ir: Any) -> Any:
+    examples = tuple(torch.ones(shape, dtype=dtype) for shape, dtype in forms)
+    free = tuple(
+        {axis: Dim.AUTO for axis in range(x.ndim) if x.shape[axis] > 1 and number < op.inputs}
+        for number, x in enumerate(examples)
+    )
+    with exporting(), torch.no_grad():
+        program = torch.export.export(
+            _Computing(op), examples, dynamic_shapes=(free,), strict=False
+        )
+    names = [f"input_{number}" for number in range(len(examples))]
+    body = ir.to_proto(_converted(program, names, ["output"]))
+    constants = [
+        onnx.helper.make_node("Constant", [], [tensor.name], value=tensor)
+        for tensor in body.graph.initializer
+    ]
+    for node in body.graph.node:
+        del node.metadata_props[:]
+    nodes = [*constants, *body.graph.node]
+    return onnx.helper.make_function(
+        whole.DOMAIN, op.name, names, ["output"], nodes, body.opset_import
+    )
+
+
+def calls_in_onnx(path: Path) -> list[OpCall]:
+    return list(_calls(imported("onnx").load(path, load_external_data=False).graph))
+
+
+def _calls(graph: Any) -> Iterator[OpCall]:
+    helper = imported("onnx").helper
+    for node in (node for node in graph.node if node.domain != whole.DOMAIN):
+        given = {one.name: helper.get_attribute_value(one) for one in node.attribute}
+        for inner in (value for value in given.values() if hasattr(value, "node")):
+            yield from _calls(inner)
+        about = {entry.key: entry.value for entry in node.metadata_props}
+        scopes = ast.literal_eval(about.get(_SCOPES, "[]"))[:-1]
+        place = scopes[-1].partition("@")[0].removeprefix("model").lstrip(".") if scopes else ""
+        source = re.search(r"torch\.ops\.(aten\.\w+\.\w+)", about.get(_FX_NODE, ""))
+        kernel = given.get("kernel_shape") or given.get("strides") or (0, 0)
+        mode = _RESIZES.get(given.get("mode", b"nearest"))
+        fused = _FUSED.get(node.op_type, "").format(n=len(kernel), mode=mode).split()
+        arguments = {
+            "padding": given.get("pads", [0]),
+            "stride": given.get("strides", [1]),
+            "dilation": given.get("dilations", [1]),
+            "kernel_size": given.get("kernel_shape"),
+            "ceil_mode": given.get("ceil_mode", 0),
+            "groups": given.get("group"),
+        }
+        yield OpCall(
+            op=f"onnx.{node.op_type}",
+            place=place or ROOT,
+            stage="file" if fused else "written",
+            source=source[1] if source else f"onnx.{node.op_type}",
+            arguments=arguments,
+            aliases=tuple(f"aten.{name}" for name in fused or [node.op_type.lower()]),
+        )

@@ -1,0 +1,23 @@
+"""What `port` asks of a task's sample. Imports torch only when asked, in a run process."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from runner.analysis.numerics.target import Target
+from runner.porting.report import Ported
+from runner.rewriting.rewrite import Rewrite
+from runner.tasks.interface import Sample
+
+
+@dataclass(frozen=True)
+class PortQuestion:
+    target: Target
+    own: tuple[Rewrite, ...]
+    """The user's, which take precedence."""
+    path: Path
+    """Where to write the model."""
+
+    def __call__(self, sample: Sample) -> Ported:
+        from runner.porting.rounds import port
+
+        return port(sample, self)

@@ -1,0 +1,117 @@
+"""Exporting, finding what the target lacks and replacing it, until the written file is clean."""
+
+from collections.abc import Sequence
+
+import torch
+from torch.export import ExportedProgram
+
+from runner.analysis.errors import InputError, NotApplicableError
+from runner.analysis.numerics import progress
+from runner.analysis.numerics.classing import leaving_no_trace
+from runner.analysis.numerics.op_calls import OpCall
+from runner.analysis.numerics.ops import calls_in
+from runner.inspection.replaying import Replay, some_items
+from runner.inspection.rewritten import Rewritten, keeping_whole
+from runner.models.rewrites import whole
+from runner.porting.choosing import Chooser
+from runner.porting.onnx_files import calls_in_onnx, write_onnx
+from runner.porting.question import PortQuestion
+from runner.porting.report import Ported
+from runner.porting.shapes import ExampleCall, example_of
+from runner.rewriting.rewrite import Rewrite, never_fired
+from runner.runtimes.exporting import by_name, exporting, inputs_by_name, program_of
+from runner.runtimes.program_files import load_program, save_program
+from runner.tasks.interface import ModelCall, Sample
+
+_MOST_ROUNDS, _ITEMS_TO_CHOOSE_ON = 12, 4
+
+
+@leaving_no_trace()
+def port(sample: Sample, question: PortQuestion) -> Ported:
+    example, target = example_of([sample.first, *sample.later]), question.target
+    is_onnx, model = question.path.suffix == ".onnx", example.call.model
+    wholes, absent = keeping_whole(model, target.whole, handwritten=not is_onnx)
+    few, fixed = _few_items(example.call), (*question.own, *wholes)
+    if fixed:
+        tried = Replay([few], ()).under(fixed)
+        if tried.raised:
+            raise InputError(f"The variant raises {tried.raised}. See seedtrial diff.")
+        fired = {one.label: own for one, own in zip(question.own, tried.fired, strict=False)}
+        if reason := never_fired(fired, tried.missed):
+            raise NotApplicableError(reason)
+        fixed = tuple(one for one, own in zip(fixed, tried.fired, strict=True) if own)
+    chooser = Chooser(few, fixed, target)
+    for number in range(1, _MOST_ROUNDS + 1):
+        progress.doing(f"Round {number}: exporting the model", now=True)
+        program = _program(example, chooser.rewrites)
+        with exporting():
+            offenders = target.offending(
+                [c for c in calls_in(program, "model") if not c.is_constant]
+            )
+        if not offenders:
+            progress.doing(f"Round {number}: writing {question.path.name}", now=True)
+            write = _as_onnx if is_onnx else _as_program
+            offenders = target.offending(write(program, example, chooser.rewrites, question))
+        if not offenders or number == _MOST_ROUNDS or not chooser.answer(offenders):
+            break
+    shapes = example.shapes_in(program)
+    notes = [f"The model has no {name}, which the target runs whole." for name in absent]
+    notes += [
+        f"The model fixes axis {axis} of {name} at {shapes[name][axis]}, so the file takes no "
+        "other."
+        for name, axes in example.free.items()
+        for axis in sorted(axes)
+        if shapes[name][axis] is not None
+    ]
+    return Ported(chooser.replaced, chooser.leftovers(offenders), chooser.rewrites, shapes, notes)
+
+
+def _few_items(call: ModelCall) -> ModelCall:
+    count = Replay([call], ()).items
+    part = some_items(call, count, range(_ITEMS_TO_CHOOSE_ON), ())
+    return part.calls[0] if part else call
+
+
+def _program(example: ExampleCall, rewrites: Sequence[Rewrite]) -> ExportedProgram:
+    rewritten = Rewritten(example.call.model, rewrites)
+    return program_of(rewritten.model, rewritten.forward, *example.call.batch, example.free)
+
+
+def _as_onnx(
+    program: ExportedProgram,
+    example: ExampleCall,
+    rewrites: Sequence[Rewrite],
+    question: PortQuestion,
+) -> list[OpCall]:
+    with whole.as_onnx_nodes() as wholes:
+        if any(str(node.target).startswith(whole.DOMAIN) for node in program.graph.nodes):
+            program = _program(example, rewrites)
+    spec = program.call_spec.out_spec
+    outputs = by_name(spec.unflatten([torch.empty(0)] * spec.num_leaves), "output")
+    names = [f"{name}_out" if name in example.free else name for name in outputs]
+    write_onnx(program, list(example.free), names, wholes, question.path)
+    return calls_in_onnx(question.path)
+
+
+def _as_program(
+    program: ExportedProgram, example: ExampleCall, _: Sequence[Rewrite], question: PortQuestion
+) -> list[OpCall]:
+    with exporting(), torch.no_grad():
+        program.graph.eliminate_dead_code()
+        program.graph_module.recompile()
+        if question.target.offending(calls_in(program, "model")):
+            program = _with_constants_folded(program, example)
+        save_program(program, question.path)
+        return calls_in(load_program(question.path), "model")
+
+
+def _with_constants_folded(program: ExportedProgram, example: ExampleCall) -> ExportedProgram:
+    from torch._inductor.constant_folding import constant_fold
+
+    module = program.module(check_guards=False)
+    constant_fold(module)
+    args, kwargs = program.example_inputs
+    names = [*list(example.free)[: len(args)], *kwargs]
+    given = inputs_by_name(module, args, kwargs)
+    free = {new: example.free[old] for new, old in zip(given, names, strict=True)}
+    return program_of(module, module, args, kwargs, free)

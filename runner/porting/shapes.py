@@ -1,0 +1,78 @@
+"""The call that a model is exported on, and which of its sizes may vary."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.utils._pytree import tree_map_only
+
+from runner.analysis.errors import InputError
+from runner.runtimes.exporting import Form, inputs_by_name
+from runner.tasks.interface import Batch, ModelCall
+
+
+@dataclass(frozen=True)
+class ExampleCall:
+    call: ModelCall
+    free: dict[str, set[int]]
+    """The batch's axis, the length of tokens, and any axis that varied."""
+
+    def shapes_in(self, program: ExportedProgram) -> dict[str, list[int | None]]:
+        given = (n for n in program.graph.nodes if n.name in program.graph_signature.user_inputs)
+        return {
+            name: [int(n) if str(n).isdecimal() else None for n in node.meta["val"].shape]
+            for name, node in zip(self.free, given, strict=True)
+        }
+
+
+def example_of(calls: Sequence[ModelCall]) -> ExampleCall:
+    first = calls[0]
+    if first.training:
+        raise InputError(
+            "The model is in train mode, and port exports a trained one. Give it your evaluation "
+            "script, with model.eval() in it."
+        )
+    if any(
+        (one.model, one.part) != (first.model, "") or one.method not in ("", "forward")
+        for one in calls
+    ):
+        raise InputError(
+            "The code calls several models, or parts of one, and port writes one file. Call them "
+            "from the forward of one module."
+        )
+    each = [inputs_by_name(one.model, *one.batch) for one in calls]
+    forms = [Form.of(one.batch)[0] for one in calls]
+    if (
+        any(form != forms[0] for form in forms)
+        or len({tuple(x.ndim for x in own.values()) for own in each}) > 1
+    ):
+        raise InputError(
+            "The code calls the model with several sets of arguments, and a file takes one."
+        )
+    number = max(
+        range(len(calls)), key=lambda n: sum(size > 1 for x in each[n].values() for size in x.shape)
+    )
+    call, inputs = calls[number], each[number]
+    count = next((len(x) for x in inputs.values() if x.ndim), 0)
+    free = {}
+    for name, x in inputs.items():
+        free[name] = {a for a in range(x.ndim) if len({own[name].shape[a] for own in each}) > 1}
+        free[name] |= {0} if x.shape[:1] == (count,) else set()
+        free[name] |= {1} if x.ndim == 2 and not x.is_floating_point() else set()
+    if count == 1:  # an export fixes any size of 1
+        twice = tree_map_only(
+            Tensor, lambda x: torch.cat([x, x]) if x.shape[:1] == (1,) else x, call.batch
+        )
+        call = replace(call, batch=twice) if _runs(call, twice) else call
+    return ExampleCall(replace(call, gradients=False), free)
+
+
+def _runs(call: ModelCall, batch: Batch) -> bool:
+    try:
+        with torch.no_grad():
+            call.model(*batch[0], **batch[1])
+    except Exception:
+        return False
+    return True

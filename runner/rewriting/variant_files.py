@@ -1,0 +1,46 @@
+"""Reading and writing a variant that is only rewrites. Imports no torch."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import yaml
+
+from runner.analysis.errors import InputError
+from runner.rewriting.catalogue import KEYS
+from runner.rewriting.rewrite import Rewrite
+from runner.settings import parse
+
+_MARK = b"# Written by seedtrial"
+_FORMAT = 1
+
+
+def read_rewrites(path: Path) -> tuple[Rewrite, ...]:
+    try:
+        content = yaml.safe_load(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"The variant {path} cannot be read: {error.strerror}.") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold rewrites: and a list of them.")
+    for key in content.keys() - {"description", "rewrites", *KEYS}:
+        if not (key == "task" and isinstance(content[key], str)):
+            raise InputError(
+                f"{path} sets {key}, and only its rewrites could be used here. In a command, put "
+                "it under --config-dir and name it there."
+            )
+    rewrites = content.get("rewrites")
+    if not isinstance(rewrites, list) or not all(isinstance(one, dict) for one in rewrites):
+        raise InputError(f"{path} must hold rewrites: and a list of them.")
+    return tuple(parse(Rewrite, one, full_key=f"{path}: rewrites.{{}}".format) for one in rewrites)
+
+
+def as_variant_file(description: str, rewrites: Sequence[Rewrite]) -> bytes:
+    listed = [one.model_dump(mode="json", by_alias=True, exclude_none=True) for one in rewrites]
+    text = yaml.safe_dump({"description": description, "rewrites": listed}, sort_keys=False)
+    return _MARK + f", format {_FORMAT}.\n{text}".encode()
+
+
+def refuse_to_replace(path: Path) -> None:
+    if path.exists() and not path.read_bytes().startswith(_MARK):
+        raise InputError(f"{path} would be replaced, and is not ours. Choose another out folder.")
