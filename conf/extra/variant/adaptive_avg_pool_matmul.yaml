@@ -1,0 +1,7 @@
+description: Adaptive average pooling as a mean, or two constant matrix products.
+class: rounding
+removes: [adaptive_avg_pool2d, _adaptive_avg_pool2d]
+needs: [bmm, mm]
+rewrites:
+  - function: torch.nn.functional.adaptive_avg_pool2d
+    with: runner.models.rewrites.pooling.adaptive_average
