@@ -69,8 +69,10 @@ class Inputs:
             return self.has_state or (mask is not None and mask.shape[1] > 1)
         shared = new.shape[1] - 1
         grows = shared == old.shape[1]
-        return (grows or shared >= 8) and not torch.equal(old, new) and (
-            torch.equal(new[:, :-1], old[:, -shared:])
+        return (
+            (grows or shared >= 8)
+            and not torch.equal(old, new)
+            and (torch.equal(new[:, :-1], old[:, -shared:]))
         )
 
 
@@ -89,14 +91,24 @@ def outputs_of(returned: Any) -> dict[str, Tensor]:
 
 
 def split(
-    inputs: Inputs, outputs: Mapping[str, Tensor], *, continues: bool = False, is_decoder: bool = False
+    inputs: Inputs,
+    outputs: Mapping[str, Tensor],
+    *,
+    continues: bool = False,
+    is_decoder: bool = False,
 ) -> SplitCall:
     """Padding is left out. A call whose axis of items cannot be told is one item."""
     outputs = {name: x for name, x in outputs.items() if x.ndim} or outputs
-    lead = next((x for n, x in outputs.items() if is_named_scores(n)), next(iter(outputs.values()), None))
+    lead = next(
+        (x for n, x in outputs.items() if is_named_scores(n)), next(iter(outputs.values()), None)
+    )
     count = len(lead) if lead is not None and lead.ndim else 0
     first = next((x for x in inputs.tensors.values() if x.ndim), None)
-    axis = None if first is None else next((a for a in (0, 1)[: first.ndim] if first.shape[a] == count), None)
+    axis = (
+        None
+        if first is None
+        else next((a for a in (0, 1)[: first.ndim] if first.shape[a] == count), None)
+    )
     if axis is None or not count:
         given = {name: x[None] for name, x in inputs.tensors.items()}
         outputs, count, mask = {name: x[None] for name, x in outputs.items()}, 1, None
@@ -116,7 +128,9 @@ def split(
 
     def item(arrays: Mapping[str, Array], place: int, padded: set[str]) -> dict[str, Array]:
         return {
-            name: array[place, real[place]] if real is not None and name in padded else array[place, ...]
+            name: array[place, real[place]]
+            if real is not None and name in padded
+            else array[place, ...]
             for name, array in arrays.items()
         }
 
@@ -125,7 +139,9 @@ def split(
     padded_outputs = {
         name
         for name, x in results.items()
-        if length and x.shape[1:2] == length and not is_decoder
+        if length
+        and x.shape[1:2] == length
+        and not is_decoder
         and (x.ndim > 2 or re.search("start|end", name))
     }
     items = [item(arrays, place, padded_inputs) for place in range(count)]
@@ -151,7 +167,9 @@ def _tensors(value: Any, name: str, depth: int = 4) -> Iterator[tuple[str, Tenso
                 yield from _tensors(part, f"{name}[{number}]", depth - 1)
             return
         parts = value._asdict() if hasattr(value, "_asdict") else value
-        for key, part in (parts if isinstance(parts, Mapping) else getattr(parts, "__dict__", {})).items():
+        for key, part in (
+            parts if isinstance(parts, Mapping) else getattr(parts, "__dict__", {})
+        ).items():
             if not _STATE.search(str(key)):
                 yield from _tensors(part, f"{name}.{key}", depth - 1)
 

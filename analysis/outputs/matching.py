@@ -194,10 +194,7 @@ class _Matcher:
 
     def _new_model(self, record: RecordReader, call: RecordedCall) -> _ModelItems:
         used = {n: Predictor(*use) for n, use in record.fact(USES, {}).get(call.model, {}).items()}
-        items = {
-            name: kept.form
-            for name, kept in record.outputs(call.number, 0).items()
-        }
+        items = {name: kept.form for name, kept in record.outputs(call.number, 0).items()}
         chosen, assumed = predictors(items, used, self._class_axis)
         return _ModelItems(Tally(chosen), assumed=assumed)
 

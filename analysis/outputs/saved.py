@@ -1,7 +1,7 @@
 """Outputs that a device saved as arrays, with the items along the first axis of each."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,9 @@ from .predictions import Array
 
 SUFFIXES = (".npy", ".npz", ".safetensors")
 _LABELS = re.compile(r"(.*[_.-])?(labels?|targets?|y(_?true)?|gt|ground_?truth)([_.-].*)?", re.I)
-_INPUTS = re.compile(r"(.*[_.-])?(inputs?|x|images?|input_ids|attention_mask|pixel_values)([_.-].*)?", re.I)
+_INPUTS = re.compile(
+    r"(.*[_.-])?(inputs?|x|images?|input_ids|attention_mask|pixel_values)([_.-].*)?", re.I
+)
 _OUTPUTS = re.compile("out|logit|pred|prob|score", re.I)
 _BATCH_NUMBER = re.compile(r"\d+")
 
@@ -69,7 +71,9 @@ def read_saved(path: Path) -> SavedOutputs:
 
 def _files(path: Path) -> list[Path]:
     def numerically(file: Path) -> list[str]:
-        return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", str(file))]
+        return [
+            part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", str(file))
+        ]
 
     files = path.rglob("*") if path.is_dir() else [path]
     shown = (file for file in files if not file.name.startswith(".") and file.is_file())

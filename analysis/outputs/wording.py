@@ -43,7 +43,9 @@ def not_the_same(found: OutputChanges) -> str | None:
     parts = [f"its outputs differ by {percent(relative)}"] if relative > ROUNDING else []
     if found.share_changed:
         parts.append(f"{percent(found.share_changed)} of its predictions changed")
-    return f"It scores as well, but is not the same model: {', and '.join(parts)}." if parts else None
+    return (
+        f"It scores as well, but is not the same model: {', and '.join(parts)}." if parts else None
+    )
 
 
 def percent(share: float) -> str:

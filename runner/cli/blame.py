@@ -6,9 +6,6 @@ import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
-
-import yaml
 
 from runner.analysis.errors import InputError
 from runner.analysis.numerics.difference import FORMAT
@@ -23,14 +20,14 @@ from runner.execution.inspecting import Inspect
 from runner.inspection.blame_report import Blame
 from runner.inspection.questions import BlameQuestion
 from runner.rewriting.rewrite import Rewrite
+from runner.rewriting.variant_files import as_variant_file, refuse_to_replace
 from runner.secrets import redact
 from runner.store.files import write_whole
 from runner.store.trials import new_id
-from runner.tasks.interface import Arm
+from runner.tasks.interface import Arm, Wanted
 from runner.trial.inspecting import inspect_pairs
 
 _SITES_SHOWN = 8
-_WRITTEN = f"# Written by seedtrial blame, format {FORMAT}.\n"
 
 
 def main(arguments: Sequence[str]) -> Exit:
@@ -48,7 +45,9 @@ def main(arguments: Sequence[str]) -> Exit:
 
     def requests(baseline: Arm, variant: Arm, seed: int) -> list[Inspect[Blame]]:
         question = BlameQuestion.of(baseline, variant, options.items, options.tolerance)
-        return [Inspect(variant, variant, seed, question, follow=True, items=options.items)]
+        return [
+            Inspect(variant, variant, seed, question, follow=True, wanted=Wanted(options.items))
+        ]
 
     found: list[tuple[ArmPair, Blame]] = inspect_pairs(plan, requests, say)
     folder = Path(plan.settings.out or f"outputs/{new_id()}-blame")
@@ -75,17 +74,8 @@ def _write_variants(
 
     def write(suffix: str, description: str, rewrites: Sequence[Rewrite]) -> Path:
         path = folder / "variant" / f"{stem}_{suffix}.yaml"
-        if path.exists() and not path.read_bytes().startswith(_WRITTEN[:28].encode()):
-            raise InputError(
-                f"{path} would be replaced, and is not ours. Choose another out folder."
-            )
-        content: dict[str, Any] = {
-            "description": description,
-            "rewrites": [
-                r.model_dump(mode="json", by_alias=True, exclude_none=True) for r in rewrites
-            ],
-        }
-        write_whole(path, (_WRITTEN + yaml.safe_dump(content, sort_keys=False)).encode())
+        refuse_to_replace(path)
+        write_whole(path, as_variant_file(description, rewrites))
         return path
 
     repaired = None

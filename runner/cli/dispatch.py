@@ -16,7 +16,7 @@ from runner.cli.console import answer, say
 from runner.cli.exits import Exit
 from runner.store.files import StorageError
 
-_COMMANDS = ("blame", "compare", "diff", "evaluate", "list", "ops", "ui")
+_COMMANDS = ("blame", "compare", "diff", "evaluate", "list", "ops", "port", "ui")
 HELP = """\
 Is it the rewrite, or seed noise?
 
@@ -36,6 +36,7 @@ In the command, {seed} is the run's seed and {run_dir} a new folder for it.
   seedtrial diff variant=chained_interp | diff PAIR.py   what the rewrite changes, in seconds
   seedtrial evaluate --swap OLD=NEW -- python eval.py  does the trained model still work?
   seedtrial blame --swap OLD=NEW -- python eval.py     which rewrite is at fault, and where?
+  seedtrial port --target FILE -- python eval.py       rewrite it for a target, and export it
   seedtrial ops variant=l2norm_fused [--target FILE]   the ops that it lowers to
   seedtrial compare scores.csv | --experiment NAME     a verdict on scores that you have
   seedtrial list                                       variants, tasks and past trials

@@ -50,7 +50,9 @@ def _variants(folder: Path) -> Iterator[dict[str, Any]]:
             content = {"description": f"({path} cannot be read as YAML.)"}
         content = content if isinstance(content, dict) else {}
         task = content.get("task") if isinstance(content.get("task"), str) else None
-        yield {"name": path.stem, "description": str(content.get("description", "")), "task": task}
+        about = {key: content[key] for key in ("class", "removes", "needs") if key in content}
+        description = str(content.get("description", ""))
+        yield {"name": path.stem, "description": description, "task": task} | about
 
 
 def _trial(record: TrialRecord) -> dict[str, Any]:
@@ -71,7 +73,7 @@ def _lines(listing: dict[str, list[dict[str, Any]]]) -> Iterator[str]:
     for kind in ("variants", "tasks"):
         yield kind.capitalize()
         for entry in listing[kind]:
-            task = f" ({entry['task']})" if entry.get("task") else ""
+            task = f" ({note})" if (note := entry.get("task") or entry.get("class")) else ""
             yield f"  {entry['name']:<24} {entry['description']}{task}".rstrip()
         yield ""
     trials = listing["trials"]

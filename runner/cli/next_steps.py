@@ -14,6 +14,11 @@ _ONLY_FOR_A_VERDICT = (
 )  # fmt: skip
 
 
+def without_the_question(settings: Sequence[str]) -> list[str]:
+    """Those that say what runs, and not which variant or how it is judged."""
+    return [word for word in settings if not word.startswith(_ONLY_FOR_A_VERDICT)]
+
+
 def next_steps(plan: Plan, findings: Findings, arguments: Sequence[str]) -> Iterator[str]:
     variants = {pair.variant.variant.name: pair.variant for pair in plan.pairs}
     for c in findings.comparisons:
@@ -22,8 +27,9 @@ def next_steps(plan: Plan, findings: Findings, arguments: Sequence[str]) -> Iter
         if not at_fault or len(arm.variant.rewrites) < 1 + arm.mode.trains_variant:
             continue
         ours, command = split_command(arguments)
-        words = [word for word in ours if not word.startswith(_ONLY_FOR_A_VERDICT)]
-        words += [] if plan.inline.rewrites else [f"variant={arm.variant.name}"]
+        named = [word for word in ours if word.startswith("variant=")]
+        words = without_the_question(ours)
+        words += named if plan.inline.rewrites else [f"variant={arm.variant.name}"]
         line = shlex.join(["seedtrial", "blame", *words, *(["--", *command] if command else [])])
         if arm.mode.trains_variant:
             yield f"To rank its rewrites, and get each alone as a variant for a trial: {line}"

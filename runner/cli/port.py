@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 from runner.analysis.errors import InputError, listed
 from runner.analysis.numerics.difference import FORMAT
 from runner.analysis.numerics.target import read_target
+from runner.analysis.outputs.figures import ROUNDING
 from runner.changes import RuntimeChange, Variant
 from runner.cli import blame, trial
 from runner.cli.console import answer, say
@@ -154,9 +155,10 @@ def _as_json(ported: Ported) -> bytes:
 def _lines(ported: Ported) -> Iterator[str]:
     yield "Replaced:" if ported.replaced else "Nothing of the catalogue was needed or would do."
     for one in ported.replaced:
+        kind = "exact" if one.exact else "exact but at edges" if one.kind == "edge" else "not exact"
         cost = "not finite" if one.error is None else f"{one.error:.2g}"
         yield (
-            f"  {one.op} by {' and '.join(one.variants)} ({'exact' if one.exact else 'not exact'}; "
+            f"  {one.op} by {' and '.join(one.variants)} ({kind}; "
             f"adds a relative error of {cost}) in {listed(one.places, 3)}"
         )
     if ported.left:
@@ -164,7 +166,8 @@ def _lines(ported: Ported) -> Iterator[str]:
         yield from (f"  {one.op} in {listed(one.places, 3)}: {one.why}" for one in ported.left)
         return
     sizes = {name: ", ".join(str(n or "any") for n in own) for name, own in ported.inputs.items()}
-    yield f"The file's own nodes suit the target. It takes {', '.join(f'{n} ({s})' for n, s in sizes.items())}."
+    takes = ", ".join(f"{name} ({shape})" for name, shape in sizes.items())
+    yield f"The file's own nodes suit the target. It takes {takes}."
     yield from (*ported.notes, "")
 
 
@@ -177,7 +180,7 @@ def _after_a_loss(
         blame.main([*kept, variant, f"out={out}", *(["--", *command] if command else [])])
     except InputError as error:
         say(f"blame could not run: {error}")
-    if not all(one.exact for one in ported.replaced):
+    if any(not one.exact and (one.error or 0) > ROUNDING for one in ported.replaced):
         words = [word for word in kept if not word.startswith("weights=")]
         trains = " -- YOUR_TRAINING_COMMAND" if command else ""
         answer(

@@ -19,27 +19,26 @@ from runner.trial.listener import Listener
 def main(arguments: Sequence[str], *, evaluates: bool = False) -> Exit:
     plan = plan_for(arguments, evaluates=evaluates)
     try:
-        with Interrupts() as interrupts, closing(Progress()) as progress:
-            findings = run_trial(plan, _Terminal(plan, interrupts, progress))
+        findings, status = run(plan)
     except TrainsNothingError as reason:
-        say(
-            f"{reason} So it is evaluated once for each arm. Next time, begin with: seedtrial "
-            "evaluate"
-        )
+        say(f"{reason} So it is evaluated once for each arm, as seedtrial evaluate would at once.")
         return main([a for a in arguments if a != "apply=training"], evaluates=True)
     for line in next_steps(plan, findings, arguments):
         say(line)
+    return status
+
+
+def run(plan: Plan) -> tuple[Findings, Exit]:
+    with Interrupts() as interrupts, closing(Progress()) as progress:
+        findings = run_trial(plan, _Terminal(plan, interrupts, progress))
     if interrupts.requested:
         say("Interrupted. Finished runs are kept: run the same command again to resume.")
-        return Exit.INTERRUPTED
+        return findings, Exit.INTERRUPTED
     if findings.troubled:
         say("Runs are missing. Finished ones are kept, and the same command runs the rest.")
-        return Exit.FAILED
-    return (
-        Exit.DONE
-        if findings.meets(plan.settings.require, plan.settings.max_changed)
-        else Exit.NOT_MET
-    )
+        return findings, Exit.FAILED
+    met = findings.meets(plan.settings.require, plan.settings.max_changed)
+    return findings, Exit.DONE if met else Exit.NOT_MET
 
 
 class _Terminal(Listener):

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from runner.analysis.errors import listed
 from runner.analysis.numerics import progress
+from runner.analysis.numerics.difference import Kind
 from runner.analysis.numerics.op_calls import OpCall, is_named
 from runner.analysis.numerics.target import Target
 from runner.analysis.statistics.comparison import finite
@@ -42,7 +43,7 @@ class Chooser:
         self.rewrites = self._fixed
 
     def answer(self, offenders: Sequence[OpCall]) -> bool:
-        """Choose for these, or take back a choice that led to them. False if neither is possible."""
+        """Choose for these, or take back a choice that led to them. False if it can do neither."""
         places: dict[str, set[str]] = defaultdict(set)
         for call in offenders:
             places[call.source].add(call.place)
@@ -61,6 +62,7 @@ class Chooser:
             Replacement(
                 _short(choice.op),
                 [entry.name for entry in chain],
+                max((entry.kind for entry in chain), key=lambda kind: Kind(kind).rank),
                 _is_exact(chain) and choice.error <= _EXACT_ERROR,
                 sorted(choice.places),
                 finite(choice.error),
@@ -92,9 +94,10 @@ class Chooser:
         chains = sorted(
             (c for entry in self._usable(op) for c in self._chains((entry,))), key=order
         )
-        replay, tried = Replay([self._call], self.rewrites) if chains else None, []
+        if not chains:
+            return None
+        replay, tried = Replay([self._call], self.rewrites), list[_Choice]()
         for chain in chains:
-            assert replay
             if tried and self._lacks(chain) > self._lacks(tried[0].chain):
                 break
             found = replay.under(_rewrites([chain]))

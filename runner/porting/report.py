@@ -10,6 +10,8 @@ class Replacement:
     op: str
     variants: list[str]
     """One of the catalogue, and those that it needs in turn."""
+    kind: str
+    """The worst of their classes."""
     exact: bool
     places: list[str]
     error: float | None

@@ -48,7 +48,8 @@ def apply(model: M, variant: Named | Sequence[Named]) -> M:
         earlier.add(rewrites)
     else:
         vars(copy)[_HOLDER] = _InForce(copy, rewrites)
-        copy.__class__ = _subclass(type(copy))
+        kind: Any = type(copy)
+        copy.__class__ = _subclass(kind)
     vars(copy)[_HOLDER].hook_parts()
     return copy  # type: ignore[return-value]
 
@@ -110,7 +111,7 @@ class _InForce:
 
 
 @functools.cache
-def _subclass(kind: type[nn.Module]) -> type[nn.Module]:
+def _subclass(kind: Any) -> Any:
     """Its forward and its own public methods run with the rewrites in force."""
 
     def in_force(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -134,7 +135,7 @@ def _subclass(kind: type[nn.Module]) -> type[nn.Module]:
     return type(kind)(kind.__name__, (kind,), methods | names | {"__reduce_ex__": reduced})
 
 
-def _empty(kind: type[nn.Module]) -> nn.Module:
+def _empty(kind: Any) -> Any:
     return object.__new__(_subclass(kind))
 
 

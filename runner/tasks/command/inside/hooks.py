@@ -41,6 +41,7 @@ from runner.tasks.command.inside.orders import Orders
 from runner.tasks.command.inside.patching import wrap
 from runner.tasks.command.inside.precision import precision_warnings
 from runner.tasks.command.inside.sampling import Sampler
+from runner.tasks.command.inside.shipping import warn_of_saved_models
 from runner.tasks.command.inside.targets import Targets
 from runner.tasks.command.inside.torchscript import Scripting
 from runner.tasks.command.inside.traces import is_plain
@@ -103,6 +104,8 @@ class Hooks:
             wrap(nn.Module, "__init__", intercept_methods(self._method))
             wrap(torch.jit, "script", partial(self._scripting.script, self._swap_before_scripting))
             self._targets.watch()
+            if not (self._orders.runtime or self._orders.shadow):
+                warn_of_saved_models(self._swaps, self._watch.warnings.setdefault)
 
     def _call(self, native: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if self._swaps.paused:
