@@ -45,9 +45,11 @@ def max_by_slices(
         pads = _pads(input, kernel, steps, _two(padding), gaps, ceil_mode)
         input = F.pad(input, pads, value=_lowest(input))
     for axis, size, step, gap in zip((-1, -2), kernel[::-1], steps[::-1], gaps[::-1], strict=True):
-        reach, after = input.shape[axis] - gap * (size - 1), [slice(None)] * (-1 - axis)
+        reach = input.shape[axis] - gap * (size - 1)
         slices = (slice(n * gap, n * gap + reach, step) for n in range(size))
-        input = functools.reduce(torch.maximum, [input[(..., own, *after)] for own in slices])
+        input = functools.reduce(
+            torch.maximum, [input[..., own] if axis == -1 else input[..., own, :] for own in slices]
+        )
     return input
 
 

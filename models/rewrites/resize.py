@@ -44,19 +44,24 @@ def by_matmul(
     if mode != "bilinear" or antialias:
         return NotImplemented
     matrices = []
-    for axis, factor in enumerate(_factors(input, size, scale_factor)):
-        old = input.shape[2 + axis]
-        new = round(old * factor) if scale_factor is None else int(old * factor)
-        step = old / new if recompute_scale_factor else 1 / factor
+    for old, wanted in zip(input.shape[2:], _wanted(size, scale_factor), strict=True):
+        # `int` would fix a size that an export is to leave free.
+        new = wanted if scale_factor is None else torch.sym_int(old * wanted)
+        step = old / new if recompute_scale_factor or scale_factor is None else 1 / wanted
         matrices.append(_weights(old, new, step, bool(align_corners), input))
     return matrices[0] @ input @ matrices[1].T
 
 
-def _factors(input: Tensor, size: Size, scale_factor: Scale) -> tuple[float, float]:
+def _wanted(size: Size, scale_factor: Scale) -> tuple[Any, Any]:
     wanted = size if scale_factor is None else scale_factor
     if wanted is None:
         raise ValueError("either size or scale_factor should be defined")
     rows, columns = wanted if isinstance(wanted, Sequence) else (wanted, wanted)
+    return rows, columns
+
+
+def _factors(input: Tensor, size: Size, scale_factor: Scale) -> tuple[float, float]:
+    rows, columns = _wanted(size, scale_factor)
     if scale_factor is None:
         return rows / input.shape[2], columns / input.shape[3]
     return rows, columns
@@ -68,7 +73,7 @@ def _weights(old: int, new: int, step: float, align_corners: bool, like: Tensor)
     dtype = torch.promote_types(like.dtype, torch.float32)
     index = torch.arange(new, dtype=dtype, device=like.device)
     if align_corners:
-        source = index * ((old - 1) / max(new - 1, 1))
+        source = index * ((old - 1) / torch.sym_max(new - 1, 1))
     else:
         source = ((index + 0.5) * step - 0.5).clamp(0, old - 1)
     distance = source[:, None] - torch.arange(old, dtype=dtype, device=like.device)

@@ -87,7 +87,8 @@ class KeptWhole(nn.Module):
 @contextmanager
 def as_onnx_nodes() -> Iterator[Examples]:
     """Meanwhile an export makes ONNX nodes of them. Gives the tensors' forms at each op's call."""
-    token = _onnx.set(examples := {})
+    examples: Examples = {}
+    token = _onnx.set(examples)
     try:
         yield examples
     finally:

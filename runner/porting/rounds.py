@@ -1,5 +1,6 @@
 """Exporting, finding what the target lacks and replacing it, until the written file is clean."""
 
+import re
 from collections.abc import Sequence
 
 import torch
@@ -63,6 +64,12 @@ def port(sample: Sample, question: PortQuestion) -> Ported:
         for axis in sorted(axes)
         if shapes[name][axis] is not None
     ]
+    guards = getattr(program, "_guards_code", ())
+    if fixing := [text for text in guards if re.search(r"[=<>]= ?\d\d|(==|%) ?\d", text)]:
+        notes.append(
+            "The export holds only for some sizes, and an ONNX file does not check that. It takes "
+            f"for granted that {fixing[0][:200]}."
+        )
     return Ported(chooser.replaced, chooser.leftovers(offenders), chooser.rewrites, shapes, notes)
 
 

@@ -136,9 +136,13 @@ def program_of(
             if axes := [axis for axis in free.get(name, ()) if x.shape[axis] > 1]:
                 shapes[x] = dict.fromkeys(axes, Dim.AUTO)
         named = {name: examples.pop(name) for name in keywords}
-        module = _TensorsOnly(model, forward, form, keywords)
+        module, given = _TensorsOnly(model, forward, form, keywords), tuple(examples.values())
         return torch.export.export(
-            module, tuple(examples.values()), named, dynamic_shapes=shapes, strict=False
+            module,
+            given,
+            named,
+            dynamic_shapes=shapes.dynamic_shapes(module, given, named),
+            strict=False,
         )
 
 

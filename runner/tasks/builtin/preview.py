@@ -64,6 +64,7 @@ def first_batch(run: Run) -> Sample:
     learner = Learner(baseline, batches, seed)
     if run.wanted:
         calls: list[ModelCall] = []
+        model.eval()
         for inputs, _ in learner.held_out_batches():
             calls.append(ModelCall(model, ((inputs.contiguous(),), {}), False, gradients=False))
             if len(calls) * len(inputs) >= run.wanted.items and len(calls) >= run.wanted.batches:

@@ -1,0 +1,77 @@
+"""Every replacement of the catalogue does what its file says."""
+
+import pytest
+import torch
+
+import runner
+from runner.analysis.numerics.op_calls import is_named
+from runner.analysis.numerics.ops import lower
+from runner.rewriting.catalogue import catalogue
+from tests.models.catalogue_cases import CASES, cases_of
+from tests.project import ROOT
+
+ONLY_RESHAPE = {
+    "view",
+    "permute",
+    "expand",
+    "unsqueeze",
+    "squeeze",
+    "clone",
+    "alias",
+    "slice",
+    "select",
+    "_to_copy",
+}
+# As far as an inexact one may be from the original, on unit normal inputs.
+ERRORS = {
+    "erf_polynomial": 1e-6,
+    "erf_tanh": 4e-4,
+    "gelu_tanh": 5e-4,
+    "gelu_sigmoid": 0.021,
+    "resize_doublings": 1,
+}
+
+
+def test_every_entry_has_cases_and_no_known_bug_or_control_is_offered():
+    assert CASES.keys() == catalogue().keys()
+    offered = {r.replacement for entry in catalogue().values() for r in entry.rewrites}
+    assert not [name for name in offered if "invstd" in name or "misordered" in name]
+    manual = (ROOT / "docs/catalogue.md").read_text()
+    assert all(f"| `{name}` | {entry.kind} |" in manual for name, entry in catalogue().items())
+
+
+@pytest.mark.filterwarnings("error:The rewrite")
+@pytest.mark.parametrize("name", CASES)
+def test_it_fires_and_gives_the_same_values(name):
+    for module, inputs in cases_of(name):
+        with torch.inference_mode():
+            expected, found = module(*inputs), runner.apply(module, name)(*inputs)
+        torch.testing.assert_close(found, expected, rtol=1e-5, atol=ERRORS.get(name, 1e-5))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_its_class_and_its_ops(name):
+    entry, cases = catalogue()[name], list(cases_of(name))
+    found = [runner.diff(m, runner.apply(m, name), x, modes=["eval"]).kind for m, x in cases]
+    # Whether two kernels agree to the last bit depends on the machine.
+    assert max(1, *(kind.rank for kind in found)) == max(1, type(found[0])(entry.kind).rank)
+    module, inputs = cases[0]
+    before, after = (lower(m, inputs, {}).calls for m in (module, runner.apply(module, name)))
+    core = {c.op.split(".")[1] for c in after if c.stage == "core" and not c.is_constant}
+    assert core - ONLY_RESHAPE == set(entry.needs)
+    assert any(is_named(call.op, f"aten.{op}") for call in before for op in entry.removes)
+    if set(entry.needs).isdisjoint(entry.removes):
+        assert not any(is_named(call.op, f"aten.{op}") for call in after for op in entry.removes)
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in CASES if name.endswith(("_rescaled", "_float32"))]
+)
+@pytest.mark.parametrize("size", [0, 1e-3, 3000])
+def test_norms_are_safe_in_float16(name, size):
+    for module, [x] in cases_of(name):
+        x = (x * size).half()
+        with torch.no_grad():
+            expected, found = module(x.float()), runner.apply(module, name).half()(x)
+        torch.testing.assert_close(found.float(), expected, rtol=0.01, atol=0.02)

@@ -1,0 +1,234 @@
+"""`port`, checked by running the file that it writes."""
+
+import shlex
+import subprocess
+import sys
+
+import pytest
+import torch
+import yaml
+from torch import nn
+
+import runner
+from runner.analysis.numerics.ops import lower
+from runner.analysis.numerics.target import read_target
+from tests.project import QUICK, ROOT
+from tests.runner.evaluations import F, set_up
+
+slow = pytest.mark.slow
+IMAGES = """
+import torch
+from torch import nn
+
+class Gate(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix, self.gain = nn.Conv2d(6, 6, 1), 2.0
+
+    def forward(self, x):
+        return x * self.mix(x).softmax(1) * self.gain
+
+def net():
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.Conv2d(3, 6, 3), nn.BatchNorm2d(6), nn.MaxPool2d(3, 2, 1), nn.Hardswish(True), Gate(),
+        nn.MaxPool2d(2), nn.Upsample(scale_factor=4, mode="bilinear"),
+        nn.Upsample(scale_factor=2, mode="bilinear"), nn.AdaptiveAvgPool2d(2), nn.Flatten(),
+        nn.Linear(24, 5),
+    )
+    model(torch.randn(9, 3, 16, 16) + 1)
+    return model.eval()
+"""
+
+
+def port(project, target, *settings, status=0, command=("--", "python", "ev.py")):
+    project.write("target.yaml", target)
+    ended = project.run("port", "--target=target.yaml", "out=out", "threads=1", *settings, *command)
+    assert ended.status == status, ended.out + ended.err
+    return ended
+
+
+def nodes(path):
+    import onnx
+
+    model = onnx.load(path)
+    onnx.checker.check_model(model)
+    return list(model.graph.node)
+
+
+def run_onnx(path, **inputs):
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    return torch.tensor(session.run(None, {name: x.numpy() for name, x in inputs.items()})[0])
+
+
+def set_up_images(project):
+    project.write("images.py", IMAGES)
+    project.write(
+        "ev.py",
+        """
+        from images import *
+        model = torch.load("m.pt", weights_only=False).requires_grad_(False)
+        torch.manual_seed(0)
+        loss = sum(model(torch.randn(1, 3, size, 16)).square().mean() for size in (16, 20, 16))
+        print("loss:", float(loss))
+        """,
+    )
+    sys.path.insert(0, str(project.folder))
+    import images
+
+    torch.save(model := images.net(), "m.pt")
+    return model
+
+
+def test_a_replacement_that_needs_another_and_too_few_items(project):
+    old, _, _ = set_up(project)
+    ended = port(
+        project, "unsupported: [gelu, erf]", "margin=0.001", "task.items=top1", "export=m.onnx"
+    )
+    assert "gelu by gelu_erf and erf_polynomial (not exact" in ended.out
+    assert not {node.op_type for node in nodes("m.onnx")} & {"Gelu", "Erf"}
+    x, _ = torch.load("data.pt")
+    for rows in (1, 600):
+        torch.testing.assert_close(
+            run_onnx("m.onnx", input=x[:rows]), old[:rows], rtol=0, atol=1e-4
+        )
+    c = project.comparison()
+    assert (c["verdict"], c["predictions_changed"]) == ("inconclusive", 0)
+    assert " port " in project.verdict()["command"]
+    assert len(yaml.safe_load((project.folder / "out/variant.yaml").read_text())["rewrites"]) == 2
+
+
+@slow
+def test_what_cannot_be_removed_is_named_and_no_file_is_left(project):
+    set_up(project)
+    port(project, "unsupported: [softmax]", "export=m.onnx")
+    ended = port(project, "unsupported: [gelu, erf, tanh, sigmoid, exp]", "export=m.onnx", status=1)
+    assert "aten.gelu.default in 1, 4" in ended.out and "gelu_tanh needs tanh" in ended.out
+    assert not list(project.folder.glob("**/*.onnx")) and not list(project.folder.glob("out/*.*"))
+    project.write("mine.onnx", "the user's own")
+    port(project, "unsupported: [addmm, convolution]", "export=mine.onnx", status=1)
+    assert (project.folder / "mine.onnx").read_text() == "the user's own"
+
+
+@slow
+def test_own_rewrites_come_first_and_a_loss_leads_to_blame(project):
+    set_up(project)
+    ended = port(
+        project,
+        "unsupported: [gelu]",
+        f"--swap={F}.gelu=ops.relu",
+        "margin=0.001",
+        "require=not_worse",
+        status=1,
+    )
+    assert "Relu" in {node.op_type for node in nodes("out/model.onnx")}
+    assert project.comparison()["verdict"] == "worse" and "at fault" in ended.out
+
+
+@slow
+def test_an_inexact_rewrite_that_costs_accuracy_leads_to_a_trial(project):
+    set_up(project)
+    project.edit(
+        "ev.py",
+        "accuracy: {sum(right) / len(right):.5f}",
+        "accuracy: {-(model(x) - torch.load('old.pt')).abs().mean():.6f}",
+    )
+    names = {}
+    exec((project.folder / "fixed.py").read_text(), names)
+    torch.save(names["net"]()(torch.load("data.pt")[0]).detach(), "old.pt")
+    ended = port(project, "unsupported: [gelu, erf, tanh]", "margin=0.001")
+    assert "gelu by gelu_sigmoid" in ended.out and project.comparison()["verdict"] == "worse"
+    words = shlex.split(ended.out.splitlines()[-1])
+    assert words[:2] == ["seedtrial", "variant=out/variant.yaml"]
+    assert project.run("evaluate", "out=again", words[1], "--", "python", "ev.py").status == 0
+    assert project.comparison("again")["gap"] == pytest.approx(project.comparison()["gap"], 1e-2)
+
+
+@slow
+@pytest.mark.parametrize("suffix", ["onnx", "pt2"])
+def test_conditions_whole_modules_and_sizes_that_vary(project, suffix):
+    model = set_up_images(project)
+    target = """
+        unsupported:
+          - batch_norm
+          - hardswish
+          - softmax
+          - max_pool2d if padding > 0
+          - upsample_bilinear2d if scale > 2
+        whole: [Gate]
+        """
+    ended = port(project, target, "margin=0.001", f"export=m.{suffix}")
+    assert "by max_pool_unpadded (exact" in ended.out and "by batchnorm_fold" in ended.out
+    assert project.comparison()["verdict"] == "equivalent"
+    x = torch.randn(3, 3, 28, 16)
+    if suffix == "onnx":
+        found, kinds = run_onnx("m.onnx", input=x), [node.op_type for node in nodes("m.onnx")]
+        assert [kinds.count(op) for op in ("gate", "Resize", "MaxPool", "Conv", "Softmax")] == [
+            1,
+            1,
+            2,
+            1,
+            0,
+        ]
+        pads = [
+            a.ints
+            for n in nodes("m.onnx")
+            if n.op_type == "MaxPool"
+            for a in n.attribute
+            if a.name == "pads"
+        ]
+        assert not any(map(any, pads))
+    else:
+        torch.save(x, "x.pt")
+        code = "import runner, torch; p = runner.load_program('m.pt2'); print(p.graph); torch.save(p.module()(torch.load('x.pt')), 'y.pt')"
+        graph = subprocess.check_output([sys.executable, "-c", code], text=True)
+        assert graph.count("seedtrial_whole.gate") == 1 and "softmax" not in graph
+        found = torch.load("y.pt")
+    torch.testing.assert_close(found, model(x), rtol=1e-4, atol=1e-5)
+    assert torch.allclose(runner.apply(model, "out/variant.yaml")(x), model(x), atol=1e-5)
+
+
+@slow
+def test_our_unet_with_its_l2norm_whole_goes_into_tvm(project):
+    frontend = pytest.importorskip("tvm.relax.frontend.torch")
+    target = "unsupported: [linalg_vector_norm, upsample_bilinear2d]\nwhole: [L2Norm]"
+    port(project, target, "export=unet.pt2", "margin=0.01", *QUICK, command=())
+    assert project.comparison()["output_error"]["relative"] < 1e-5
+    names = {}
+    exec((ROOT / "examples/tvm_import.py").read_text(), names)
+    program = runner.load_program("unet.pt2")
+    module = frontend.from_exported_program(
+        program, custom_convert_map={"l2norm.default": names["convert"]}
+    )
+    assert module["main"].script().count("l2norm") == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "places"),
+    [
+        ("unsupported: [max_pool2d if padding > 0]", {"0"}),
+        ("unsupported: max_pool2d if stride = 2 and ceil_mode == true, silu", {"1", "3"}),
+        ("supported: [max_pool* if padding=0, upsample* if scale <= 2, sigmoid, mul]", {"0", "2"}),
+    ],
+)
+def test_conditions_on_arguments(folder, text, places):
+    pools = nn.MaxPool2d(3, 1, (0, 1)), nn.MaxPool2d(2, ceil_mode=True)
+    model = nn.Sequential(*pools, nn.Upsample(scale_factor=(2, 3), mode="bilinear"), nn.SiLU(True))
+    target = read_target(folder.write("t.yaml", text))
+    calls = lower(model, (torch.zeros(1, 1, 8, 8),), {}).calls
+    assert {call.place for call in target.offending(calls)} == places
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("unsupported: [max_pool2d if pading > 0]", "Did you mean padding?"),
+        ("unsupported: [max_pool2d if padded]", "cannot read 'padded'"),
+        ("whole: [L2Norm]", "lists no ops"),
+    ],
+)
+def test_a_wrong_target_is_refused(folder, text, words):
+    folder.write("t.yaml", text)
+    folder.run("port", "--target=t.yaml").refused(words)
