@@ -61,23 +61,37 @@ def _evidence(
 ) -> Evidence:
     outputs = _shared(old, new, labels, said)
     _refuse_other_items(old, new, labels)
+    for own, _ in outputs.values():
+        if len(own) > 1:
+            said[
+                f"The {len(own)} files from {own[0].file} to {own[-1].file} are parts of one "
+                "output."
+            ] = None
     per_file = [layout.item_per_file or _are_vectors(arm) for arm in next(iter(outputs.values()))]
     truth = _truth(layout.labels, old.labels or new.labels)
     streams = [
         _items(own[arm], per_file=per_file[arm]) for own in outputs.values() for arm in (0, 1)
     ]
-    tally, ids, right = None, list[str](), []
+    tally, classes, ids, right = None, None, list[str](), []
     for chunk in _chunks(streams, list(outputs), labels):
         if tally is None:
             forms = {name: kept.values for name, kept in chunk[0][1].items()}
-            chosen, assumed = predictors(forms, {}, layout.class_axis)
-            tally = Tally(chosen)
+            axis = _channels_last(forms) if layout.class_axis is None else layout.class_axis
+            tally, assumed = Tally(predictors(forms, {}, axis)[0]), layout.class_axis is None
+            classes = next(
+                (
+                    forms[n].shape[p.axis]
+                    for n, p in tally.predictors.items()
+                    if p.kind == "largest"
+                ),
+                None,
+            )
             said[_describe(forms, tally, per_file=per_file[0], assumed=assumed)] = None
         moves = tally.measure([(one, other) for _, one, other in chunk])
         for (item, *_), move in zip(chunk, moves, strict=True):
             tally.count(item, move)
             if truth is not None and len(ids) < len(truth):
-                right.append(_right(move.predicted, truth[len(ids)], item, move.broken))
+                right.append(_right(move.predicted, truth[len(ids)], item, move.broken, classes))
             ids.append(item)
     if tally is None:
         raise InputError(f"{labels.baseline} has no items in it.")
@@ -95,11 +109,24 @@ def _evidence(
         design = replace(design, unit=Unit.TEST_ITEM, weights=weights)
         said.update(dict.fromkeys(_about_the_labels(scores[0], weights)))
     changes = tally.changes()
+    error = changes.error
+    if layout.class_axis is None and error and error.kl is not None and not changes.changed:
+        if error.kl < 1e-10 and error.relative > 1e-3:  # each supposed row moved as one
+            note = "The classes seem to lie along another axis. Name it with --class-axis."
+            changes = replace(changes, predictions=None, notes=(note, *changes.notes))
     if changes.broken:
         doubt = f"On {changes.broken} items the variant's outputs are not finite."
         design = replace(design, doubt=doubt)
     comparison = with_outputs(judge(scores[0], scores[1], design, labels), changes)
     return Evidence(comparison, design, ids if truth is not None else [], scores[0], scores[1])
+
+
+def _channels_last(forms: Mapping[str, Array]) -> int | None:
+    """Two equal axes and then another are an image's height, its width and its classes."""
+    shape = next(iter(forms.values())).shape
+    return (
+        -1 if len(forms) == 1 and len(shape) == 3 and shape[0] == shape[1] != shape[2] > 1 else None
+    )
 
 
 def _are_vectors(arrays: Sequence[SavedArray]) -> bool:
@@ -204,7 +231,11 @@ def _chunks(
 
 
 def _right(
-    predicted: Sequence[tuple[Array, Array]], label: Array, item: str, broken: bool
+    predicted: Sequence[tuple[Array, Array]],
+    label: Array,
+    item: str,
+    broken: bool,
+    classes: int | None,
 ) -> tuple[float, float, int]:
     """How many predictions each arm has right, and of how many. A negative label is left out."""
     if not predicted:
@@ -217,7 +248,13 @@ def _right(
             f"Item {item} has {len(old)} predictions, and its labels are not {len(old)} whole "
             "numbers. Check them, and --class-axis."
         )
-    counted = (label >= 0) & ((label != 255) | (len(label) == 1) | (old.dtype.itemsize > 1))
+    is_void = (label == 255) & (len(label) > 1 and (classes or 0) <= 255)
+    counted = (label >= 0) & ~is_void
+    if classes and (label[counted] >= classes).any():
+        raise InputError(
+            f"Item {item} has the label {label[counted].max():g}, but the {classes} classes are "
+            f"numbered from 0 to {classes - 1}."
+        )
     right = [float(((own == label) & counted).sum()) for own in (old, new)]
     return right[0], np.nan if broken else right[1], int(counted.sum())
 

@@ -7,7 +7,7 @@ matched by its place after the last call that was matched.
 import math
 from array import array
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -51,11 +51,11 @@ class _ModelItems:
         self.batches: set[int] = set()
         self.open: dict[int, _OpenItem] = {}
         self.given = self.unmatched = 0
-        self.generates = self.repeating = False
+        self.generates = self.has_beams = self.repeating = False
         self.first_parting = math.inf
 
     def close(self) -> None:
-        for item in self.open.values():
+        for item in self._sequences():
             move = item.move
             if item.steps > 1 or item.parted:
                 self.generates = True
@@ -68,6 +68,19 @@ class _ModelItems:
             if not self.repeating:
                 self.tally.count(str(item.number), move)
         self.open = {}
+
+    def _sequences(self) -> Iterable[_OpenItem]:
+        """The beams or samples of one prompt are one item, which has changed if any of them has."""
+        if not any(item.steps > 1 or item.parted for item in self.open.values()):
+            return self.open.values()
+        by_prompt: dict[int, _OpenItem] = {}
+        for item in self.open.values():
+            if (first := by_prompt.setdefault(item.key, item)) is not item:
+                self.has_beams = True
+                first.parted |= item.parted or item.last_changed
+                first.move.largest = max(first.move.largest, item.move.largest)
+                first.move.broken |= item.move.broken
+        return by_prompt.values()
 
     def counts(self) -> tuple[tuple[int, int], ...]:
         """Distinct items; then those of one pass, without and with the batches that repeat."""
@@ -229,6 +242,8 @@ class _Matcher:
             yield f"The first {self._warm_up} calls are left out: nothing used their outputs."
         if self._in_order and self._by_place:
             yield "The arms' inputs differ, so items are matched by their order."
+        if model.has_beams:
+            yield "A prompt counts as changed if any of its beams did, so fewer results may have."
         if model.first_parting < math.inf:
             yield (
                 f"The first generated token to change is number {model.first_parting} of its "

@@ -15,7 +15,9 @@ _FEATURES = re.compile(r"hidden|embed|feat|pool|latent|attention|box|coord|recon
 
 @dataclass(frozen=True)
 class Predictor:
-    kind: Literal["largest", "threshold", "value", "none"] = "none"
+    kind: Literal["largest", "threshold", "value", "none", "outside", "other"] = "none"
+    """The last two only say what code did: it took the output outside torch, or it predicted from
+    a part or an average of such outputs."""
     axis: int = -1
     """That of the classes, in one item's output."""
     threshold: float = 0.0
@@ -67,8 +69,14 @@ def predictors(
         axis = class_axis - (class_axis > 0)
         fit = [n for n in named or list(items)[:1] if -items[n].ndim <= axis < items[n].ndim]
         return nothing | dict.fromkeys(fit, Predictor("largest", axis)), False
-    seen = {name: used[name] for name in items if name in used and used[name].kind != "none"}
+    uses = {name: used[name] for name in items if name in used}
+    if any(use.kind == "other" for use in uses.values()):
+        return nothing, False
+    seen = {name: use for name, use in uses.items() if use.kind in ("largest", "threshold")}
     if seen or named:
         return nothing | named | seen, False
-    first = next(iter(items))
-    return (nothing, False) if first in used else (nothing | {first: forms[first]}, True)
+    outside = [name for name, use in uses.items() if use.kind == "outside"]
+    first = next(iter(outside or items))
+    if len(outside) > 1 or (first in uses and not outside):
+        return nothing, False
+    return nothing | {first: forms[first]}, True

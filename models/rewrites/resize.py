@@ -77,4 +77,5 @@ def _weights(old: int, new: int, step: float, align_corners: bool, like: Tensor)
     else:
         source = ((index + 0.5) * step - 0.5).clamp(0, old - 1)
     distance = source[:, None] - torch.arange(old, dtype=dtype, device=like.device)
-    return (1 - distance.abs()).clamp(min=0).to(like.dtype)
+    weights: Tensor = (1 - distance.abs()).clamp(min=0)
+    return weights.to(like.dtype)

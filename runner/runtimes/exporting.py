@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.export import Dim, ExportedProgram, ShapesCollection
+from torch.export import Dim, ExportedProgram
 from torch.utils._pytree import (
     TreeSpec,
     tree_flatten,
@@ -103,19 +103,23 @@ def inputs_by_name(model: nn.Module, args: Any, kwargs: Any) -> dict[str, Tensor
 
 class _TensorsOnly(nn.Module):
     def __init__(
-        self, model: nn.Module, forward: Forward, form: Form, keywords: Sequence[str]
+        self, model: nn.Module, forward: Forward, form: Form, names: Sequence[str]
     ) -> None:
         super().__init__()
         self.model, self.training = model, model.training
-        self._forward, self._form, self._keywords = forward, form, keywords
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        signature = inspect.Signature([inspect.Parameter(name, kind) for name in names])
 
-    def forward(self, *tensors: Tensor, **named: Tensor) -> Any:
-        args, kwargs = self._form.filled([*tensors, *(named[key] for key in self._keywords)])
-        returned = self._forward(*args, **kwargs)
-        if isinstance(returned, Tensor):
-            return returned
-        outputs = by_name(returned, "output")
-        return outputs if isinstance(returned, Mapping) else tuple(outputs.values())
+        def on_tensors(*tensors: Tensor, **named: Tensor) -> Any:
+            args, kwargs = form.filled(signature.bind(*tensors, **named).args)
+            returned = forward(*args, **kwargs)
+            if isinstance(returned, Tensor):
+                return returned
+            outputs = by_name(returned, "output")
+            return outputs if isinstance(returned, Mapping) else tuple(outputs.values())
+
+        vars(on_tensors)["__signature__"] = signature  # an export names its inputs by this
+        self.forward = on_tensors
 
 
 def program_of(
@@ -128,21 +132,15 @@ def program_of(
     inputs, form = inputs_by_name(model, args, kwargs), Form.of((args, kwargs))[0]
     keywords = list(inputs)[len(Form.of(args)[1]) :]
     with exporting(), torch.inference_mode(False), torch.no_grad():
-        examples, shapes = (
-            {name: x.detach().clone() for name, x in inputs.items()},
-            ShapesCollection(),
-        )
-        for name, x in examples.items():
-            if axes := [axis for axis in free.get(name, ()) if x.shape[axis] > 1]:
-                shapes[x] = dict.fromkeys(axes, Dim.AUTO)
+        examples = {name: x.detach().clone() for name, x in inputs.items()}
+        shapes = {
+            name: {axis: Dim.AUTO for axis in free.get(name, ()) if x.shape[axis] > 1}
+            for name, x in examples.items()
+        }
         named = {name: examples.pop(name) for name in keywords}
-        module, given = _TensorsOnly(model, forward, form, keywords), tuple(examples.values())
+        module = _TensorsOnly(model, forward, form, list(inputs))
         return torch.export.export(
-            module,
-            given,
-            named,
-            dynamic_shapes=shapes.dynamic_shapes(module, given, named),
-            strict=False,
+            module, tuple(examples.values()), named, dynamic_shapes=shapes, strict=False
         )
 
 

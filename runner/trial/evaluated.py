@@ -1,5 +1,6 @@
 """The verdict on a pair whose arms were each evaluated once, on fixed weights."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -17,6 +18,8 @@ from runner.tasks.interface import PairedRuns, Review
 from runner.trial.item_scores import Judged, by_item_scores, by_top1
 from runner.trial.repeats import OF_CLASSES, after_the_repeats, why_repeat, withheld
 
+_PLAIN_ACCURACY = re.compile(r"((test|val\w*|eval|dev|top.?1)\W?_?)?acc(uracy)?|top.?1", re.I)
+
 
 def judge_evaluation(
     runs: PairedRuns, found: Review, design: Design, labels: Labels, repeats: Sequence[Result]
@@ -25,7 +28,7 @@ def judge_evaluation(
     if not runs.baseline:
         return _as_a_set([], design, labels)
     [old], [new] = runs.baseline, runs.variant
-    outputs = _known(new.outputs, found, old.metric)
+    outputs = _known(old, new, found)
     if outputs and outputs.broken:
         doubt = (
             f"On {outputs.broken} items the variant's outputs are not finite, or have another "
@@ -65,9 +68,18 @@ def _as_a_set(results: list[Result], design: Design, labels: Labels) -> Judged:
     return judge(old, new, replace(design, unit=Unit.TEST_SET), labels), PairedScores([], old, new)
 
 
-def _known(outputs: OutputChanges | None, found: Review, metric: str) -> OutputChanges | None:
-    """Without predictions, if nothing but the output's shape suggests that it has any."""
-    if not (outputs and outputs.assumed) or found.top1 or OF_CLASSES.search(metric):
+def _known(old: Result, new: Result, found: Review) -> OutputChanges | None:
+    """Without predictions, if only the output's shape suggests them, or the scores belie them."""
+    outputs = new.outputs
+    if outputs is None or outputs.share_changed is None or found.top1:
+        return outputs
+    note = "If the output holds scores of classes, set task.class_axis."
+    if _is_more_than_they_explain(old, new, outputs) and not found.draws:
+        note = (
+            f"The {old.metric} moved by more than the {outputs.changed} changes of the largest "
+            "output explain, so the code predicts in some other way."
+        )
+    elif not outputs.assumed or OF_CLASSES.search(old.metric):
         return outputs
     errors = {name: replace(error, kl=None) for name, error in outputs.by_output.items()}
     worst = (replace(item, changed=None, baseline=None, variant=None) for item in outputs.worst)
@@ -78,5 +90,16 @@ def _known(outputs: OutputChanges | None, found: Review, metric: str) -> OutputC
         error=outputs.error and replace(outputs.error, kl=None),
         by_output=errors,
         worst=tuple(worst),
-        notes=("If the output holds scores of classes, set task.class_axis.", *outputs.notes),
+        notes=(note, *outputs.notes),
     )
+
+
+def _is_more_than_they_explain(old: Result, new: Result, outputs: OutputChanges) -> bool:
+    if old.score is None or new.score is None or not _PLAIN_ACCURACY.fullmatch(old.metric):
+        return False
+    if outputs.per != "item" or outputs.reordered or outputs.unmatched:
+        return False
+    gap = abs(new.score - old.score) - max(old.score_precision, new.score_precision, 1e-6) * bool(
+        outputs.changed
+    )
+    return gap / (100 if old.score > 1 else 1) > 2 * (outputs.share_changed or 0) + 1e-6

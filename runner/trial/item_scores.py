@@ -104,7 +104,7 @@ def _one_class_an_item(outputs: OutputChanges | None) -> OutputChanges:
     if outputs.per != "item":
         raise _refusal("the model predicts tokens or pixels, which are not separate items")
     if not outputs.is_one_class or outputs.predictions is None:
-        why = "the model's output is a single column, or not one score for each of several classes"
+        why = "the model's output is a single column, or the code does not take each row's largest"
         raise _refusal(why)
     if outputs.unmatched:
         raise _refusal(f"{outputs.unmatched} inputs were given to one arm only")

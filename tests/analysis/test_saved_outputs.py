@@ -81,6 +81,18 @@ def test_without_labels_only_changed_predictions_can_gate(folder):
     assert folder.run("compare", "cpu", "npu", "--margin=0.5", "--require=not_worse").status == 1
 
 
+@pytest.mark.parametrize(
+    ("shape", "shift", "known"),
+    [((5, 6, 6, 4), [9, 0, 0, 0], True), ((5, 2, 50), [[9], [0]], False)],
+)
+def test_the_axis_of_the_classes_is_never_guessed_into_a_pass(folder, shape, shift, known):
+    old = np.random.default_rng(0).normal(size=shape)
+    np.save("a.npy", old), np.save("b.npy", old + shift)
+    ended = folder.run("compare", "a.npy", "b.npy", "--max-changed=0.1", "--json")
+    expected = (old.argmax(-1) != 0).mean() if known else None
+    assert ended.status == 1 and ended.json()["comparisons"][0]["predictions_changed"] == expected
+
+
 def test_pixels_are_not_items_and_bfloat16_is_read(folder):
     old, new = (torch.tensor(x).view(6, 4, 5, 5).movedim(3, 1).bfloat16() for x in (OLD, NEW))
     labels = torch.tensor(LABELS).view(6, 4, 5).clone()
@@ -101,6 +113,7 @@ def test_pixels_are_not_items_and_bfloat16_is_read(folder):
         ("npu/logits.npy", np.array([{}]), "cannot be read as arrays"),
         ("npu/labels.npy", LABELS[::-1], "other labels"),
         ("cpu/labels.npy", LABELS[:50], "50 labels for 120 items"),
+        ("cpu/labels.npy", LABELS + 1, "numbered from 0 to 4"),
     ],
 )
 def test_folders_that_do_not_match_are_refused(folder, name, array, words):

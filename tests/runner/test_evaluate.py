@@ -231,6 +231,8 @@ def test_a_function_returns_its_items_and_a_perplexity_gets_an_interval(project)
         ("z[:, :1]", "(out.sigmoid() > 0.5).float().mean()", 600),
         ("z", "F.mse_loss(out, torch.ones(3).expand_as(out))", None),
         ("z", "out.numpy().mean()", None),
+        ("{'logits': z}", "out['logits'][:, :2].argmax(1).float().mean()", None),
+        ("{'logits': z}", "out['logits'].softmax(1).view(-1, 4, 3).mean(1).argmax(1).sum()", None),
         ("{'embedding': z}", "out['embedding'].mean()", None),
     ],
 )
@@ -252,6 +254,33 @@ def test_predictions_are_read_as_the_script_reads_them(project, forward, use, pr
         (old[:, 0] > 0) != (new[:, 0] > 0) if ":1" in forward else old.argmax(1) != new.argmax(1)
     )
     assert project.comparison()["predictions_changed"] == (predictions and int(changed.sum()) / 600)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("prediction", "known"),
+    [
+        ("model(batch)[1].numpy().argmax(1)", True),
+        ("model(batch)[0].sigmoid().numpy().argmax(1)", False),
+        ("((model(batch)[1] + model(batch * 2)[1]) / 2).argmax(1)", False),
+        ("(model(batch)[1].numpy() - [0, 0, 99]).argmax(1)", False),
+    ],
+)
+def test_changed_predictions_are_the_scripts_own_or_unknown(project, prediction, known):
+    head = "z + torch.tensor([0, 0, 99])" if "99" in prediction else "z"
+    own = f"""
+class Net(nn.Sequential):
+    def forward(self, x):
+        z = super().forward(x)
+        return x, {head}
+model, (x"""
+    script = SCRIPT.replace("model, (x", own).replace("net()", "net(Net)")
+    old, new, _ = set_up(
+        project, script.replace("model(batch).argmax(1)", f"torch.as_tensor({prediction})")
+    )
+    evaluate(project, FAR, "max_changed=0.9", status=int(not known))
+    changed = int((old.argmax(1) != new.argmax(1)).sum()) / 600
+    assert project.comparison()["predictions_changed"] == (changed if known else None)
 
 
 @slow

@@ -138,7 +138,7 @@ def test_an_inexact_rewrite_that_costs_accuracy_leads_to_a_trial(project):
     names = {}
     exec((project.folder / "fixed.py").read_text(), names)
     torch.save(names["net"]()(torch.load("data.pt")[0]).detach(), "old.pt")
-    ended = port(project, "unsupported: [gelu, erf, tanh]", "margin=0.001")
+    ended = port(project, "unsupported: [gelu, erf, tanh, exp]", "margin=0.001")
     assert "gelu by gelu_sigmoid" in ended.out and project.comparison()["verdict"] == "worse"
     words = shlex.split(ended.out.splitlines()[-1])
     assert words[:2] == ["seedtrial", "variant=out/variant.yaml"]
@@ -182,7 +182,8 @@ def test_conditions_whole_modules_and_sizes_that_vary(project, suffix):
         assert not any(map(any, pads))
     else:
         torch.save(x, "x.pt")
-        code = "import runner, torch; p = runner.load_program('m.pt2'); print(p.graph); torch.save(p.module()(torch.load('x.pt')), 'y.pt')"
+        code = "import runner, torch; p = runner.load_program('m.pt2'); print(p.graph)\n"
+        code += "torch.save(p.module()(torch.load('x.pt')), 'y.pt')"
         graph = subprocess.check_output([sys.executable, "-c", code], text=True)
         assert graph.count("seedtrial_whole.gate") == 1 and "softmax" not in graph
         found = torch.load("y.pt")

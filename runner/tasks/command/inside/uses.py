@@ -31,6 +31,10 @@ _SAME_SCORES = {
     "getitem", "interpolate", "movedim", "permute", "reshape", "sigmoid", "squeeze", "stack", "to",
     "transpose", "unsqueeze", "view",
 }  # fmt: skip
+_SUMS, _MEANS = {"add", "iadd", "radd"}, {"mean", "sum"}
+_SCALINGS = {"div", "idiv", "mul", "rmul", "truediv", "itruediv"}
+_STILL_SCORES = {*_SAME_SCORES, *_SUMS, *_MEANS, *_SCALINGS, "get", "softmax", "log_softmax"}
+_FIRMNESS = {"outside": 1, "none": 2, "threshold": 3, "largest": 3, "other": 4}
 _ONLY_LOOKS = {"get", "size", "dim", "numel", "len"}
 
 
@@ -43,6 +47,10 @@ class _Origin:
     shape: tuple[int, ...]
     squashed: bool = False
     """It has been through a sigmoid."""
+    altered: bool = False
+    """Its values are no longer the output's own, though their order is."""
+    averaged: bool = False
+    """Over several calls or rows, as over the views of one image."""
 
 
 class Uses(TorchFunctionMode):
@@ -86,15 +94,15 @@ class Uses(TorchFunctionMode):
         if origins and (op not in _ONLY_LOOKS or isinstance(result, Tensor)):
             self._note_first_use(origins)
             origin = origins[-1] if op == "cat" else origins[0]
-            if isinstance(result, Tensor) and op in (*_SAME_SCORES, "get"):
-                squashed = origin.squashed or op == "sigmoid"
-                following = replace(origin, tensor=weakref.ref(result), squashed=squashed)
-                self._origins[id(result)] = following
-            elif use := _use(op, origin, args, kwargs or {}):
+            if use := _use(op, origin, args, kwargs or {}):
                 known = self.found.setdefault(origin.model, {})
-                if known.get(origin.name, Predictor()).kind == "none":
+                if _FIRMNESS[use.kind] > _FIRMNESS.get(
+                    getattr(known.get(origin.name), "kind", ""), 0
+                ):
                     known[origin.name] = use
                     self._on_news()
+            if isinstance(result, Tensor) and op in _STILL_SCORES:
+                self._origins[id(result)] = _following(op, origins, result)
         return result
 
     def _origins_of(self, values: Iterable[Any]) -> list[_Origin]:
@@ -114,8 +122,22 @@ class Uses(TorchFunctionMode):
             self._on_news()
 
 
+def _following(op: str, origins: list[_Origin], result: Tensor) -> _Origin:
+    origin = origins[-1] if op == "cat" else origins[0]
+    several = op in _SUMS and len({one.call for one in origins}) > 1
+    return replace(
+        origin,
+        tensor=weakref.ref(result),
+        squashed=origin.squashed or op == "sigmoid",
+        altered=origin.altered or op not in (*_SAME_SCORES, "get"),
+        averaged=several or op in _MEANS or any(one.averaged for one in origins),
+    )
+
+
 def _use(op: str, origin: _Origin, args: Any, kwargs: Any) -> Predictor | None:
     scores = origin.tensor()
+    if op in ("numpy", "tolist", "array") and scores is not None and scores.ndim:
+        return Predictor() if origin.squashed else Predictor("outside")
     if op in _OF_FEATURES:
         return Predictor()
     if scores is None or not (args and args[0] is scores and scores.ndim and origin.shape):
@@ -126,11 +148,15 @@ def _use(op: str, origin: _Origin, args: Any, kwargs: Any) -> Predictor | None:
         given = args[_CLASS_AXIS_AT[op] :][:1]
         axis = given[0] if given else kwargs.get("dim", kwargs.get("axis"))
         axis = -1 if axis is None and op in ("topk", "sort", "argsort", "argmax") else axis
-        return _largest(origin, scores, axis) if isinstance(axis, int) else None
+        if not isinstance(axis, int):
+            return None
+        found = None if origin.averaged else _largest(origin, scores, axis)
+        chooses = op in ("argmax", "max", "topk") and scores.ndim > 1
+        return found or (Predictor("other") if chooses else None)
     level = 0.5 if op == "round" and origin.squashed else None
     if op in _COMPARISONS and isinstance(args[-1], int | float):
         level = args[-1]
-    if level is None or scores.numel() % math.prod(origin.shape[1:]):
+    if level is None or origin.altered or scores.numel() % math.prod(origin.shape[1:]):
         return None
     if origin.squashed and not 0 < level < 1:
         return None
