@@ -19,7 +19,7 @@ from runner.tasks.interface import ModelCall, Sample
 
 CallSite = tuple[int, str]
 """A rewrite's number, and the module in which it fires."""
-_ITEMS_TO_RANK = 4
+_ITEMS_TO_RANK, _PASSES_TO_RANK = 4, 128
 _RESTORED, _SHARE_LEFT = 0.01, 0.1
 _FEW = 3
 
@@ -37,7 +37,8 @@ def variant_blame(sample: Sample, question: BlameQuestion) -> Blame:
     floor = max(ROUNDING, 4 * lowest_precision(everything.calls))
     tolerance = question.tolerance or max(min(_RESTORED, _SHARE_LEFT * whole.error), floor)
 
-    few = everything.worst_part(whole, rewrites, _ITEMS_TO_RANK)
+    affordable = _PASSES_TO_RANK // sum(map(len, whole.fired))
+    few = everything.worst_part(whole, rewrites, max(1, min(_ITEMS_TO_RANK, affordable)))
     each = [few.under([one]) for one in progress.over(rewrites, "Each rewrite alone")]
     # A rewrite may take calls that another removes, so each has its own places too.
     places = [
@@ -153,7 +154,7 @@ def _notes(
 ) -> Iterator[str]:
     yield (
         f"Effects are the outputs' relative error with that site or rewrite alone, on the "
-        f"{few.items} items that moved most."
+        f"{f'{few.items} items' if few.items > 1 else 'item'} that moved most."
     )
     if not sample.never_trained:
         yield (

@@ -1,6 +1,5 @@
 """Exporting, finding what the target lacks and replacing it, until the written file is clean."""
 
-import re
 from collections.abc import Sequence
 
 import torch
@@ -16,6 +15,7 @@ from runner.inspection.rewritten import Rewritten, keeping_whole
 from runner.models.rewrites import whole
 from runner.porting.choosing import Chooser
 from runner.porting.onnx_files import calls_in_onnx, write_onnx
+from runner.porting.other_sizes import at_other_sizes
 from runner.porting.question import PortQuestion
 from runner.porting.report import Ported
 from runner.porting.shapes import ExampleCall, example_of
@@ -25,6 +25,7 @@ from runner.runtimes.program_files import load_program, save_program
 from runner.tasks.interface import ModelCall, Sample
 
 _MOST_ROUNDS, _ITEMS_TO_CHOOSE_ON = 12, 4
+_SAME_OUTPUTS = 0.01
 
 
 @leaving_no_trace()
@@ -41,7 +42,7 @@ def port(sample: Sample, question: PortQuestion) -> Ported:
         if reason := never_fired(fired, tried.missed):
             raise NotApplicableError(reason)
         fixed = tuple(one for one, own in zip(fixed, tried.fired, strict=True) if own)
-    chooser = Chooser(few, fixed, target)
+    chooser, wanted = Chooser(few, fixed, target), example.free
     for number in range(1, _MOST_ROUNDS + 1):
         progress.doing(f"Round {number}: exporting the model", now=True)
         program = _program(example, chooser.rewrites)
@@ -53,23 +54,40 @@ def port(sample: Sample, question: PortQuestion) -> Ported:
             progress.doing(f"Round {number}: writing {question.path.name}", now=True)
             write = _as_onnx if is_onnx else _as_program
             offenders = target.offending(write(program, example, chooser.rewrites, question))
+        errors = (
+            {} if offenders else at_other_sizes(example, program, chooser.rewrites, question.path)
+        )
+        if wrong := [axes for axes, error in errors.items() if error and error > _SAME_OUTPUTS]:
+            if example.varied.isdisjoint(pair for axes in wrong for pair in axes.pairs):
+                example = example.with_fixed(pair for axes in wrong for pair in axes.pairs)
+                continue
+            offenders = [
+                c for c in calls_in(program, "model") if "adaptive" in c.op and c.stage == "written"
+            ]
+            if number < _MOST_ROUNDS and chooser.answer(offenders):  # exporters fix their windows
+                continue
+            raise InputError(
+                f"The exported file gives other outputs than the model at other sizes along "
+                f"{wrong[0]}, which varies. Pad or resize the inputs to one shape."
+            )
         if not offenders or number == _MOST_ROUNDS or not chooser.answer(offenders):
             break
+    else:
+        raise InputError(f"No export of the model was right after {_MOST_ROUNDS} rounds.")
     shapes = example.shapes_in(program)
     notes = [f"The model has no {name}, which the target runs whole." for name in absent]
     notes += [
-        f"The model fixes axis {axis} of {name} at {shapes[name][axis]}, so the file takes no "
-        "other."
-        for name, axes in example.free.items()
+        f"The model or its export fixes axis {axis} of {name} at {shapes[name][axis]}, so the file "
+        "takes no other."
+        for name, axes in wanted.items()
         for axis in sorted(axes)
         if shapes[name][axis] is not None
     ]
-    guards = getattr(program, "_guards_code", ())
-    if fixing := [text for text in guards if re.search(r"[=<>]= ?\d\d|(==|%) ?\d", text)]:
-        notes.append(
-            "The export holds only for some sizes, and an ONNX file does not check that. It takes "
-            f"for granted that {fixing[0][:200]}."
-        )
+    notes += [
+        f"The model or the file ran at no other size that was tried along {axes}."
+        for axes, error in errors.items()
+        if error is None
+    ]
     return Ported(chooser.replaced, chooser.leftovers(offenders), chooser.rewrites, shapes, notes)
 
 

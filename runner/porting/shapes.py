@@ -1,6 +1,6 @@
 """The call that a model is exported on, and which of its sizes may vary."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -18,6 +18,12 @@ class ExampleCall:
     call: ModelCall
     free: dict[str, set[int]]
     """The batch's axis, the length of tokens, and any axis that varied."""
+    varied: frozenset[tuple[str, int]]
+
+    def with_fixed(self, axes: Iterable[tuple[str, int]]) -> "ExampleCall":
+        fixed = set(axes)
+        free = {name: {a for a in own if (name, a) not in fixed} for name, own in self.free.items()}
+        return replace(self, free=free)
 
     def shapes_in(self, program: ExportedProgram) -> dict[str, list[int | None]]:
         given = (n for n in program.graph.nodes if n.name in program.graph_signature.user_inputs)
@@ -56,9 +62,10 @@ def example_of(calls: Sequence[ModelCall]) -> ExampleCall:
     )
     call, inputs = calls[number], each[number]
     count = next((len(x) for x in inputs.values() if x.ndim), 0)
-    free = {}
+    free, varied = {}, set()
     for name, x in inputs.items():
         free[name] = {a for a in range(x.ndim) if len({own[name].shape[a] for own in each}) > 1}
+        varied |= {(name, axis) for axis in free[name]}
         free[name] |= {0} if x.shape[:1] == (count,) else set()
         free[name] |= {1} if x.ndim == 2 and not x.is_floating_point() else set()
     if count == 1:  # an export fixes any size of 1
@@ -66,7 +73,7 @@ def example_of(calls: Sequence[ModelCall]) -> ExampleCall:
             Tensor, lambda x: torch.cat([x, x]) if x.shape[:1] == (1,) else x, call.batch
         )
         call = replace(call, batch=twice) if _runs(call, twice) else call
-    return ExampleCall(replace(call, gradients=False), free)
+    return ExampleCall(replace(call, gradients=False), free, frozenset(varied))
 
 
 def _runs(call: ModelCall, batch: Batch) -> bool:
