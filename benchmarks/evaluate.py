@@ -1,4 +1,4 @@
-"""evaluate and blame on pretrained models, beside the evaluation script by itself.
+"""evaluate, blame and port on pretrained models, beside the evaluation script by itself.
 
 It needs transformers, and downloads DistilBERT, DistilGPT-2 and ResNet-50.
 """
@@ -93,6 +93,7 @@ _TEXT_OPS = {
     "attention": "scaled_dot_product_attention",
 }
 _IMAGE_OPS = {"batch_norm": "batch_norm", "relu": "relu"}
+_TARGET = "unsupported: [erf, gelu, layer_norm, scaled_dot_product_attention]"
 _OURS = [sys.executable, "-m", "runner"]
 
 
@@ -106,10 +107,12 @@ def times(folder: Path, script: list[str], rounds: int) -> None:
         script,
         [*_OURS, "evaluate", *swaps(_TEXT_OPS), "task.items=top1", "margin=0.01", "--", *script],
         [*_OURS, "blame", bug, *swaps(_TEXT_OPS), "--", *script],
+        [*_OURS, "port", "--target=target.yaml", "task.items=top1", "margin=0.01", "--", *script],
     )
+    (folder / "target.yaml").write_text(_TARGET)
     seconds = [[measure(command, folder).seconds for command in commands] for _ in range(rounds)]
     print(f"The script: {statistics.median(own[0] for own in seconds):.1f} s")
-    for number, (name, runs) in enumerate((("evaluate", 2), ("blame", 1)), 1):
+    for number, (name, runs) in enumerate((("evaluate", 2), ("blame", 1), ("port", 1)), 1):
         ratios = sorted(own[number] / (runs * own[0]) for own in seconds)
         span = f"{ratios[0]:.2f} to {ratios[-1]:.2f}"
         print(f"{name} against {runs} of it: {statistics.median(ratios):.2f} ({span})", flush=True)
@@ -143,6 +146,7 @@ def main() -> None:
     parser.add_argument("sentences", type=Path, help="SST-2's dev set: a sentence, a tab, 0 or 1")
     parser.add_argument("images", type=Path, help="224x224 images, named CLASS.jpg for ImageNet")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--times-only", action="store_true")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder, sentences = Path(name), str(options.sentences.absolute())
@@ -152,7 +156,10 @@ def main() -> None:
         text = [sys.executable, "text.py", sentences]
         images = [sys.executable, "images.py", str(options.images.absolute())]
         measure(text, folder)  # downloads the weights
-        times(folder, text, options.rounds)
+        if options.rounds:
+            times(folder, text, options.rounds)
+        if options.times_only:
+            return
         memory(folder, sentences)
         for title, script, ops in (
             ("DistilBERT", text, _TEXT_OPS),

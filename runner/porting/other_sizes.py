@@ -46,7 +46,7 @@ def at_other_sizes(
     batched = {name for (axis, _), pairs in groups.items() if not axis for name, _ in pairs}
     found: dict[Axes, float | None] = {}
     for (axis, size), pairs in groups.items():
-        errors = []
+        errors: list[float] = []
         for other in (size + 1, 2 * size) if axis else (1, 3):
             given = {n: x[:_ITEMS] if axis and n in batched else x for n, x in inputs.items()}
             for name, _ in pairs:

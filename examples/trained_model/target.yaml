@@ -1,0 +1,1 @@
+unsupported: [erf, gelu, layer_norm]
