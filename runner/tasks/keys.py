@@ -6,7 +6,7 @@ from runner.tasks.inputs import inputs_fingerprint
 from runner.tasks.interface import Arm, KeySources
 
 # Files count by their content and not their place. A direction only says how scores are read.
-_NOT_IN_THE_KEY = ("task.direction", "data.root", "weights")
+_NOT_IN_THE_KEY = ("task.direction", "data.root", "weights", "variant.file")
 
 
 def key_settings(arm: Arm) -> dict[str, str]:

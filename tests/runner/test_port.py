@@ -13,7 +13,7 @@ import runner
 from runner.analysis.numerics.ops import lower
 from runner.analysis.numerics.target import read_target
 from tests.project import QUICK, ROOT
-from tests.runner.evaluations import F, set_up
+from tests.runner.evaluations import SCRIPT, F, set_up
 
 slow = pytest.mark.slow
 IMAGES = """
@@ -98,6 +98,14 @@ def test_a_replacement_that_needs_another_and_too_few_items(project):
     assert (c["verdict"], c["predictions_changed"]) == ("inconclusive", 0)
     assert " port " in project.verdict()["command"]
     assert len(yaml.safe_load((project.folder / "out/variant.yaml").read_text())["rewrites"]) == 2
+
+
+@slow
+def test_a_weight_that_is_computed_is_no_model_of_its_own(project):
+    normed = "nn.utils.parametrizations.weight_norm(model[0]).weight\nright = []"
+    set_up(project, SCRIPT.replace("right = []", normed))
+    port(project, "unsupported: [gelu]", "margin=0.01")
+    assert project.comparison()["verdict"] == "equivalent"
 
 
 @slow

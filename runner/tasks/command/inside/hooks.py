@@ -17,6 +17,7 @@ from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_leaves
 
@@ -126,7 +127,7 @@ class Hooks:
 
     def _is_model(self, module: nn.Module) -> bool:
         # Lightning's DDP runs a whole step, with its metrics, as the module's forward.
-        if isinstance(module, WRAPPERS) or (
+        if isinstance(module, (*WRAPPERS, ParametrizationList)) or (
             "forward" in vars(module) and hasattr(module, "training_step")
         ):
             return False
