@@ -155,6 +155,8 @@ class Comparison:
     def to_dict(self) -> dict[str, Any]:
         """The entry that `verdict.json` holds."""
         fields = dataclasses.asdict(self)
+        if self.items and not self.items.inferred:
+            del fields["items"]["inferred"]
         fields["output_error"] = fields["outputs"] and fields["outputs"].pop("error")
         return {**fields.pop("labels"), **fields, "sentence": str(self), "notes": self.notes}
 

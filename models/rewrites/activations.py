@@ -48,12 +48,13 @@ def silu(input: Tensor, inplace: bool = False) -> Any:
     return decomposition_table[_aten.silu.default](input)
 
 
-def hardswish(input: Tensor, inplace: bool = False) -> Any:
-    return decomposition_table[_aten.hardswish.default](input)
+def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
+    return input * hardsigmoid(input)
 
 
-def hardsigmoid(input: Tensor, inplace: bool = False) -> Any:
-    return decomposition_table[_aten.hardsigmoid.default](input)
+def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    """torch's own decomposition reaches ONNX as Max and Min, and not as Clip."""
+    return (input + 3).clamp(0, 6) / 6
 
 
 def mish(input: Tensor, inplace: bool = False) -> Tensor:

@@ -7,9 +7,10 @@ import runner
 from runner.cache.fingerprints import FileHashes, file_fingerprint, fingerprint
 
 PACKAGE = Path(runner.__file__).parent
+_IN_ANALYSIS = ("items", "numerics", "outputs", "scores", "statistics", "tables")
 _PATTERNS = (
-    "analysis/numerics/state.py", "cache/*.py", "changes.py", "execution/*.py", "models/**/*.py",
-    "analysis/items/*.py", "analysis/outputs/*.py", "modes.py", "rewriting/*.py", "runtimes/*.py",
+    *(f"analysis/{folder}/*.py" for folder in _IN_ANALYSIS), "cache/*.py", "changes.py",
+    "execution/*.py", "models/**/*.py", "modes.py", "rewriting/*.py", "runtimes/*.py",
     "settings.py", "tasks/**/*.py",
 )  # fmt: skip
 _AT_START = {

@@ -47,6 +47,13 @@ _FUSED = {
     "SpaceToDepth": "pixel_unshuffle",
 }
 """torch's names for the ONNX ops that a list of supported ops is taken to speak of."""
+_OTHER_NAMES = {
+    "Clip": "clamp", "Gemm": "addmm", "Greater": "gt", "GreaterOrEqual": "ge",
+    "LeakyRelu": "leaky_relu", "Less": "lt", "LessOrEqual": "le", "Max": "maximum",
+    "Min": "minimum", "Pad": "constant_pad_nd", "Range": "arange", "ReduceMax": "amax",
+    "ReduceMean": "mean", "ReduceMin": "amin", "ReduceSum": "sum",
+}  # fmt: skip
+"""Any other op is taken to have its own name, in lower case."""
 _RESIZES = {b"nearest": "nearest2d", b"linear": "bilinear2d", b"cubic": "bicubic2d"}
 
 
@@ -163,5 +170,8 @@ def _calls(graph: Any) -> Iterator[OpCall]:
             stage="file" if fused else "written",
             source=source[1] if source else f"onnx.{node.op_type}",
             arguments=arguments,
-            aliases=tuple(f"aten.{name}" for name in fused or [node.op_type.lower()]),
+            aliases=tuple(
+                f"aten.{name}"
+                for name in fused or [_OTHER_NAMES.get(node.op_type, node.op_type.lower())]
+            ),
         )

@@ -31,6 +31,6 @@ class Ported:
     left: list[Leftover]
     """If there are any, no file was written."""
     rewrites: tuple[Rewrite, ...]
-    inputs: dict[str, list[int | None]]
-    """Their shapes in the file. None is a size that may vary."""
+    inputs: dict[str, list[int | str | None]]
+    """Their shapes in the file. None is a size that may vary, and text gives its limits."""
     notes: list[str]

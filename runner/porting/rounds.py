@@ -14,6 +14,7 @@ from runner.inspection.replaying import Replay, some_items
 from runner.inspection.rewritten import Rewritten, keeping_whole
 from runner.models.rewrites import whole
 from runner.porting.choosing import Chooser
+from runner.porting.constants import fold_constants
 from runner.porting.onnx_files import calls_in_onnx, write_onnx
 from runner.porting.other_sizes import at_other_sizes
 from runner.porting.question import PortQuestion
@@ -48,12 +49,14 @@ def port(sample: Sample, question: PortQuestion) -> Ported:
         program = _program(example, chooser.rewrites)
         with exporting():
             offenders = target.offending(
-                [c for c in calls_in(program, "model") if not c.is_constant]
+                [c for c in _computing(calls_in(program, "model")) if not c.is_constant]
             )
         if not offenders:
             progress.doing(f"Round {number}: writing {question.path.name}", now=True)
             write = _as_onnx if is_onnx else _as_program
-            offenders = target.offending(write(program, example, chooser.rewrites, question))
+            offenders = target.offending(
+                _computing(write(program, example, chooser.rewrites, question))
+            )
         errors = (
             {} if offenders else at_other_sizes(example, program, chooser.rewrites, question.path)
         )
@@ -88,7 +91,20 @@ def port(sample: Sample, question: PortQuestion) -> Ported:
         for axes, error in errors.items()
         if error is None
     ]
+    for (name, axis), (least, most) in example.limits_in(program).items():
+        sizes = f"from {least}" + (f" to {most}" if most else " up")
+        shapes[name][axis] = sizes
+        unchecked = " ONNX does not check that, and its outputs at other sizes may be wrong."
+        notes.append(
+            "Warning: the model fails or takes another path at some sizes, so the file holds only "
+            f"for sizes {sizes} along axis {axis} of {name}.{unchecked if is_onnx else ''}"
+        )
     return Ported(chooser.replaced, chooser.leftovers(offenders), chooser.rewrites, shapes, notes)
+
+
+def _computing(calls: Sequence[OpCall]) -> list[OpCall]:
+    """Without what only reads a size or gives a tensor another name."""
+    return [c for c in calls if not c.op.startswith(("aten.sym_", "aten.alias", "aten.detach"))]
 
 
 def _few_items(call: ModelCall) -> ModelCall:
@@ -124,17 +140,15 @@ def _as_program(
     with exporting(), torch.no_grad():
         program.graph.eliminate_dead_code()
         program.graph_module.recompile()
-        if question.target.offending(calls_in(program, "model")):
+        if question.target.offending(_computing(calls_in(program, "model"))):
             program = _with_constants_folded(program, example)
         save_program(program, question.path)
         return calls_in(load_program(question.path), "model")
 
 
 def _with_constants_folded(program: ExportedProgram, example: ExampleCall) -> ExportedProgram:
-    from torch._inductor.constant_folding import constant_fold
-
-    module = program.module(check_guards=False)
-    constant_fold(module)
+    module = program.run_decompositions({}).module(check_guards=False)
+    fold_constants(module)
     args, kwargs = program.example_inputs
     names = [*list(example.free)[: len(args)], *kwargs]
     given = inputs_by_name(module, args, kwargs)

@@ -12,6 +12,8 @@ from runner.analysis.errors import InputError
 from runner.runtimes.exporting import Form, inputs_by_name
 from runner.tasks.interface import Batch, ModelCall
 
+_UNLIMITED = 1 << 30
+
 
 @dataclass(frozen=True)
 class ExampleCall:
@@ -25,12 +27,29 @@ class ExampleCall:
         free = {name: {a for a in own if (name, a) not in fixed} for name, own in self.free.items()}
         return replace(self, free=free)
 
-    def shapes_in(self, program: ExportedProgram) -> dict[str, list[int | None]]:
-        given = (n for n in program.graph.nodes if n.name in program.graph_signature.user_inputs)
+    def shapes_in(self, program: ExportedProgram) -> dict[str, list[int | str | None]]:
+        """None is a size that may vary."""
         return {
-            name: [int(n) if str(n).isdecimal() else None for n in node.meta["val"].shape]
-            for name, node in zip(self.free, given, strict=True)
+            name: [int(size) if str(size).isdecimal() else None for size in shape]
+            for name, shape in self._sizes(program).items()
         }
+
+    def limits_in(self, program: ExportedProgram) -> dict[tuple[str, int], tuple[int, int | None]]:
+        """The least and the most of each size that may vary only so far."""
+        limits: dict[tuple[str, int], tuple[int, int | None]] = {}
+        for name, shape in self._sizes(program).items():
+            for axis, size in enumerate(shape):
+                if isinstance(size, torch.SymInt) and (
+                    own := program.range_constraints.get(size.node.expr)
+                ):
+                    most = int(own.upper) if own.upper < _UNLIMITED else None
+                    if most or own.lower > 2:  # an export takes any size for at least 2
+                        limits[name, axis] = int(own.lower) if own.lower > 2 else 1, most
+        return limits
+
+    def _sizes(self, program: ExportedProgram) -> dict[str, torch.Size]:
+        given = (n for n in program.graph.nodes if n.name in program.graph_signature.user_inputs)
+        return {name: node.meta["val"].shape for name, node in zip(self.free, given, strict=True)}
 
 
 def example_of(calls: Sequence[ModelCall]) -> ExampleCall:

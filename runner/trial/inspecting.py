@@ -42,7 +42,8 @@ def inspect_pairs(
             skips.append(pair.skip(answer.message))
         else:
             error = InputError if answer.refused else ChildProcessError
-            raise error(pair.variant.explain(answer.message))
+            alone = pair.variant == pair.baseline and len(plan.pairs) == 1
+            raise error(answer.message if alone else pair.variant.explain(answer.message))
     refuse_skips(skips, [pair for pair, _ in found])
     for line in dict.fromkeys(map(str, skips)):
         say(line)

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from runner.config.plan import plan_for
+from runner.config.sweep import extra_variants
 from tests.arms import VARIANTS
 from tests.project import QUICK
 
@@ -111,7 +112,9 @@ def test_the_main_command_can_show_its_settings(folder):
 def test_list(folder):
     folder.write("conf/variant/mine.yaml", "description: Mine.")
     listing = folder.run("list", "--json", "--config-dir", "conf").json()
-    assert {variant["name"] for variant in listing["variants"]} == {"baseline", "mine", *VARIANTS}
+    variants = {variant["name"]: variant for variant in listing["variants"]}
+    assert variants.keys() == {"baseline", "mine", *VARIANTS, *extra_variants()}
+    assert variants["gelu_tanh"]["class"] == "different"
     assert len(VARIANTS) == 13 and len(listing["tasks"]) == 5
 
 

@@ -109,6 +109,33 @@ def test_a_weight_that_is_computed_is_no_model_of_its_own(project):
 
 
 @slow
+def test_a_size_beyond_which_the_file_does_not_hold_is_named(project):
+    own = """
+class Net(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x if x.shape[0] <= 128 else x / 2)
+model, (x"""
+    set_up(project, SCRIPT.replace("model, (x", own).replace("net()", "net(Net)"))
+    ended = port(project, "unsupported: [gelu]")
+    assert "input (from 1 to 128, 8)" in ended.out and "ONNX does not check" in ended.out
+
+
+@slow
+@pytest.mark.parametrize("suffix", ["onnx", "pt2"])
+def test_constants_and_sizes_need_no_op_of_the_target(project, suffix):
+    set_up_images(project)
+    project.edit("ev.py", "(16, 20, 16)", "(16, 16)")
+    ops = "convolution, max_pool2d_with_indices, add, sub, mul, div, clamp, exp, sum, amax, addmm"
+    target = f"supported: [{ops}, mm, bmm, view, permute, expand, clone]\nunsupported: [maximum]"
+    port(project, target, "margin=0.001", f"export=m.{suffix}")
+    assert project.comparison()["output_error"]["relative"] < 1e-5
+    if suffix == "onnx":
+        assert not {node.op_type for node in nodes("m.onnx")} & {"Max", "Range", "Softmax"}
+    else:
+        assert "arange" not in str(runner.load_program("m.pt2").graph)
+
+
+@slow
 def test_what_cannot_be_removed_is_named_and_no_file_is_left(project):
     set_up(project)
     port(project, "unsupported: [softmax]", "export=m.onnx")

@@ -174,7 +174,10 @@ def test_given_weights_are_scored_over_test_items(project):
     ended = project.trial(V, "weights=net.pt", *QUICK, "data.test_items=12")
     found = project.comparison()
     assert (found["seeds"], found["unit"], found["margin"]) == (12, "test item", None)
-    assert "12 paired test items" in ended.out and "of the predictions" in ended.out
+    assert (
+        "12 paired test items" in ended.out
+        and "predictions of tokens or pixels changed" in ended.out
+    )
     torch.save(UNet(3, 4).state_dict(), "net.pt")
     assert (
         "the weights file changed"

@@ -4,6 +4,7 @@ import io
 
 import torch
 
+from runner.analysis.outputs.recorder import OutputRecorder
 from runner.cache.fingerprints import fingerprint
 from runner.cache.recording import unrecorded
 from runner.rewriting.restoring import Weights, load_trained
@@ -19,7 +20,6 @@ from runner.tasks.builtin.training.scoring import predict, score
 from runner.tasks.builtin.training.stack import train_stack
 from runner.tasks.builtin.training.switches import configure
 from runner.tasks.interface import Arm, Run
-from runner.tasks.outputs import OutputRecorder
 
 _DATA_SETS_KEPT = 2
 _batches: dict[str, Batches] = {}

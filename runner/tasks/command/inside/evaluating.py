@@ -12,13 +12,13 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from runner.analysis.numerics.difference import ROOT
+from runner.analysis.outputs.recorder import OutputRecorder
 from runner.cache.recording import unrecorded
 from runner.cache.run_folder import append_line
 from runner.tasks.command.inside.draws import Draws
 from runner.tasks.command.inside.orders import Orders
 from runner.tasks.command.inside.uses import Uses
 from runner.tasks.command.soundness import TRAINS
-from runner.tasks.outputs import OutputRecorder
 
 _SECONDS_A_LINE = 15
 

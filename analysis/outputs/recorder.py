@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from runner.analysis.numerics.layers import watching
-from runner.analysis.outputs.batches import Inputs, SplitCall, is_decoder, outputs_of, split
-from runner.analysis.outputs.matching import USES, WARM_UP
-from runner.analysis.outputs.predictions import Predictor, predictors
-from runner.analysis.outputs.record import SUFFIX, RecordedCall, RecordWriter
+from ..numerics.layers import watching
+from .batches import Inputs, SplitCall, is_decoder, outputs_of, split
+from .matching import USES, WARM_UP
+from .predictions import Predictor, predictors
+from .record import SUFFIX, RecordedCall, RecordWriter
 
 _MODELS_WATCHED = 4
 
