@@ -20,7 +20,7 @@ def gelu_erf(input: Tensor, approximate: str = "none") -> Any:
 
 
 def gelu_tanh(input: Tensor, approximate: str = "none") -> Tensor:
-    inner = input.clamp(-10, 10)  # the cube would overflow in float16
+    inner = input.clamp(-10.0, 10.0)  # the cube would overflow in float16
     inner = math.sqrt(2 / math.pi) * inner * (1 + 0.044715 * inner * inner)
     return input * (0.5 + 0.5 * torch.tanh(inner))
 
@@ -31,7 +31,7 @@ def gelu_sigmoid(input: Tensor, approximate: str = "none") -> Tensor:
 
 def erf_polynomial(input: Tensor) -> Tensor:
     sign = torch.where(input < 0, -1, 1).to(input.dtype)  # `sign` would give no gradient at zero
-    size = (input * sign).clamp(max=6)
+    size = (input * sign).clamp(max=6.0)
     t = 1 / (1 + _ERF_SCALE * size)
     series = _ERF_TERMS[0] * t
     for term in _ERF_TERMS[1:]:
@@ -40,7 +40,7 @@ def erf_polynomial(input: Tensor) -> Tensor:
 
 
 def erf_tanh(input: Tensor) -> Tensor:
-    x = input.clamp(-6, 6)
+    x = input.clamp(-6.0, 6.0)
     return torch.tanh(2 / math.sqrt(math.pi) * x * (1 + 0.08943 * x * x))
 
 
@@ -53,8 +53,8 @@ def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
 
 
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
-    """torch's own decomposition reaches ONNX as Max and Min, and not as Clip."""
-    return (input + 3).clamp(0, 6) / 6
+    """With whole numbers as limits, as in torch's decomposition, ONNX gets Max and Min for Clip."""
+    return (input + 3).clamp(0.0, 6.0) / 6
 
 
 def mish(input: Tensor, inplace: bool = False) -> Tensor:
@@ -64,7 +64,7 @@ def mish(input: Tensor, inplace: bool = False) -> Tensor:
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     """torch's own decomposition has a NaN gradient where the exponential overflows."""
     scaled = input * beta
-    curved = torch.log1p(torch.exp(scaled.clamp(max=threshold).to(_at_least_float32(input))))
+    curved = torch.log1p(torch.exp(scaled.clamp(max=float(threshold)).to(_at_least_float32(input))))
     return torch.where(scaled > threshold, input, curved.to(input.dtype) / beta)
 
 

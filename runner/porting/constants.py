@@ -17,6 +17,9 @@ def fold_constants(module: fx.GraphModule) -> None:
             if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
                 args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
                 values[node] = node.target(*args, **kwargs)
+    for node in [node for node in values if "_assert" in str(node.target)]:
+        module.graph.erase_node(node)  # it has just passed, and would keep its inputs alive
+        del values[node]
     for node, value in values.items():
         is_needed = not values.keys() >= node.users.keys()
         if node.op == "call_function" and is_needed and isinstance(value, torch.Tensor):

@@ -117,7 +117,7 @@ class Net(nn.Sequential):
 model, (x"""
     set_up(project, SCRIPT.replace("model, (x", own).replace("net()", "net(Net)"))
     ended = port(project, "unsupported: [gelu]")
-    assert "input (from 1 to 128, 8)" in ended.out and "ONNX does not check" in ended.out
+    assert "x (from 1 to 128, 8)" in ended.out and "ONNX does not check" in ended.out
 
 
 @slow
