@@ -51,7 +51,8 @@ def items_in(
         found = read_items(table, Columns(arm=ARM, metric=score), given)
     except InputError as error:
         text = re.sub("|".join(_SETTINGS), lambda flag: _SETTINGS[flag[0]], str(error))
-        raise InputError(text.replace(str(files[0]), source)) from None
+        text = text.replace(f"{files[0]}, ", "", len(files) == 1).replace(str(files[0]), source)
+        raise InputError(text) from None
     if len(found.sets) > 1 or found.sets[0].statistic:
         raise InputError(
             f"{source} has several tasks, or a score that is no mean of its items. Keep each arm's "

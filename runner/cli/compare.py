@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,26 +17,25 @@ from runner.analysis.scores.layout import read_scores
 from runner.analysis.scores.question import Question
 from runner.analysis.scores.run_files import run_files, table_of_runs
 from runner.analysis.scores.verdicts import findings_for
-from runner.analysis.statistics.design import Design
 from runner.analysis.statistics.warnings import DOUBTFUL_MARGIN
-from runner.analysis.tables.formats import SUFFIXES, read_table
+from runner.analysis.tables.formats import read_table
 from runner.analysis.tables.paths import ARM, files_by_arm
 from runner.analysis.tables.table import Table
 from runner.cli.console import answer, answer_json, say
 from runner.cli.exits import Exit
 from runner.cli.parser import Parser
+from runner.cli.saved_outputs import are_outputs, from_outputs
 from runner.secrets import redact
 from runner.store import outputs
-
-_ARRAYS = (".npy", ".npz", ".safetensors")
 
 
 def main(arguments: Sequence[str]) -> Exit:
     options = _parser().parse_intermixed_args(arguments)
     _check(options)
     command = redact(shlex.join(["python", "-m", "runner", "compare", *arguments]))
-    if _are_outputs(options):
-        return _conclude(_from_outputs(options, command), options, read=[])
+    if are_outputs(options):
+        margin = _margin(options.margin, percent=False)
+        return _conclude(from_outputs(options, margin, command), options, read=[])
     paths, arms = options.paths, {}
     one_table = len(paths) == 1 and not os.path.isdir(paths[0]) and not _is_glob(paths[0])
     if paths and not one_table:
@@ -130,46 +128,6 @@ def _check(options: argparse.Namespace) -> None:
             raise InputError(f"{flag} is for runs, and does not go with --items.")
     if options.row and options.experiment:
         raise InputError(f"--{options.row} is for files. An experiment gives each last value.")
-
-
-def _are_outputs(options: argparse.Namespace) -> bool:
-    """A folder with a table in it holds scores, whatever checkpoints lie beside that."""
-    paths = list(map(Path, options.paths))
-    asked = options.labels or options.class_axis or options.item_per_file
-    if asked or options.max_changed is not None:
-        return True
-    found = [{f.suffix.lower() for f in (p, *p.rglob("*")) if f.is_file()} for p in paths[:2]]
-    return bool(found) and all(own & set(_ARRAYS) and own.isdisjoint(SUFFIXES) for own in found)
-
-
-def _from_outputs(options: argparse.Namespace, command: str) -> Findings:
-    from runner.analysis.items.saved_outputs import SavedLayout, findings_for_outputs
-
-    for flag in ("variant", "metric", "by", "weight", "id_column", "label_column", "row"):
-        if getattr(options, flag):
-            raise InputError(
-                f"--{flag.replace('_', '-')} is for tables, and not for saved outputs."
-            )
-    axis = options.class_axis
-    if axis and not re.fullmatch(r"-?\d|none", axis):
-        raise InputError(f"--class-axis {axis} will not work: give a number, such as 1, or none.")
-    if not 0 <= (options.max_changed or 0) < 1:
-        raise InputError(f"--max-changed {options.max_changed} must be a share, such as 0.005.")
-    if options.out:
-        outputs.check(options.out)
-    paths = list(map(Path, options.paths))
-    if options.baseline:
-        named = [
-            p for p in paths if options.baseline in (p.name, p.stem) or p == Path(options.baseline)
-        ]
-        if len(named) != 1:
-            raise InputError(f"--baseline {options.baseline} is not one of the paths.")
-        paths.sort(key=lambda path: path not in named)
-    layout = SavedLayout(
-        options.labels, axis if axis in (None, "none") else int(axis), options.item_per_file
-    )
-    design = Design(margin=_margin(options.margin, percent=False), alpha=options.alpha)
-    return findings_for_outputs(paths, layout, design, command)
 
 
 def _is_glob(path: str) -> bool:

@@ -21,8 +21,9 @@ from runner.cli.exits import Exit
 from runner.cli.inspection import parse_with_command
 from runner.cli.next_steps import without_the_question
 from runner.cli.parser import Parser
+from runner.config.fixed_weights import refuse_what_needs_fixed_weights
 from runner.config.inline import Inline, split_command
-from runner.config.plan import Plan, plan_for, refuse_what_needs_fixed_weights
+from runner.config.plan import Plan, plan_for
 from runner.execution.inspecting import Inspect
 from runner.inspection.questions import DiffOptions, DiffQuestion
 from runner.porting.question import PortQuestion

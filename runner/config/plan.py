@@ -231,27 +231,6 @@ def _refuse_unused(given: dict[str, Override], pairs: list[ArmPair]) -> None:
         raise InputError("weights= holds for a whole trial; it cannot be swept with null.")
 
 
-def refuse_what_needs_fixed_weights(plan: Plan) -> None:
-    for pair in plan.pairs:
-        if plan.settings.max_changed is not None and pair.mode.trains_variant:
-            raise InputError(
-                "max_changed compares predictions on the same weights, and here each arm trains "
-                "its own. For a trained model, use seedtrial evaluate."
-            )
-        trained = (
-            (pair.baseline, pair.mode.trains_baseline),
-            (pair.variant, pair.mode.trains_variant),
-        )
-        for arm, trains in trained:
-            arm.task.check_mode(arm.mode)
-            if trains and (change := arm.variant.runtime) and not change.can_train:
-                other = f", or autocast_{change.runtime}" if "float" in str(change.runtime) else ""
-                raise InputError(
-                    f"variant={arm.variant.name} runs only a trained model. Use seedtrial "
-                    f"evaluate{other}."
-                )
-
-
 def _is_extra(name: str, sweep: Sweep) -> bool:
     own = ((folder / "variant" / f"{name}.yaml").exists() for folder in _config_folders(sweep))
     return name in extra_variants() and not any(own)

@@ -18,6 +18,7 @@ import runner.conf
 from hydra_plugins.seedtrial_sweeper import Sweep
 from runner.analysis.errors import InputError, suggest
 from runner.config.arguments import for_hydra
+from runner.rewriting.catalogue import EXTRA_VARIANTS
 from runner.settings import flatten
 from runner.tasks.registry import task_kinds
 
@@ -51,7 +52,7 @@ def read_sweep(arguments: Sequence[str]) -> Sweep:
 
 def extra_variants() -> set[str]:
     """Built-in ones that a glob leaves out, and that a user's file of the same name replaces."""
-    return {path.stem for path in BUILT_IN.glob("extra/variant/*.yaml")}
+    return {path.stem for path in EXTRA_VARIANTS.glob("*.yaml")}
 
 
 def _register_tasks() -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from types import FunctionType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from torch import nn
 
@@ -51,7 +51,7 @@ def apply(model: M, variant: Named | Sequence[Named]) -> M:
         kind: Any = type(copy)
         copy.__class__ = _subclass(kind)
     vars(copy)[_HOLDER].hook_parts()
-    return copy  # type: ignore[return-value]
+    return cast(M, copy)
 
 
 def _rewrites_of(variant: Named) -> Sequence[Rewrite]:

@@ -11,13 +11,14 @@ from pathlib import Path
 from runner.analysis.errors import InputError, listed
 from runner.analysis.report.files import render
 from runner.analysis.report.findings import Findings
-from runner.config.plan import Plan, edited_arms, refuse_what_needs_fixed_weights
+from runner.config.fixed_weights import refuse_what_needs_fixed_weights
+from runner.config.plan import Plan, edited_arms
 from runner.execution.context import Context
 from runner.execution.launchers import launcher_for
 from runner.execution.pool import Pool, open_pool
 from runner.execution.worker import Host
 from runner.store import outputs
-from runner.store.results import MODEL_OUTPUTS, Result, Results
+from runner.store.results import Result, Results
 from runner.store.tracking.logger import MlflowLogger
 from runner.store.trials import State, TrialRecord, Trials
 from runner.tasks.interface import ContaminatedError
@@ -25,6 +26,7 @@ from runner.trial.budget import fit_note, seeds_that_fit
 from runner.trial.closing import Closing
 from runner.trial.conclusion import conclude, same_runs
 from runner.trial.listener import Listener
+from runner.trial.old_outputs import drop_old_outputs
 from runner.trial.pairs import CheckedPair, checked_pairs, checks
 from runner.trial.rereading import reread
 from runner.trial.resume import begin
@@ -110,7 +112,7 @@ def run_trial(plan: Plan, listener: Listener | None = None) -> Findings:
         listener.note(f"{verb} {findings.trained} runs and reused {findings.reused}.")
         listener.note(f"Report: {Path(record.out, 'report.html')}")
         logger.end(record)
-        _drop_old_outputs(table, record, earlier)
+        drop_old_outputs(table, record, earlier)
     return findings
 
 
@@ -154,21 +156,6 @@ def _discard_edited(
     if table.edited:
         changes = listed(sorted(table.edited), 6)
         listener.note(f"Changed while the trial ran: {changes}. Runs from before are left out.")
-
-
-def _drop_old_outputs(table: RunTable, record: TrialRecord, earlier: Sequence[TrialRecord]) -> None:
-    """Recorded outputs are large. Those of earlier evaluations stay only if they can be reused."""
-    if not any(checked.arm.mode.is_evaluation for checked in table.arms.values()):
-        return
-    for trial in (t for t in earlier if t.state in (State.FINISHED, State.REFUSED)):
-        for name in (n for key, _ in trial.pairs for n in table.stored.ids(key, having=trial.id)):
-            if (
-                name not in record.used
-                and (table.stored.attachments(name) / MODEL_OUTPUTS).exists()
-            ):
-                result = table.stored.load(name)
-                if not (result and result.reusable and table.is_current(result)):
-                    table.stored.drop_outputs(name)
 
 
 def _refuse(

@@ -19,14 +19,15 @@ _ACCURACY = re.compile(r"acc|top.?1", re.I)
 
 def with_items(outcome: Outcome, items: "RunItems | None") -> Outcome:
     scores = items and [s if math.isfinite(s) else None for s in items.scores.tolist()]
+    weights = None if not items or items.weights is None else items.weights.tolist()
+    if not all(map(math.isfinite, weights or ())):
+        raise InputError("An item has no weight. Give each one a number.")
     found = {
         "item_scores": scores,
         "item_metric": items and items.name,
         "item_ids": items and items.ids,
-        "item_weights": None if not items or items.weights is None else items.weights.tolist(),
+        "item_weights": weights,
     }
-    if not all(math.isfinite(weight) for weight in found["item_weights"] or ()):  # type: ignore[arg-type]
-        raise InputError("An item has no weight. Give each one a number.")
     return outcome.model_copy(update=found)
 
 
