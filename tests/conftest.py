@@ -26,6 +26,7 @@ def folder(tmp_path, monkeypatch, capfd):
     path = tmp_path / "project"
     path.mkdir()
     monkeypatch.chdir(path)
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "argv", list(sys.argv))
     monkeypatch.setattr(worker, "ForkServer", partial(warm_fork_server, worker.ForkServer))

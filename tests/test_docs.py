@@ -1,6 +1,5 @@
 """The docs' `sh` and `python` blocks run, at a tiny size, and their links lead somewhere."""
 
-import os
 import re
 import shlex
 import shutil
@@ -32,8 +31,7 @@ COMMANDS = sorted(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("command", COMMANDS)
-def test_commands(project, command, monkeypatch):
-    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
+def test_commands(project, command):
     shutil.copytree(ROOT / "examples", "examples")
     shutil.copytree(ROOT / "examples/own_script", ".", dirs_exist_ok=True)
     if "eval.py" in command:
