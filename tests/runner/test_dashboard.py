@@ -55,6 +55,7 @@ def test_compare_reads_every_page_of_anyones_experiment(project):
         "rng",
     ]
     [found] = project.run("compare", "--json", *flags).json()["comparisons"]
-    assert (found["verdict"], found["seeds"], found["gap"]) == ("worse", 504, 4)
-    assert found["variant_scores"]["diverged"] == 1
+    assert (found["verdict"], found["seeds"], found["gap"]) == ("inconclusive", 504, 4)
+    # The gap is real and far inside the margin, and the run that diverged withholds equivalent.
+    assert found["beyond_noise"] and found["variant_scores"]["diverged"] == 1
     project.run("compare", "--experiment", "theirs").refused("Did you mean their's")
