@@ -83,7 +83,7 @@ def test_a_stopped_job_is_never_a_crash_or_a_result(project, number, whole_job, 
     process = project.start(*SCRIPT, *LAUNCHER, *settings)
     signal_twice(project, number, whole_job=whole_job)
     finish(process)
-    assert statuses(project) == ["finished"] * 8 and project.comparison()["interval"] == [1, 1]
+    assert statuses(project) == ["finished"] * 8 and project.comparison()["gap"] == 1
     assert len((project.folder / "started").read_text().splitlines()) == 8 + 2
     left = {path.suffix for path in project.folder.glob(".seedtrial/scratch/**/*")}
     assert ".out" in left and not left & {".pkl", ".journal", ".txt"}  # these may hold secrets
