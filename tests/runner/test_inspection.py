@@ -84,7 +84,7 @@ def test_a_target_names_offenders_and_their_remedies(folder):
     remedies = {one["op"]: one["removed_by"] for one in ended.json()["unsupported"]}
     assert ended.status == 1
     assert remedies == {
-        "aten.linalg_vector_norm.default": ["explicit_norm", "norm_sqrt"],
+        "aten.linalg_vector_norm.default": ["explicit_norm", "norm_sqrt", "vector_norm_sqrt"],
         "aten.upsample_bilinear2d.vec": ["matmul_interp", "resize_index", "resize_matmul"],
     }
 
