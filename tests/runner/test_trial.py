@@ -195,7 +195,7 @@ def test_few_unchanged_test_items_do_not_prove_a_small_margin(project):
         "data.test_items=40",
         "require=equivalent",
     )
-    assert "can hide a loss" in project.trial(*settings, "margin=0.01", status=1).out
+    assert "About 381 test items" in project.trial(*settings, "margin=0.01", status=1).out
     project.trial(*settings, "margin=0.1")
 
 
