@@ -40,7 +40,8 @@ def test_commands(project, command):
     words = shlex.split(re.sub(r"range\(\d+\)", "range(2)", command))
     built_in = "variant=" in command and "eval.py" not in command
     words += QUICK if built_in else ()
-    checks = "require=" in command or "--target" in command  # and two seeds meet no requirement
+    # Two seeds meet no requirement.
+    checks = "require=" in command or (words[0] == "ops" and "--target" in command)
     if words[0] in ("blame", "compare", "diff", "evaluate", "list", "ops", "port"):
         ended = project.run(*words)
         assert ended.status == checks and ended.out, ended.err
