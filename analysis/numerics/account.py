@@ -29,7 +29,7 @@ def advice(found: Difference) -> str:
     if found.also_changes:
         verb = "may also change" if found.also_changes == (OTHER_CODE,) else "also changes"
         others = f"The variant {verb} {listed(found.also_changes, 5)}, which"
-        parts = [*parts[harmless:], f"{others} only a trial can judge."]
+        parts = [*([] if harmless else parts), f"{others} only a trial can judge."]
     if kind == "edge" and run and run.reached_at is not None:
         parts[0] = "Training reaches that case. Guard it, or run a trial to see what it costs."
     elif kind == "edge" and run:

@@ -19,7 +19,7 @@ from .distances import dtype_name
 from .edges import Disagreement, Search, hazard_sentence
 from .observe import GRADIENT
 from .pair import Case, Pair
-from .shape_search import Parting, ShapeSearch
+from .shape_search import ShapeFault, ShapeSearch
 from .state import random_state_kept
 
 _PROBED = ("unusual values", "repeated calls")
@@ -193,11 +193,11 @@ def _probed(
         return replace(result, hazards=tuple(hazards[:3])), search.all_equal
 
     shapes = ShapeSearch(case.pair, search.call, search.usual)
-    partings = [one for one in (shapes.other_shapes(), shapes.other_layouts()) if one]
-    if partings and effort.other_shapes == "edge":
-        result = _with_partings(result, partings)
-    elif partings:
-        hazards[:0] = map(str, partings)
+    faults = [one for one in (shapes.other_shapes(), shapes.other_layouts()) if one]
+    if faults and effort.other_shapes == "edge":
+        result = _with_shape_faults(result, faults)
+    elif faults:
+        hazards[:0] = map(str, faults)
         proviso = "That is for the shapes and layouts that were seen: the first hazard has another."
         result = replace(result, provisos=(*result.provisos, proviso))
     covered = [*result.covered, *([f"{shapes.layouts} other layouts"] if shapes.layouts else [])]
@@ -209,12 +209,12 @@ def _probed(
     return replace(result, notes=(*result.notes, *shapes.notes)), equal
 
 
-def _with_partings(found: Difference, partings: Sequence[Parting]) -> Difference:
+def _with_shape_faults(found: Difference, faults: Sequence[ShapeFault]) -> Difference:
     """A fault at another shape is met sooner than one at an unusual value, so it leads."""
-    first, *others = partings
+    first, *others = faults
     if first.degenerate and found.kind is Kind.EDGE:
-        return replace(found, notes=tuple(f"Also, {parting}" for parting in partings))
-    notes = [f"Also, {parting}" for parting in others]
+        return replace(found, notes=tuple(f"Also, {fault}" for fault in faults))
+    notes = [f"Also, {fault}" for fault in others]
     notes += [f"Also, {found.cause.partition(', but ')[2]}"] if found.kind is Kind.EDGE else []
     cause = f"They agree on the given inputs, but {first}"
     return Difference(Kind.EDGE, cause, trigger=first.trigger, notes=tuple(notes))

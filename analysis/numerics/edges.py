@@ -1,4 +1,4 @@
-"""Looking for inputs on which two forms of one function part."""
+"""Looking for inputs on which two forms of one function differ."""
 
 import functools
 import math
@@ -137,8 +137,8 @@ class Search:
         probe, call = found.probe, found.case.call
         if not probe.needs or not found.quantity:
             return found
-        shaken = probes.generic(call)
-        values = torch.cat([shaken.inputs[n].double().flatten() for n in probe.numbers])
+        noisy = probes.generic(call)
+        values = torch.cat([noisy.inputs[n].double().flatten() for n in probe.numbers])
         low, high = float(values.min()), float(values.max())
         span = Probe(
             f"values outside the given range (from {low:.2g} to {high:.2g})",
@@ -146,7 +146,7 @@ class Search:
             lambda _: False,
             numbers=probe.numbers,
         )
-        again = self.disagreement(span, Case(self._pair, shaken))
+        again = self.disagreement(span, Case(self._pair, noisy))
         return again if again and again.quantity == found.quantity else found
 
     def at_limits(self) -> Iterator[Disagreement]:
@@ -244,7 +244,7 @@ class Search:
         if not case.has_exact or name not in case.exact.values:
             large &= gap > 0.01 * scale
             lasting = large & (gap > _ROUNDINGS * case.sensitivity(name))
-            if probe.size == 1:  # zeros and ties are exact, and shaking them would undo them
+            if probe.size == 1:  # zeros and ties are exact, and noise would undo them
                 lasting = large
             return Disagreement(probe, case, name, _first(lasting, gap)) if lasting.any() else None
 

@@ -74,7 +74,7 @@ def _order(sources: list[int]) -> str:
         return f"rolled by {(size // 2 - sources[0]) % size - size // 2}"
     if sources == sorted(sources, reverse=True):
         return "reversed"
-    return f"in the order [{', '.join(map(str, sources[:12]))}{', ...' * (size > 12)}]"
+    return f"in the order [{', '.join(map(str, sources[:12]))}{', ...' if size > 12 else ''}]"
 
 
 def _affine(old: Tensor, new: Tensor, tolerance: float, axes: Sequence[str]) -> str | None:

@@ -12,27 +12,27 @@ _FIRST_LINE_SECONDS, _SECONDS_A_LINE = 1.5, 3
 
 
 @dataclass
-class _Audience:
+class _Display:
     say: Callable[[str], None]
     due: float
 
 
-_listener: ContextVar[_Audience | None] = ContextVar("listener", default=None)
+_display: ContextVar[_Display | None] = ContextVar("display", default=None)
 
 
 @contextmanager
 def shown(say: Callable[[str], None]) -> Iterator[None]:
-    token = _listener.set(_Audience(say, time.monotonic() + _FIRST_LINE_SECONDS))
+    token = _display.set(_Display(say, time.monotonic() + _FIRST_LINE_SECONDS))
     try:
         yield
     finally:
-        _listener.reset(token)
+        _display.reset(token)
 
 
 def doing(what: str, *, now: bool = False) -> None:
-    if (listener := _listener.get()) and (now or time.monotonic() > listener.due):
-        listener.due = time.monotonic() + _SECONDS_A_LINE
-        listener.say(what)
+    if (display := _display.get()) and (now or time.monotonic() > display.due):
+        display.due = time.monotonic() + _SECONDS_A_LINE
+        display.say(what)
 
 
 def over(items: Sequence[T], what: str) -> Iterator[T]:

@@ -1,4 +1,4 @@
-"""Looking for shapes and layouts at which two forms of one function part."""
+"""Looking for shapes and layouts at which two forms of one function differ."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ _MADE_LONG = 6
 
 
 @dataclass(frozen=True)
-class Parting:
+class ShapeFault:
     where: str
     """Completes "They agree on the given inputs, but ..."."""
     cause: str
@@ -47,7 +47,7 @@ class ShapeSearch:
         """Both sides draw random numbers, so only the form of their outputs was compared."""
         self._refused: dict[str, str] = {}
 
-    def other_shapes(self) -> Parting | None:
+    def other_shapes(self) -> ShapeFault | None:
         tries = [
             (dimension, size)
             for number, dimension in enumerate(shapes.dimensions(self._call))
@@ -58,16 +58,16 @@ class ShapeSearch:
         with sdpa_kernel(SDPBackend.MATH):
             for dimension, size in progress.over(tries, "Trying other shapes"):
                 case = self._at(dimension, size)
-                if self._parts(case, f"size {size} along {dimension.name(self._call)}"):
+                if self._differs(case, f"size {size} along {dimension.name(self._call)}"):
                     return self._explained(dimension, size)
                 self.compared += [size] if case.native.ran else []
         return None
 
-    def other_layouts(self) -> Parting | None:
+    def other_layouts(self) -> ShapeFault | None:
         for name, call in shapes.layouts(self._call):
             case = Case(self._pair, call)
-            if self._parts(case, name):
-                return _parting(f"with {name}", case, self._usual)
+            if self._differs(case, name):
+                return _fault(f"with {name}", case, self._usual)
             self.layouts += case.native.ran
         return None
 
@@ -84,7 +84,7 @@ class ShapeSearch:
     def _at(self, dimension: Dimension, size: int) -> Case:
         return Case(self._pair, dimension.resized(self._call, size))
 
-    def _parts(self, case: Case, name: str | None = None) -> bool:
+    def _differs(self, case: Case, name: str | None = None) -> bool:
         native = case.native
         if native.one_raises == "candidate" and name:
             self._refused[name] = str(native.candidate.error or native.candidate.backward_error)
@@ -101,20 +101,20 @@ class ShapeSearch:
         # New values may happen to sit on a tie or a kink, which is not the shape's doing.
         return bool(_differing(Case(self._pair, probes.generic(case.call)), self._usual))
 
-    def _explained(self, dimension: Dimension, size: int) -> Parting:
-        def parts(size: int) -> bool:
-            return self._parts(self._at(dimension, size))
+    def _explained(self, dimension: Dimension, size: int) -> ShapeFault:
+        def differs(size: int) -> bool:
+            return self._differs(self._at(dimension, size))
 
         given = dimension.size
         if size == 1:
             kind = "a size of 1"
-        elif size == given + 1 and given > 1 and parts(size + 2) and not parts(size + 1):
+        elif size == given + 1 and given > 1 and differs(size + 2) and not differs(size + 1):
             kind = "odd sizes" if size % 2 else "even sizes"
-        elif size > given and parts(size + 1) and parts(size + 2):
+        elif size > given and differs(size + 1) and differs(size + 2):
             agrees, fails = given, size
             while fails - agrees > 1:
                 middle = (agrees + fails) // 2
-                agrees, fails = (agrees, middle) if parts(middle) else (middle, fails)
+                agrees, fails = (agrees, middle) if differs(middle) else (middle, fails)
             kind = f"a size above {agrees}"
         else:
             kind = f"a size of {size}, not {given},"
@@ -124,7 +124,7 @@ class ShapeSearch:
         where = f"with {kind} along {dimension.name(self._call)}, as in {listed(list(shown), 3)}"
         if size > given and not numbers.keys().isdisjoint(probes.integers(self._call)):
             where += " (where the integers repeat, and so are neither distinct nor sorted)"
-        return replace(_parting(where, case, self._usual), degenerate=size == 1)
+        return replace(_fault(where, case, self._usual), degenerate=size == 1)
 
 
 def _differing(case: Case, usual: Mapping[str, float]) -> list[str]:
@@ -145,7 +145,7 @@ def _differing(case: Case, usual: Mapping[str, float]) -> list[str]:
     return [name for name in suspects if name in case.apart] if suspects else []
 
 
-def _parting(where: str, case: Case, usual: Mapping[str, float]) -> Parting:
+def _fault(where: str, case: Case, usual: Mapping[str, float]) -> ShapeFault:
     inputs = tuple(
         f"{case.call.names[n]} of shape {tuple(x.shape)}" for n, x in case.call.varied.items()
     )
@@ -156,4 +156,4 @@ def _parting(where: str, case: Case, usual: Mapping[str, float]) -> Parting:
         worst = int(distance(*sides).argmax())
         old, new = (f"{float(side.flatten()[worst]):.6g}" for side in sides)
     trigger = Trigger(where.removeprefix("with "), inputs, quantity, old, new, False)
-    return Parting(where, causes.explain(case), trigger)
+    return ShapeFault(where, causes.explain(case), trigger)

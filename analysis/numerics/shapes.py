@@ -40,7 +40,8 @@ class Dimension:
         longer = (
             n for n in _LONG if n > 2 * size and self._values(call, n) * n < _MOST_VALUES << 8
         )
-        wanted += [n for n in longer if self._values(call, n) <= _MOST_VALUES][:long]
+        if long:
+            wanted += [n for n in longer if self._values(call, n) <= _MOST_VALUES][:1]
         return [n for n in dict.fromkeys(wanted) if n and n != size]
 
     def resized(self, call: Call, size: int) -> Call:

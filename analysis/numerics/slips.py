@@ -145,7 +145,8 @@ def _values(call: Call) -> Iterator[_Slip]:
             yield from (having(f" off by {step:+}", n, x + step) for step in (1, -1))
         if x.ndim > 1 and x.shape[-1] == x.shape[-2]:
             yield having(" transposed", n, x.mT)
-        planes = [(axis,) for axis in range(x.ndim)] + [(x.ndim - 2, x.ndim - 1)] * (x.ndim > 1)
+        planes: list[tuple[int, ...]] = [(axis,) for axis in range(x.ndim)]
+        planes += [(x.ndim - 2, x.ndim - 1)] if x.ndim > 1 else []
         for along in (plane for plane in planes if min(x.shape[a] for a in plane) > 1):
             words = f"along ax{'e' if len(along) > 1 else 'i'}s {' and '.join(map(str, along))}"
             yield having(f" reversed {words}", n, x.flip(along))
@@ -169,7 +170,7 @@ def _orders(call: Call, output: Tensor, names: Callable[[int], Sequence[str]]) -
         for groups in sorted(divisors, key=lambda d: min(d, size // d))[:8]:
             order = torch.arange(size).view(groups, -1).T.flatten()
             moved = call.with_inputs({n: _taken(x, axis, order) for n, x in inputs.items()})
-            shown = f"[{', '.join(map(str, order[:6].tolist()))}{', ...' * (size > 6)}]"
+            shown = f"[{', '.join(map(str, order[:6].tolist()))}{', ...' if size > 6 else ''}]"
             words = f"with {where} in the order {shown}: {_grouping(call, axis, size, groups)}"
             yield _Slip(words, moved)
             if output.ndim >= -axis and output.shape[axis] == size:

@@ -52,7 +52,7 @@ class _ModelItems:
         self.open: dict[int, _OpenItem] = {}
         self.given = self.unmatched = 0
         self.generates = self.has_beams = self.repeating = False
-        self.first_parting = math.inf
+        self.first_changed_token = math.inf
 
     def close(self) -> None:
         for item in self._sequences():
@@ -61,7 +61,9 @@ class _ModelItems:
                 self.generates = True
                 changed = item.parted or item.last_changed
                 move = replace(move, predicted=[], predictions=1, changed=int(changed))
-                self.first_parting = min(self.first_parting, item.steps if changed else math.inf)
+                self.first_changed_token = min(
+                    self.first_changed_token, item.steps if changed else math.inf
+                )
             self.keys.append(item.key)
             self.changed.append(bool(move.changed or move.broken))
             self.repeats.append(self.repeating)
@@ -244,9 +246,9 @@ class _Matcher:
             yield "The arms' inputs differ, so items are matched by their order."
         if model.has_beams:
             yield "A prompt counts as changed if any of its beams did, so fewer results may have."
-        if model.first_parting < math.inf:
+        if model.first_changed_token < math.inf:
             yield (
-                f"The first generated token to change is number {model.first_parting} of its "
+                f"The first generated token to change is number {model.first_changed_token} of its "
                 "sequence. Errors are measured up to each sequence's first changed token."
             )
 

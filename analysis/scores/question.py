@@ -45,9 +45,8 @@ class Question:
             _named(self.baseline, names, "--baseline") if self.baseline else (usual or names)[0]
         )
         if not (usual or self.baseline):
-            said[f"{baseline} comes first, so it is the baseline. Pass --baseline for another."] = (
-                None
-            )
+            note = f"{baseline} comes first, so it is the baseline. Pass --baseline for another."
+            said[note] = None
         # Commas separate names, unless an arm has them in its own.
         given = [
             n for text in self.variants for n in ([text] if text in names else text.split(","))

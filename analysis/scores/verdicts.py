@@ -35,9 +35,8 @@ def findings_for(reading: Reading, question: Question, command: str) -> Findings
     for group, arms in grouped:
         for name in variants or names:
             if name not in arms and name != baseline and not group.ours:
-                said[f"{name} has no scores at all for {', '.join(group.settings.values())}."] = (
-                    None
-                )
+                where = ", ".join(group.settings.values())
+                said[f"{name} has no scores at all for {where}."] = None
                 if variants or len(arms) == 1:  # its runs may all have died
                     arms[name] = [replace(s, arm=name, value=None) for s in arms.get(baseline, [])]
     pairs = [
@@ -94,9 +93,8 @@ def _evidence(
     fewer, more = sorted(sum(s.value is not None for s in arm) for arm in (baseline, variant))
     lopsided = 0 < fewer < MIN_SEEDS <= more and not group.ours
     if keyed and lopsided and not paired and (design.margin is None or fewer < MIN_SEEDS_LARGE_GAP):
-        said[f"{labels.variant}: so few pairs say less than all the runs do, taken unpaired."] = (
-            None
-        )
+        note = f"{labels.variant} is taken as unpaired: so few pairs say less than all the runs do."
+        said[note] = None
         keyed = None
     elif keyed and baseline[0].seed is not None:
         said["Scores are paired by seed."] = None

@@ -10,6 +10,7 @@ from .compare import judge
 from .comparison import ArmSummary, Comparison, Labels, finite, ordered
 from .design import Design
 from .rows import Floats
+from .warnings import about_fractions
 
 
 @dataclass(frozen=True)
@@ -84,5 +85,5 @@ def judge_derived(
         interval=found.interval and ordered(*map(gap, found.interval)),
         baseline_scores=summary(found.baseline_scores),
         variant_scores=summary(found.variant_scores),
-        warnings=tuple(text for text in found.warnings if not text.startswith("The scores are fr")),
+        warnings=tuple(text for text in found.warnings if text != about_fractions(nearer or 0)),
     )

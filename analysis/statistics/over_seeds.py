@@ -103,7 +103,8 @@ def _seeds_needed(decision: Decision, design: Design) -> int | None:
     if design.margin is None:
         slack = margin * (1 - rule.sd_lower_limit(sizes - 1, level))
         least = rule.MIN_SEEDS_DEFAULT_MARGIN
-    least = max(least, rule.MIN_SEEDS_COARSE * int(decision.coarse[0]))
+    if decision.coarse[0]:
+        least = max(least, rule.MIN_SEEDS_COARSE)
     inside = gap + factor * np.hypot(quantile * error, slack) < margin
     inside &= (sizes >= least) & ~decision.margin_below_precision[0]
     reach = factor * quantile * error

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .sizes import two
+
 Pair = int | Sequence[int]
 
 
@@ -21,10 +23,10 @@ def max_unpadded(
     return_indices: bool = False,
 ) -> Any:
     """Pads with the lowest number first. Zeros would be wrong for negative inputs."""
-    if return_indices or not (ceil_mode or any(_two(padding))):
+    if return_indices or not (ceil_mode or any(two(padding))):
         return NotImplemented
-    kernel, steps, gaps = _two(kernel_size), _two(stride or kernel_size), _two(dilation)
-    pads = _pads(input, kernel, steps, _two(padding), gaps, ceil_mode)
+    kernel, steps, gaps = two(kernel_size), two(stride or kernel_size), two(dilation)
+    pads = _pads(input, kernel, steps, two(padding), gaps, ceil_mode)
     return F.max_pool2d(F.pad(input, pads, value=_lowest(input)), kernel, steps, 0, gaps)
 
 
@@ -40,9 +42,9 @@ def max_by_slices(
     """Tied values share the gradient, where the pool gives it all to the first."""
     if return_indices:
         return NotImplemented
-    kernel, steps, gaps = _two(kernel_size), _two(stride or kernel_size), _two(dilation)
-    if ceil_mode or any(_two(padding)):
-        pads = _pads(input, kernel, steps, _two(padding), gaps, ceil_mode)
+    kernel, steps, gaps = two(kernel_size), two(stride or kernel_size), two(dilation)
+    if ceil_mode or any(two(padding)):
+        pads = _pads(input, kernel, steps, two(padding), gaps, ceil_mode)
         input = F.pad(input, pads, value=_lowest(input))
     for axis, size, step, gap in zip((-1, -2), kernel[::-1], steps[::-1], gaps[::-1], strict=True):
         reach = input.shape[axis] - gap * (size - 1)
@@ -62,11 +64,9 @@ def average_by_convolution(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Tensor:
-    kernel, steps, (rows, columns) = _two(kernel_size), _two(stride or kernel_size), _two(padding)
-    pads, area = (
-        _pads(input, kernel, steps, (rows, columns), (1, 1), ceil_mode),
-        kernel[0] * kernel[1],
-    )
+    kernel, steps, (rows, columns) = two(kernel_size), two(stride or kernel_size), two(padding)
+    pads = _pads(input, kernel, steps, (rows, columns), (1, 1), ceil_mode)
+    area: int = kernel[0] * kernel[1]
 
     def means(x: Tensor, pads: Sequence[int]) -> Tensor:
         channels = x.shape[-3]
@@ -110,12 +110,8 @@ def adaptive_max(
     return input
 
 
-def _two(value: Pair) -> tuple[int, int]:
-    return (value[0], value[-1]) if isinstance(value, Sequence) else (value, value)
-
-
 def _sizes(input: Tensor, wanted: int | Sequence[int | None]) -> list[int]:
-    sizes = wanted if isinstance(wanted, Sequence) else (wanted, wanted)
+    sizes = two(wanted)
     return [old if new is None else new for old, new in zip(input.shape[-2:], sizes, strict=True)]
 
 
@@ -128,7 +124,7 @@ def _pads(
 ) -> list[int]:
     """For `F.pad`. In ceil mode a last window counts if it starts before the right padding."""
     pads: list[int] = []
-    options = map(_two, (kernel, steps, padding, gaps))
+    options = map(two, (kernel, steps, padding, gaps))
     for old, size, step, pad, gap in zip(input.shape[-2:], *options, strict=True):
         extra, span = 0, gap * (size - 1) + 1
         if ceil_mode:

@@ -1,6 +1,5 @@
 """Resizing, sampling and shuffling pixels by indexing and reshaping."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 
 from .resize import Scale, Size
+from .sizes import two
 
 _aten = torch.ops.aten
 _RESIZES = {
@@ -28,7 +28,7 @@ def resize_by_index(
 ) -> Any:
     if mode not in _RESIZES or antialias or input.ndim != 4:
         return NotImplemented
-    scales = (None, None) if recompute_scale_factor else _two(scale_factor)
+    scales = (None, None) if recompute_scale_factor else two(scale_factor)
     corners = () if mode == "nearest" else (bool(align_corners),)
     resize = decomposition_table[_RESIZES[mode]]
     return resize(input, _new_size(input, size, scale_factor), *corners, *scales)
@@ -38,7 +38,7 @@ def nearest_by_repeating(
     input: Tensor, size: Size = None, scale_factor: Scale = None, mode: str = "nearest", **_: Any
 ) -> Any:
     """For whole factors only."""
-    if mode != "nearest" or input.ndim != 4 or any(s and s % 1 for s in _two(scale_factor)):
+    if mode != "nearest" or input.ndim != 4 or any(s and s % 1 for s in two(scale_factor)):
         return NotImplemented
     (*batch, height, width), (rows, columns) = input.shape, _new_size(input, size, scale_factor)
     if rows % height or columns % width:
@@ -70,13 +70,9 @@ def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Any:
     return decomposition_table[_aten.pixel_unshuffle.default](input, downscale_factor)
 
 
-def _two(value: Any) -> tuple[Any, Any]:
-    return (value[0], value[1]) if isinstance(value, Sequence) else (value, value)
-
-
 def _new_size(input: Tensor, size: Size, scale_factor: Scale) -> list[int]:
     if size is not None:
-        return list(_two(size))
+        return list(two(size))
     return [
-        torch.sym_int(old * f) for old, f in zip(input.shape[2:], _two(scale_factor), strict=True)
+        torch.sym_int(old * f) for old, f in zip(input.shape[2:], two(scale_factor), strict=True)
     ]

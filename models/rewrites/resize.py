@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .sizes import two
+
 Size = int | Sequence[int] | None
 Scale = float | Sequence[float] | None
 
@@ -56,8 +58,7 @@ def _wanted(size: Size, scale_factor: Scale) -> tuple[Any, Any]:
     wanted = size if scale_factor is None else scale_factor
     if wanted is None:
         raise ValueError("either size or scale_factor should be defined")
-    rows, columns = wanted if isinstance(wanted, Sequence) else (wanted, wanted)
-    return rows, columns
+    return two(wanted)
 
 
 def _factors(input: Tensor, size: Size, scale_factor: Scale) -> tuple[float, float]:

@@ -1,4 +1,4 @@
-"""What the `diff` and `ops` commands share."""
+"""What the commands that look at a task's sample share: `diff`, `ops`, `blame` and `port`."""
 
 from argparse import Namespace
 from collections.abc import Sequence

@@ -1,17 +1,15 @@
 """Rewrite a trained model for a target, export it, and evaluate that file against the original."""
 
-import json
 import shlex
 import shutil
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from runner.analysis.errors import InputError, listed
-from runner.analysis.numerics.difference import FORMAT
+from runner.analysis.errors import InputError
 from runner.analysis.numerics.target import read_target
 from runner.analysis.outputs.figures import ROUNDING
 from runner.changes import RuntimeChange, Variant
@@ -27,7 +25,7 @@ from runner.config.plan import Plan, plan_for
 from runner.execution.inspecting import Inspect
 from runner.inspection.questions import DiffOptions, DiffQuestion
 from runner.porting.question import PortQuestion
-from runner.porting.report import Ported
+from runner.porting.report import Ported, as_json, as_lines
 from runner.rewriting.variant_files import as_variant_file, refuse_to_replace
 from runner.store import outputs
 from runner.store.files import storing
@@ -66,7 +64,7 @@ def main(arguments: Sequence[str]) -> Exit:
             return [Inspect(variant, variant, seed, question, follow=True, wanted=_WANTED)]
 
         [(_, ported)] = inspect_pairs(plan, requests, say)
-        answer("\n".join(_lines(ported)))
+        answer("\n".join(as_lines(ported)))
         if ported.left:
             say(
                 "No file is written. Add a replacement of your own with --swap, or run that module "
@@ -75,7 +73,7 @@ def main(arguments: Sequence[str]) -> Exit:
             return Exit.NOT_MET
         files = {
             _VARIANT: as_variant_file(f"For the target {options.target.name}.", ported.rewrites),
-            _REPORT: _as_json(ported),
+            _REPORT: as_json(ported),
         }
         findings, status = trial.run(_evaluating(plan, staged, files))
         if status not in (Exit.DONE, Exit.NOT_MET):
@@ -144,32 +142,6 @@ def _staging(export: Path) -> Iterator[Path]:
         folder = TemporaryDirectory(prefix=".unfinished-", dir=export.parent)
     with folder as name:
         yield Path(name, export.name).absolute()
-
-
-def _as_json(ported: Ported) -> bytes:
-    fields = {
-        name: value for name, value in asdict(ported).items() if name not in ("rewrites", "left")
-    }
-    return json.dumps({"format": FORMAT} | fields, indent=2).encode()
-
-
-def _lines(ported: Ported) -> Iterator[str]:
-    yield "Replaced:" if ported.replaced else "Nothing of the catalogue was needed or would do."
-    for one in ported.replaced:
-        kind = "exact" if one.exact else "exact but at edges" if one.kind == "edge" else "not exact"
-        cost = "not finite" if one.error is None else f"{one.error:.2g}"
-        yield (
-            f"  {one.op} by {' and '.join(one.variants)} ({kind}; "
-            f"adds a relative error of {cost}) in {listed(one.places, 3)}"
-        )
-    if ported.left:
-        yield "The target still cannot run:"
-        yield from (f"  {one.op} in {listed(one.places, 3)}: {one.why}" for one in ported.left)
-        return
-    sizes = {name: ", ".join(str(n or "any") for n in own) for name, own in ported.inputs.items()}
-    takes = ", ".join(f"{name} ({shape})" for name, shape in sizes.items())
-    yield f"The file's own nodes suit the target. It takes {takes}."
-    yield from (*ported.notes, "")
 
 
 def _after_a_loss(

@@ -33,17 +33,9 @@ def for_hydra(arguments: Sequence[str]) -> list[str]:
         elif argument.split("=")[0] in _FLAGS + _FLAGS_WITH_VALUE:
             flags.append(argument)
         elif argument.startswith("-"):
-            raise InputError(
-                f"There is no flag {argument}. Settings are written key=value. "
-                + suggest(
-                    argument,
-                    [
-                        f
-                        for f in (*_FLAGS, *_FLAGS_WITH_VALUE, "--swap", "--against")
-                        if f[1] == "-"
-                    ],
-                )
-            )
+            known = (*_FLAGS, *_FLAGS_WITH_VALUE, "--swap", "--against")
+            hint = suggest(argument, (flag for flag in known if flag.startswith("--")))
+            raise InputError(f"There is no flag {argument}. Settings are written key=value. {hint}")
         else:
             overrides.append(_override(argument))
     overrides += [f"+launcher={name}" for name in _PRESETS if f"hydra/launcher={name}" in overrides]

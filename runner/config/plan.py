@@ -4,7 +4,7 @@ import itertools
 import math
 import os
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -103,7 +103,7 @@ def plan_for(
     arguments: Sequence[str], *, baseline_alone: bool = False, evaluates: bool = False
 ) -> Plan:
     """With `baseline_alone`, naming no variant pairs the baseline with itself."""
-    command = shlex.join(["python", "-m", "runner", *["evaluate"] * evaluates, *arguments])
+    command = f"python -m runner {'evaluate ' if evaluates else ''}{shlex.join(arguments)}".strip()
     overrides, inline = split_inline(arguments)
     if evaluates:
         if any(text.startswith("apply=") for text in overrides):
@@ -166,46 +166,72 @@ def _make_plan(
             f"The sweep has {count:,} comparisons of {len(seeds):,} seeds. The limits are "
             f"{MAX_PAIRS} comparisons and {MAX_RUNS:,} variant runs."
         )
-    pairs, skips = [], []
-    for choice in itertools.product(*axes.values()):
-        overrides = [text for text, _ in choice]
-        swept = {
-            key: _shown(value)
-            for key, (_, value) in zip(axes, choice, strict=True)
-            if given[key].is_sweep_override() and key != "task"
-        }
-        baselines: dict[str, Arm] = {}
-        for name in variants:
-            composed, task = compose(sweep, overrides, name), []
-            own = own_task(composed)
-            if own and "task" not in given:
-                task = [f"task={literal(own)}"]
-                if own != composed.hydra.runtime.choices.task:
-                    composed = compose(sweep, overrides + task, name)
-            kind = composed.task.name
-            if kind not in baselines:
-                shared = [text for text in overrides if not text.startswith(_OF_A_RUNTIME)]
-                baseline = compose(sweep, shared + task, settings.baseline)
-                baselines[kind] = build_arm(
-                    baseline,
-                    inline.against or settings.baseline,
-                    inline.variant_file(is_baseline=True),
-                )
-            if name == settings.baseline:  # the flags change the baseline's own file
-                name = inline.variant_name or name
-            try:
-                variant = build_arm(composed, name, inline.variant_file(is_baseline=False))
-                pair = ArmPair(baselines[kind], variant, swept, globbed and own not in (None, kind))
-                if name != settings.baseline:
-                    _refuse_no_change(pair)
-                pairs.append(pair)
-            except NotApplicableError as error:
-                skips.append(Skip(name, kind, str(error), globbed))
+    found = [
+        one
+        for choice in itertools.product(*axes.values())
+        for one in _pairs(
+            sweep,
+            dict(zip(axes, choice, strict=True)),
+            given,
+            variants,
+            settings.baseline,
+            inline,
+            globbed=globbed,
+        )
+    ]
+    pairs = [one for one in found if isinstance(one, ArmPair)]
+    skips = [one for one in found if isinstance(one, Skip)]
     refuse_skips(skips, pairs)
     _refuse_unused(given, pairs)
     if any(pair.mode.unit is not Unit.SEED for pair in pairs):
         seeds = seeds[:1]
     return Plan(tuple(pairs), seeds, settings, tuple(skips), command, sweep, config_files, inline)
+
+
+def _pairs(
+    sweep: Sweep,
+    choice: Mapping[str, tuple[str, Any]],
+    given: Mapping[str, Override],
+    variants: Sequence[str],
+    baseline_name: str,
+    inline: Inline,
+    *,
+    globbed: bool,
+) -> Iterator[ArmPair | Skip]:
+    """One for each variant, at one point of the sweep: an override and its value for each key."""
+    overrides = [text for text, _ in choice.values()]
+    swept = {
+        key: _shown(value)
+        for key, (_, value) in choice.items()
+        if given[key].is_sweep_override() and key != "task"
+    }
+    baselines: dict[str, Arm] = {}
+    for name in variants:
+        composed, task = compose(sweep, overrides, name), []
+        own = own_task(composed)
+        if own and "task" not in given:
+            task = [f"task={literal(own)}"]
+            if own != composed.hydra.runtime.choices.task:
+                composed = compose(sweep, overrides + task, name)
+        kind = composed.task.name
+        if kind not in baselines:
+            shared = [text for text in overrides if not text.startswith(_OF_A_RUNTIME)]
+            baselines[kind] = build_arm(
+                compose(sweep, shared + task, baseline_name),
+                inline.against or baseline_name,
+                inline.variant_file(is_baseline=True),
+            )
+        if name == baseline_name:  # the flags change the baseline's own file
+            name = inline.variant_name or name
+        try:
+            variant = build_arm(composed, name, inline.variant_file(is_baseline=False))
+            pair = ArmPair(baselines[kind], variant, swept, globbed and own not in (None, kind))
+            if name != baseline_name:
+                _refuse_no_change(pair)
+        except NotApplicableError as error:
+            yield Skip(name, kind, str(error), globbed)
+        else:
+            yield pair
 
 
 def edited_arms(plan: Plan) -> list[Arm]:

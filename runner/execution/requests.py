@@ -171,15 +171,7 @@ class Train(Request[str]):
             _refuse_edits(checked, worker)
             fields["reads"] = reads
             if run.outputs_to and source:
-                fields["outputs"] = changes = compare_records(
-                    stored.attachments(source) / MODEL_OUTPUTS,
-                    run.outputs_to,
-                    class_axis=arm.task.axis_of_classes,
-                    in_order=not arm.task.shares_a_process_with(self.checked.arm.task),
-                )
-                if changes and not changes.assumed and changes.share_changed is not None:
-                    share = {"predictions_changed": changes.share_changed}
-                    fields["metrics"] = outcomes[0].metrics | share
+                fields |= _compared(run, stored.attachments(source), outcomes[0])
             elif run.outputs_to:
                 fields["saved_outputs"] = stored.outputs_fingerprint(names[0])
         except (InputError, FailedError) as error:
@@ -209,6 +201,21 @@ class Train(Request[str]):
         for result in results:
             stored.save(result)
         return results
+
+
+def _compared(run: Run, baseline_folder: Path, outcome: Outcome) -> dict[str, Any]:
+    """The fields of a result that say how its outputs differ from those of the baseline's run."""
+    assert run.baseline and run.outputs_to
+    changes = compare_records(
+        baseline_folder / MODEL_OUTPUTS,
+        run.outputs_to,
+        class_axis=run.arm.task.axis_of_classes,
+        in_order=not run.arm.task.shares_a_process_with(run.baseline.task),
+    )
+    if not changes or changes.assumed or changes.share_changed is None:
+        return {"outputs": changes}
+    metrics = outcome.metrics | {"predictions_changed": changes.share_changed}
+    return {"outputs": changes, "metrics": metrics}
 
 
 def _finished(

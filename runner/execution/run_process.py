@@ -25,7 +25,7 @@ def main(connection: Connection) -> None:
     pid = os.getpid()
     os.setsid()
     os.set_inheritable(connection.fileno(), False)
-    with suppress(EOFError, ConnectionError):  # the job is gone
+    with suppress(EOFError, ConnectionError, FileNotFoundError):  # the job or its folder is gone
         connection.send(pid)
         setup: Setup = connection.recv()
         _set_up(setup)

@@ -177,11 +177,8 @@ class Worker:
             printed += f"\n{OTHER_RANKS}{others.decode(errors='replace')}"
         if answered():
             value = pickle.loads(folder.answer.read_bytes())
-            value = (
-                replace(value, message=redact(value.message))
-                if isinstance(value, Failure)
-                else value
-            )
+            if isinstance(value, Failure):
+                value = replace(value, message=redact(value.message))
         reads = reads_of(folder, started, context.variables, self.host.hashes, written)
         if isinstance(value, Failure) and value.cause in (Cause.CRASH, Cause.KILLED):
             tail = redact(printed)[-_TAIL_CHARACTERS:].rstrip()

@@ -1,1 +1,1 @@
-"""`diff` and `ops` for a variant, on the real model and batch."""
+"""`diff`, `ops` and `blame` for a variant, on the real model and batch."""

@@ -20,6 +20,7 @@ from runner.analysis.numerics.pair import Pair
 from runner.analysis.numerics.state import copy_module, copy_values, seed_everything
 from runner.inspection.rewritten import Rewritten
 from runner.rewriting.interception import as_written
+from runner.rewriting.replacements import replacements_in, without_counting
 from runner.rewriting.rewrite import Rewrite
 from runner.rewriting.spellings import Function
 from runner.rewriting.swaps import Swaps
@@ -150,9 +151,9 @@ def _module_pairs(
     """For each swapped module: its place, the rewrite, both forms, and the one in `rewritten`."""
     olds: dict[str, Side] = {name or ROOT: module for name, module in model.named_modules()}
     found = []
-    for rewrite, place, new in list(rewritten.swaps.replacements_in(rewritten.model)):
+    for rewrite, place, new in list(replacements_in(rewritten.model)):
         if place in olds:
-            with rewritten.swaps.without_counting(new):
+            with without_counting(new):
                 pair = Pair(olds[place], copy_module(new, new.parameters()))
             found.append((place, rewrite, pair, new))
     return found

@@ -22,15 +22,10 @@ from runner.analysis.numerics.state import copy_module
 from runner.inspection.questions import DiffQuestion, Report
 from runner.inspection.sites import Recorder, Site
 from runner.inspection.watched import Watched
+from runner.rewriting.in_force import inside_the_model, recomputing, running
+from runner.rewriting.replacements import replacement_for
 from runner.rewriting.resolved import Swap
-from runner.rewriting.swaps import (
-    Computation,
-    Swaps,
-    inside_the_model,
-    recomputing,
-    replacement_for,
-    running_replacements,
-)
+from runner.rewriting.swaps import Computation, Swaps
 
 _FREE_SECONDS, _SHARE_OF_THE_RUN = 3, 0.25
 _STEPS_TO_WAIT = 8  # for a gradient: other models may be called before the backward pass
@@ -75,11 +70,11 @@ class Shadow(Swaps):
         recorded = len(self._recorder.sites)
         self._keep_function()
         own = self._recorder.sites[recorded:]
-        running_replacements().append(swap)
+        running.swaps.append(swap)
         try:
             output = old()
         finally:
-            running_replacements().pop()
+            running.swaps.pop()
         self.count(swap, place)
         self._await_gradient(own, output)
         return output

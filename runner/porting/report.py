@@ -1,7 +1,11 @@
 """What `port` did to a model. Imports no torch."""
 
-from dataclasses import dataclass
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
 
+from runner.analysis.errors import listed
+from runner.analysis.numerics.difference import FORMAT
 from runner.rewriting.rewrite import Rewrite
 
 
@@ -34,3 +38,29 @@ class Ported:
     inputs: dict[str, list[int | str | None]]
     """Their shapes in the file. None is a size that may vary, and text gives its limits."""
     notes: list[str]
+
+
+def as_json(ported: Ported) -> bytes:
+    fields = {
+        name: value for name, value in asdict(ported).items() if name not in ("rewrites", "left")
+    }
+    return json.dumps({"format": FORMAT} | fields, indent=2).encode()
+
+
+def as_lines(ported: Ported) -> Iterator[str]:
+    yield "Replaced:" if ported.replaced else "Nothing of the catalogue was needed or would do."
+    for one in ported.replaced:
+        kind = "exact" if one.exact else "exact but at edges" if one.kind == "edge" else "not exact"
+        cost = "not finite" if one.error is None else f"{one.error:.2g}"
+        yield (
+            f"  {one.op} by {' and '.join(one.variants)} ({kind}; "
+            f"adds a relative error of {cost}) in {listed(one.places, 3)}"
+        )
+    if ported.left:
+        yield "The target still cannot run:"
+        yield from (f"  {one.op} in {listed(one.places, 3)}: {one.why}" for one in ported.left)
+        return
+    sizes = {name: ", ".join(str(n or "any") for n in own) for name, own in ported.inputs.items()}
+    takes = ", ".join(f"{name} ({shape})" for name, shape in sizes.items())
+    yield f"The file's own nodes suit the target. It takes {takes}."
+    yield from (*ported.notes, "")

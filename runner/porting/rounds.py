@@ -1,6 +1,7 @@
 """Exporting, finding what the target lacks and replacing it, until the written file is clean."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
@@ -16,7 +17,7 @@ from runner.models.rewrites import whole
 from runner.porting.choosing import Chooser
 from runner.porting.constants import fold_constants
 from runner.porting.onnx_files import calls_in_onnx, write_onnx
-from runner.porting.other_sizes import at_other_sizes
+from runner.porting.other_sizes import Axes, at_other_sizes
 from runner.porting.question import PortQuestion
 from runner.porting.report import Ported
 from runner.porting.shapes import ExampleCall, example_of
@@ -34,16 +35,8 @@ def port(sample: Sample, question: PortQuestion) -> Ported:
     example, target = example_of([sample.first, *sample.later]), question.target
     is_onnx, model = question.path.suffix == ".onnx", example.call.model
     wholes, absent = keeping_whole(model, target.whole, handwritten=not is_onnx)
-    few, fixed = _few_items(example.call), (*question.own, *wholes)
-    if fixed:
-        tried = Replay([few], ()).under(fixed)
-        if tried.raised:
-            raise InputError(f"The variant raises {tried.raised}. See seedtrial diff.")
-        fired = {one.label: own for one, own in zip(question.own, tried.fired, strict=False)}
-        if reason := never_fired(fired, tried.missed):
-            raise NotApplicableError(reason)
-        fixed = tuple(one for one, own in zip(fixed, tried.fired, strict=True) if own)
-    chooser, wanted = Chooser(few, fixed, target), example.free
+    few = _few_items(example.call)
+    chooser, wanted = Chooser(few, _that_fire(few, question.own, wholes), target), example.free
     for number in range(1, _MOST_ROUNDS + 1):
         progress.doing(f"Round {number}: exporting the model", now=True)
         program = _program(example, chooser.rewrites)
@@ -77,9 +70,37 @@ def port(sample: Sample, question: PortQuestion) -> Ported:
             break
     else:
         raise InputError(f"No export of the model was right after {_MOST_ROUNDS} rounds.")
+    shapes, on_sizes = _sizes_taken(example, program, wanted, errors, is_onnx=is_onnx)
+    notes = [f"The model has no {name}, which the target runs whole." for name in absent] + on_sizes
+    return Ported(chooser.replaced, chooser.leftovers(offenders), chooser.rewrites, shapes, notes)
+
+
+def _that_fire(
+    call: ModelCall, own: Sequence[Rewrite], wholes: Sequence[Rewrite]
+) -> tuple[Rewrite, ...]:
+    """Raises unless all the user's `own` do."""
+    if not (fixed := (*own, *wholes)):
+        return ()
+    tried = Replay([call], ()).under(fixed)
+    if tried.raised:
+        raise InputError(f"The variant raises {tried.raised}. See seedtrial diff.")
+    fired = {one.label: places for one, places in zip(own, tried.fired, strict=False)}
+    if reason := never_fired(fired, tried.missed):
+        raise NotApplicableError(reason)
+    return tuple(one for one, places in zip(fixed, tried.fired, strict=True) if places)
+
+
+def _sizes_taken(
+    example: ExampleCall,
+    program: ExportedProgram,
+    wanted: Mapping[str, Collection[int]],
+    errors: Mapping[Axes, float | None],
+    *,
+    is_onnx: bool,
+) -> tuple[dict[str, list[Any]], list[str]]:
+    """Each input's shape, and a note for each axis that is less free than was `wanted`."""
     shapes = example.shapes_in(program)
-    notes = [f"The model has no {name}, which the target runs whole." for name in absent]
-    notes += [
+    notes = [
         f"The model or its export fixes axis {axis} of {name} at {shapes[name][axis]}, so the file "
         "takes no other."
         for name, axes in wanted.items()
@@ -99,7 +120,7 @@ def port(sample: Sample, question: PortQuestion) -> Ported:
             "Warning: the model fails or takes another path at some sizes, so the file holds only "
             f"for sizes {sizes} along axis {axis} of {name}.{unchecked if is_onnx else ''}"
         )
-    return Ported(chooser.replaced, chooser.leftovers(offenders), chooser.rewrites, shapes, notes)
+    return shapes, notes
 
 
 def _computing(calls: Sequence[OpCall]) -> list[OpCall]:

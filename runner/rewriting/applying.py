@@ -17,9 +17,10 @@ from runner.analysis.errors import InputError, suggest
 from runner.analysis.numerics.state import copy_module
 from runner.cache.origins import is_local
 from runner.rewriting.catalogue import EXTRA_VARIANTS
+from runner.rewriting.in_force import active
 from runner.rewriting.method_names import SCORES, SETS_UP
 from runner.rewriting.rewrite import Rewrite, never_fired, rewrite_from_text
-from runner.rewriting.swaps import Swaps, active
+from runner.rewriting.swaps import Swaps
 from runner.rewriting.variant_files import read_rewrites
 from runner.settings import parse
 

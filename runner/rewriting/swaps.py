@@ -2,90 +2,42 @@
 
 import functools
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from types import FrameType, FunctionType
-from typing import Any, ClassVar
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from runner.analysis.errors import InputError
 from runner.analysis.numerics.difference import ROOT
 from runner.rewriting import nested
 from runner.rewriting.calling import CallArguments, call_replacement, in_place
-from runner.rewriting.constructing import factory_for, record_arguments
+from runner.rewriting.constructing import record_arguments
+from runner.rewriting.in_force import OUTSIDE, SwapMode, active, current, running
 from runner.rewriting.interception import intercept
-from runner.rewriting.modules import build_replacement
+from runner.rewriting.replacements import (
+    count_calls,
+    is_replacement,
+    replacement_for,
+    replacements_in,
+)
 from runner.rewriting.resolved import Swap
 from runner.rewriting.rewrite import Rewrite
 from runner.rewriting.spellings import Function, in_place_spellings, out_of_reach, spellings
 
-OUTSIDE = "(outside the model)"
 _MODULE_CALL = nn.Module._call_impl.__code__
 Computation = Callable[[], Any]
 
 
-class _Running(threading.local):
-    def __init__(self) -> None:
-        self.swaps: list[Swap] = []
-        """Those whose replacement is running. It may call the original."""
-        self.passed: dict[Function, CallArguments] = {}
-        """What the caller passed to a torch function, before torch filled in the defaults."""
-        self.entered: list[Function] = []
-        self.inside = 0
-        self.in_replacement = False
-        """That of a torch function is running, with the mode on again."""
-        self.recomputing: list[str] | None = None
-
-
-_running = _Running()
-
-
-@dataclass(frozen=True)
-class _Count:
-    """The hook on a replacement module. Scripts copy and pickle models, so it is plain data."""
-
-    rewrite: Rewrite
-    place: str
-
-    def __call__(self, module: nn.Module, *_: Any) -> None:
-        if (swaps := current()) and not isinstance(module, _Either):
-            for swap in swaps.all:
-                if swap.rewrite == self.rewrite:
-                    swaps.count(swap, self.place)
-
-
-class _Either(nn.Module):
-    """Stands for a module whose rewrite is in force only with gradients, or only without."""
-
-    def __init__(self, old: nn.Module, new: nn.Module, rewrite: Rewrite, place: str) -> None:
-        super().__init__()
-        self.old, self.new, self._rewrite, self._place = old, new, rewrite, place
-        self.training = old.training
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        old, new = (functools.partial(module, *args, **kwargs) for module in (self.old, self.new))
-        swaps, output = current(), NotImplemented
-        for swap in swaps.all if swaps else ():
-            if swaps and swap.rewrite == self._rewrite and swap.applies_now():
-                output = swaps.fire(swap, self._place, new, old)
-        return old() if output is NotImplemented else output
-
-
-class Swaps(TorchFunctionMode):
+class Swaps(SwapMode):
     """Swaps modules in `adopt`, and functions inside `with swaps:`. Counts where each fires.
 
     The baseline runs under one too, with nothing to swap: a mode turns off torch's fused fast
     paths, and both arms must lose them alike.
     """
-
-    everywhere: ClassVar["Swaps | None"] = None
-    """Its losses and plain Python functions are swapped outside the model too."""
 
     def __init__(self, rewrites: Sequence[Rewrite], *, look_up: bool = True) -> None:
         """Without `look_up`, each rewrite waits for `put_in_force`."""
@@ -143,7 +95,7 @@ class Swaps(TorchFunctionMode):
 
     def attach(self, model: nn.Module) -> nn.Module:
         """`adopt` for a model whose modules have been swapped already."""
-        for rewrite, place, _ in self.replacements_in(model):
+        for rewrite, place, _ in replacements_in(model):
             for swap in self.all:
                 swap.fired.update({place: 0} if swap.rewrite == rewrite else {})
         self.learn_names(model)
@@ -155,26 +107,6 @@ class Swaps(TorchFunctionMode):
     def forget_names(self, model: nn.Module) -> None:
         for module in model.modules():
             self._names.pop(module, None)
-
-    def replacements_in(self, model: nn.Module) -> Iterator[tuple[Rewrite, str, nn.Module]]:
-        for module in model.modules():
-            for hook in module._forward_pre_hooks.values():
-                if isinstance(hook, _Count):
-                    yield hook.rewrite, hook.place, module
-
-    @contextmanager
-    def without_counting(self, model: nn.Module) -> Iterator[None]:
-        hooks = [module._forward_pre_hooks for module in model.modules()]
-        ours = [
-            (h, key, hook) for h in hooks for key, hook in h.items() if isinstance(hook, _Count)
-        ]
-        for held, key, _ in ours:
-            del held[key]
-        try:
-            yield
-        finally:
-            for held, key, hook in ours:
-                held[key] = hook
 
     def place_of(self, module: nn.Module) -> str:
         return self._names.get(module, ROOT)
@@ -199,7 +131,7 @@ class Swaps(TorchFunctionMode):
         return [*self._missed, *idle]
 
     def count(self, swap: Swap, place: str) -> None:
-        swap.fired[place] += _running.recomputing is None
+        swap.fired[place] += running.recomputing is None
 
     def count_as(self, other: "Swaps") -> None:
         """Take the counts of the swaps under which this model was trained, as one of a stack."""
@@ -213,18 +145,18 @@ class Swaps(TorchFunctionMode):
 
     @contextmanager
     def outside_the_model(self) -> Iterator[None]:
-        before, Swaps.everywhere = Swaps.everywhere, self
+        before, SwapMode.everywhere = SwapMode.everywhere, self
         try:
             yield
         finally:
-            Swaps.everywhere = before
+            SwapMode.everywhere = before
 
     def finish(self) -> None:
         """The run has ended."""
 
     def fire(self, swap: Swap, place: str, new: Computation, old: Computation) -> Any:
         """The replacement's output, or NotImplemented if the original must run."""
-        _running.swaps.append(swap)
+        running.swaps.append(swap)
         try:
             output = new()
             if output is not NotImplemented:
@@ -233,31 +165,31 @@ class Swaps(TorchFunctionMode):
             self.on_bad_input(error)
             raise
         finally:
-            _running.swaps.pop()
+            running.swaps.pop()
         if output is not NotImplemented:
             self.count(swap, place)
         return output
 
     def __enter__(self) -> "Swaps":
-        _running.inside += 1
+        running.inside += 1
         super().__enter__()  # type: ignore[no-untyped-call]
         return self
 
     def __exit__(self, *error: Any) -> None:
-        _running.inside -= 1
+        running.inside -= 1
         super().__exit__(*error)  # type: ignore[no-untyped-call]
 
     def __torch_function__(
         self, func: Function, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs, entered = kwargs or {}, _running.entered
+        kwargs, entered = kwargs or {}, running.entered
         self.ops += 1
         if not self.by_function or (entered and entered[-1] is func):
             return func(*args, **kwargs)
         if swaps := self.by_function.get(func):
-            passed = _running.passed.pop(func, None)
+            passed = running.passed.pop(func, None)
             call, filled = (passed, (args, kwargs)) if passed else ((args, kwargs), None)
-            if _running.in_replacement:
+            if running.in_replacement:
                 swaps = [swap for swap in swaps if swap.rewrite.in_replacements]
             if (output := self._replace(swaps, func, call, filled)) is not NotImplemented:
                 return output
@@ -290,7 +222,7 @@ class Swaps(TorchFunctionMode):
             return NotImplemented  # a counter, such as BatchNorm's
         scope = self._scope()
         for swap in swaps:
-            if swap in _running.swaps or not (swap.applies_now() and swap.covers(scope)):
+            if swap in running.swaps or not (swap.applies_now() and swap.covers(scope)):
                 continue
             if not swap.takes(args):
                 continue
@@ -307,13 +239,13 @@ class Swaps(TorchFunctionMode):
         return NotImplemented
 
     def _with_the_mode_on(self, replacement: Computation) -> Any:
-        before, entered = _running.in_replacement, _running.entered
-        _running.in_replacement, _running.entered = True, []
+        before, entered = running.in_replacement, running.entered
+        running.in_replacement, running.entered = True, []
         try:
             with self:
                 return replacement()
         finally:
-            _running.in_replacement, _running.entered = before, entered
+            running.in_replacement, running.entered = before, entered
 
     def _scope(self) -> list[str]:
         """The names of the modules that are running, innermost first."""
@@ -323,8 +255,8 @@ class Swaps(TorchFunctionMode):
             if frame.f_code is _MODULE_CALL and (name := self._names.get(frame.f_locals["self"])):
                 names.append(name)
             frame = frame.f_back
-        names += _running.recomputing or []
-        return names or [OUTSIDE if Swaps.everywhere is self and not _running.inside else ROOT]
+        names += running.recomputing or []
+        return names or [OUTSIDE if SwapMode.everywhere is self and not running.inside else ROOT]
 
     def _swap_modules(
         self,
@@ -351,49 +283,11 @@ class Swaps(TorchFunctionMode):
             new = known if known is not None and is_replacement(known, swap.rewrite) else None
             if new is None and (new := replacement_for(swap, module, place, model)) is not None:
                 swap.fired[place] += 0
-                new.register_forward_pre_hook(_Count(swap.rewrite, place))
+                count_calls(new, swap.rewrite, place)
                 self.replaced[module] = new
                 self.on_replaced(swap, module, new, model)
         done[module] = module if new is None else new
         return done[module]
-
-
-def replacement_for(swap: Swap, old: nn.Module, place: str, model: nn.Module) -> nn.Module | None:
-    factory = factory_for(swap.replacement, old)
-    new = build_replacement(old, factory, swap.rewrite.replacement, model)
-    may_be_a_loss = swap.is_loss or place == OUTSIDE
-    when = swap.rewrite.when or ("grad" if may_be_a_loss else "always")
-    if new is not None and when != "always":
-        new = _Either(old, new, swap.rewrite, place)
-    for name, value in vars(old).items() if new is not None else ():  # such as fc.in_features
-        if isinstance(value, int | float | str | tuple) and not hasattr(new, name):
-            setattr(new, name, value)
-    return new
-
-
-def is_replacement(module: nn.Module, rewrite: Rewrite) -> bool:
-    hooks = module._forward_pre_hooks.values()
-    return any(isinstance(hook, _Count) and hook.rewrite == rewrite for hook in hooks)
-
-
-def active() -> Swaps | None:
-    return next((m for m in _get_current_function_mode_stack() if isinstance(m, Swaps)), None)
-
-
-def inside_the_model() -> bool:
-    return _running.inside > 0
-
-
-def recomputing() -> bool:
-    return _running.recomputing is not None
-
-
-def running_replacements() -> list[Swap]:
-    return _running.swaps
-
-
-def current() -> Swaps | None:
-    return active() or Swaps.everywhere
 
 
 def _call(
@@ -426,11 +320,11 @@ def _take_call(
     if swaps and (own := swaps._by_python_function.get(function)):
         output = swaps._replace(own, original, (args, kwargs))
         return original(*args, **kwargs) if output is NotImplemented else output
-    _running.passed[function] = args, kwargs
+    running.passed[function] = args, kwargs
     try:
         return original(*args, **kwargs)
     finally:
-        _running.passed.pop(function, None)
+        running.passed.pop(function, None)
 
 
 def _keep_in_force(function: Function) -> Function:
@@ -442,12 +336,12 @@ def _keep_in_force(function: Function) -> Function:
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
         if active():
             return function(*args, **kwargs)
-        outer, _running.recomputing = _running.recomputing, scope
+        outer, running.recomputing = running.recomputing, scope
         try:
             with swaps:
                 return function(*args, **kwargs)
         finally:
-            _running.recomputing = outer
+            running.recomputing = outer
 
     return checkpointed
 

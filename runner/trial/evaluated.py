@@ -99,7 +99,7 @@ def _is_more_than_they_explain(old: Result, new: Result, outputs: OutputChanges)
         return False
     if outputs.per != "item" or outputs.reordered or outputs.unmatched:
         return False
-    gap = abs(new.score - old.score) - max(old.score_precision, new.score_precision, 1e-6) * bool(
-        outputs.changed
-    )
+    gap = abs(new.score - old.score)
+    if outputs.changed:
+        gap -= max(old.score_precision, new.score_precision, 1e-6)
     return gap / (100 if old.score > 1 else 1) > 2 * (outputs.share_changed or 0) + 1e-6

@@ -12,8 +12,12 @@ from runner.analysis.statistics.compare import judge
 from runner.analysis.statistics.comparison import Labels
 from runner.analysis.statistics.design import Design
 from runner.analysis.statistics.unit import Unit
+from runner.cache.run_folder import RunFolder
 from runner.config.plan import plan_for
+from runner.execution.context import Context
 from runner.execution.journal import Event, Journal
+from runner.execution.messages import Failure, Setup
+from runner.execution.worker import Host
 from runner.trial.engine import run_trial
 from tests.project import QUICK, ROOT
 
@@ -94,6 +98,17 @@ def test_a_label_never_steers_the_statistics(word):
     by_item = judge(*scores, Design(unit=Unit.TEST_ITEM), Labels(unit=word))
     assert by_seed.margin == pytest.approx(np.std(scores[0], ddof=1)) and by_item.margin is None
     assert (by_seed.to_dict()["unit"], by_item.to_dict()["unit"]) == ("seed", "test item")
+
+
+def test_a_run_process_whose_trial_has_just_ended_leaves_in_silence(folder, capfd):
+    context = Context.here(folder.folder, folder.folder)
+    host = Host(context)
+    try:
+        process = host.start(Setup(context, 1, "", RunFolder(folder.folder / "removed")))
+        assert isinstance(process.call(list, 60).value, Failure)
+    finally:
+        host.close()
+    assert capfd.readouterr().err == ""
 
 
 def test_a_journal_that_is_cut_short_or_arrives_late(tmp_path):

@@ -24,8 +24,9 @@ from runner.store.files import Stored, write_whole
 from runner.store.results import ITEM_FILES, OUTPUT, SCORE_FILES, Outcome, Status
 from runner.tasks.command.details import observed
 from runner.tasks.command.direction import direction_of
-from runner.tasks.command.scores.files import keep_score_files, score_in_files
+from runner.tasks.command.scores.files import score_in_files
 from runner.tasks.command.scores.found import ReportedScore
+from runner.tasks.command.scores.keeping import keep_score_files
 from runner.tasks.command.scores.names import NoScoreError, returned_score
 from runner.tasks.command.scores.output import printed_score
 from runner.tasks.command.task import UsersTask

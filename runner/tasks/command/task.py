@@ -1,13 +1,9 @@
 """What a command, a script and a function have in common. Imports torch only in a run process."""
 
 import os
-import pickle
-import re
 import shutil
-import sysconfig
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, NoReturn
 
@@ -15,27 +11,28 @@ from pydantic import Field
 
 from runner.analysis.errors import InputError
 from runner.analysis.statistics.direction import usual_direction
-from runner.cache.recording import ReadRecorder, unrecorded
-from runner.cache.written import made_by_runs
+from runner.cache.recording import unrecorded
 from runner.changes import Variant
 from runner.modes import Mode
 from runner.secrets import redact
 from runner.settings import Text
-from runner.store.results import ITEM_FILES, Outcome, Result, Status
+from runner.store.results import ITEM_FILES, Outcome, Status
 from runner.tasks import revisions
 from runner.tasks.command import soundness
 from runner.tasks.command.details import observed, reports_in, with_observed
 from runner.tasks.command.direction import direction_of
-from runner.tasks.command.inside import ranks
-from runner.tasks.command.inside.joining import Joining, invite, join
-from runner.tasks.command.inside.orders import Orders, Sources
-from runner.tasks.command.inside.redirecting import moved
-from runner.tasks.command.leftovers import wait_for_ranks
+from runner.tasks.command.inside.orders import Orders
 from runner.tasks.command.merging import merged, refuse_unreachable
-from runner.tasks.command.scores.by_item import refuse_several_sets, with_items, without_a_score
-from runner.tasks.command.scores.files import keep_score_files, versions
+from runner.tasks.command.scores.by_item import (
+    refuse_several_sets,
+    top1_of,
+    with_items,
+    without_a_score,
+)
 from runner.tasks.command.scores.found import ReportedScore, scored
+from runner.tasks.command.scores.keeping import keep_since, note_before
 from runner.tasks.command.scores.names import NoScoreError
+from runner.tasks.command.taking_over import enter_sources, take_over
 from runner.tasks.interface import (
     KeySources,
     Needs,
@@ -44,7 +41,6 @@ from runner.tasks.interface import (
     Run,
     Sample,
     Task,
-    Top1,
 )
 
 if TYPE_CHECKING:
@@ -112,8 +108,7 @@ class UsersTask(Task):
         with unrecorded():
             for folder, pattern in self.written_files().items():
                 if pattern:
-                    path = os.path.abspath(filled(pattern))
-                    (run.shared.path / folder).write_bytes(pickle.dumps((path, versions(path))))
+                    note_before(filled(pattern), run.shared.path / folder)
 
     def sample(self, run: Run, receive: Callable[[Sample], NoReturn]) -> None:
         if run.baseline and not self.shares_a_process_with(run.baseline.task):
@@ -135,8 +130,7 @@ class UsersTask(Task):
     def finish(self, run: Run, outcome: Outcome, output: str) -> Outcome:
         assert run.shared
         for folder in (name for name, pattern in self.written_files().items() if pattern):
-            path, before = pickle.loads((run.shared.path / folder).read_bytes())
-            keep_score_files(path, before, run.folders[0] / folder)
+            keep_since(run.shared.path / folder, run.folders[0] / folder)
         whole = Outcome.model_validate(dict(outcome) | dict(merged(run.shared)))
         whole = with_observed(whole, is_evaluation=run.arm.mode.is_evaluation)
         return self._read(whole, run.folders[0], output)
@@ -219,7 +213,7 @@ class UsersTask(Task):
             step=items and 1 / items,
             test_items=items,
             same_start=not self.against,
-            top1=self._top1(scored_runs),
+            top1=top1_of(scored_runs) if self.items == TOP1 and scored_runs else None,
             draws=next(
                 filter(None, (observed(r).draws for r in runs.baseline + runs.variant)), None
             ),
@@ -232,18 +226,6 @@ class UsersTask(Task):
     def same_command(self, other: "UsersTask") -> bool:
         """Whether the two arms can differ only through the files that they read."""
         return False
-
-    def _top1(self, results: Sequence[Result]) -> Top1 | None:
-        if self.items != TOP1 or not results:
-            return None
-        lines = [result.score_line or "" for result in results]
-        return Top1(
-            out_of=observed(results[0]).out_of,
-            is_percentage=any(
-                re.search(rf"(?<![\d.]){r.score:g}\.?0*\s*%", r.score_line or "") for r in results
-            ),
-            may_be_exact=all("{" in line for line in lines),
-        )
 
     def _caveats(
         self, runs: PairedRuns, variant: "UsersTask", metric: str, lower: bool
@@ -325,11 +307,8 @@ class UsersTask(Task):
     def _take_over(
         self, run: Run, receive: Callable[[Sample], NoReturn] | None = None
     ) -> Callable[[str], str]:
-        """Make this process, and all that it starts, part of the run."""
-        assert run.shared and run.end and ReadRecorder.current
-        with unrecorded():
-            sources = self._enter_sources(run)
-        places = (sources.other, sources.own) if sources and sources.other else None
+        assert run.shared and run.end
+        sources = enter_sources(run, self.against, checkout=self.checkout) if self.against else None
         orders = Orders(
             rewrites=run.arm.variant.rewrites,
             seed=run.seeds[0],
@@ -351,29 +330,4 @@ class UsersTask(Task):
             is_repeat=run.is_repeat,
             label=run.arm.variant.name + (", on another seed" if run.is_repeat else ""),
         )
-        joining = Joining(run.seeds[0], self.override_seed, sysconfig.get_path("purelib"), places)
-        ranks.prepare_environment()
-        invite(run.shared, joining, orders)
-        ReadRecorder.current.at_exit.append(partial(wait_for_ranks, run.shared, os.getpid()))
-        join(run.shared, joining)
-        return (lambda path: moved(path, *places)) if places else str
-
-    def _enter_sources(self, run: Run) -> Sources | None:
-        if not self.against:
-            return None
-        assert run.shared
-        root = revisions.repository_root()
-        changed = tuple(revisions.changed_files(self.against, root))
-        if not self.checkout:
-            return Sources(str(root), None, changed)
-        left_out = made_by_runs(run.results) - set(map(os.path.realpath, self.input_globs))
-        left_out.add(os.path.realpath(run.results))
-        copy = revisions.check_out(self.against, root, run.shared.copies, left_out)
-        here = copy / Path.cwd().relative_to(root)
-        here.mkdir(parents=True, exist_ok=True)
-        os.chdir(here)
-        os.environ["PWD"] = str(here)
-        for name in {"PYTHONPATH", "PATH"} & os.environ.keys():
-            paths = (moved(p, str(root), str(copy)) for p in os.environ[name].split(os.pathsep))
-            os.environ[name] = os.pathsep.join(paths)
-        return Sources(str(copy), str(root), changed, tuple(revisions.untracked_settings(root)))
+        return take_over(orders)

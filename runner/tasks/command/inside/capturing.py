@@ -47,6 +47,5 @@ class Capture:
                 return calls, True
             counts[key] = counts.get(key, 0) + items
             calls.append(call)
-        return calls, len(counts) == 1 and len(calls) >= self._batches and max(
-            counts.values()
-        ) >= 2 * self._wanted
+        has_plenty = len(counts) == 1 and max(counts.values()) >= 2 * self._wanted
+        return calls, has_plenty and len(calls) >= self._batches

@@ -23,11 +23,11 @@ from torch.utils._pytree import tree_leaves
 
 from runner.analysis.errors import InputError
 from runner.cache.recording import ReadRecorder, unrecorded
+from runner.rewriting.in_force import OUTSIDE, SwapMode, active
 from runner.rewriting.resolved import Swap, is_loss
-from runner.rewriting.swaps import OUTSIDE, Computation, Swaps, active
-from runner.runtimes.choice import runtime_for
-from runner.runtimes.interface import Runtime
+from runner.rewriting.swaps import Computation, Swaps
 from runner.tasks.command.inside import ranks
+from runner.tasks.command.inside.arm_runtime import ArmRuntime
 from runner.tasks.command.inside.evaluating import Evaluating
 from runner.tasks.command.inside.first_steps import FirstSteps
 from runner.tasks.command.inside.methods import (
@@ -75,7 +75,7 @@ class Hooks:
         self._owners: WeakKeyDictionary[nn.Module, ref[nn.Module]] = WeakKeyDictionary()
         """The whole model that each module is part of."""
         self._evaluating = Evaluating(orders) if orders.outputs_to else None
-        self._runtime: Runtime | None = None
+        self._runtime = ArmRuntime(orders, self._watch.warnings.setdefault)
 
     def install(self) -> None:
         torch.backends.cudnn.deterministic = True
@@ -99,7 +99,7 @@ class Hooks:
         if self._evaluating:
             self._evaluating.install()
         if self._swaps.all:
-            Swaps.everywhere, self._swaps.after_call = self._swaps, self._after_rewrite
+            SwapMode.everywhere, self._swaps.after_call = self._swaps, self._after_rewrite
             self._swaps.on_bad_input = self._orders.refuse
             self._weights.install()
             wrap(nn.Module, "__init__", intercept_methods(self._method))
@@ -207,7 +207,7 @@ class Hooks:
                     module if whole is None or module in self._roots else whole,
                     swaps.place_of(model),
                 )
-            layers = not self._runtime or self._runtime.shows_layers
+            layers = self._runtime.shows_layers
             output = evaluating.forward(name, model, compute, args, kwargs, layers=layers)
         else:
             output = compute()
@@ -224,13 +224,10 @@ class Hooks:
             with nullcontext() if self._where.in_method else self._swaps:
                 return self._native_call(model, *args, **kwargs)
 
-        if not self._runtime:
-            with self._watch.tracing(module):
-                return forward(*args, **kwargs)
-        try:
-            return self._runtime(model, forward, args, kwargs)
-        except InputError as error:
-            self._orders.refuse(error)
+        if self._runtime.is_in_use:
+            return self._runtime.run(model, forward, args, kwargs)
+        with self._watch.tracing(module):
+            return forward(*args, **kwargs)
 
     def _first_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         """Put the rewrites in force in a model that has not been seen before."""
@@ -259,28 +256,13 @@ class Hooks:
             self._roots[module] = new
         self._owners.update(dict.fromkeys(adopted.modules(), ref(adopted)))
         if self._orders.runtime:
-            self._prepare_runtime(adopted, is_called_whole=model is module)
+            self._runtime.prepare(adopted, is_called_whole=model is module)
         self._watch.new_model(adopted, before)
         for method in methods_left_out(model, self._ops):
             self._swaps.note_missed(
                 f"{method} mentions a swapped function, which is left as it is there unless a "
                 "forward calls it. If that use is part of the model, move it into a forward."
             )
-
-    def _prepare_runtime(self, model: nn.Module, *, is_called_whole: bool) -> None:
-        warnings = self._watch.warnings
-        if not is_called_whole:
-            warnings[
-                f"The code runs {type(model).__name__} through a method, so the runtime gets its "
-                "layers one by one, and what lies between them runs as it is written."
-            ] = None
-        try:
-            with unrecorded():
-                self._runtime = self._runtime or runtime_for(self._orders.runtime)
-            assert self._runtime
-            self._runtime.prepare(model)
-        except InputError as error:
-            self._orders.refuse(error)
 
     @property
     def _ops(self) -> frozenset[str]:

@@ -15,8 +15,9 @@ from torch.utils._pytree import tree_leaves
 
 from runner.analysis.numerics.difference import ROOT
 from runner.analysis.numerics.state import random_state_kept
+from runner.rewriting.in_force import OUTSIDE, running
 from runner.rewriting.resolved import Swap
-from runner.rewriting.swaps import OUTSIDE, Computation, running_replacements
+from runner.rewriting.swaps import Computation
 
 _LINEAR = (
     "Add", "Sub", "Neg", "Mean", "Sum", "Stack", "Cat", "Clone", "View", "Squeeze", "Unsqueeze",
@@ -64,7 +65,7 @@ class LossValues:
         return output
 
     def before_model(self) -> None:
-        for swap in running_replacements():  # the original would run the model a second time
+        for swap in running.swaps:  # the original would run the model a second time
             self._linear[swap] = False
         self._scalars.clear()
         self._at_the_root = False

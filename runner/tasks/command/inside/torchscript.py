@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from runner.rewriting.replacements import replacements_in, without_counting
 from runner.rewriting.swaps import Swaps
 from runner.tasks.command.inside.orders import Orders
 
@@ -24,8 +25,8 @@ class Scripting:
         if not isinstance(obj, nn.Module) or isinstance(obj, torch.jit.ScriptModule):
             return native(obj, *args, **kw)
         model = adopt(obj)
-        found = list(self._swaps.replacements_in(model))
-        with self._swaps.without_counting(model):
+        found = list(replacements_in(model))
+        with without_counting(model):
             scripted = native(model, *args, **kw)
         self._swapped[scripted] = [(rewrite, place) for rewrite, place, _ in found]
         return scripted

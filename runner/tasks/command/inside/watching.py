@@ -16,7 +16,8 @@ from torch.overrides import _get_current_function_mode_stack
 from runner.analysis.numerics.state import weights_fingerprint
 from runner.cache.fingerprints import fingerprint
 from runner.cache.recording import unrecorded
-from runner.rewriting.swaps import Swaps, inside_the_model
+from runner.rewriting.in_force import inside_the_model
+from runner.rewriting.swaps import Swaps
 from runner.store.results import Usage
 from runner.tasks.command.details import REPORT, Observed, ProcessReport
 from runner.tasks.command.inside.health import Health

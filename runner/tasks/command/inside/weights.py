@@ -20,8 +20,9 @@ from runner.analysis.errors import InputError
 from runner.analysis.numerics.state import copy_module, weights_fingerprint
 from runner.cache.origins import is_users
 from runner.rewriting.modules import named_tensors
+from runner.rewriting.replacements import is_replacement, replacement_for
 from runner.rewriting.resolved import Swap
-from runner.rewriting.swaps import Swaps, is_replacement, replacement_for
+from runner.rewriting.swaps import Swaps
 from runner.tasks.command.inside.orders import Orders
 from runner.tasks.command.inside.patching import wrap
 

@@ -2,14 +2,16 @@
 
 import math
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner.analysis.errors import InputError
-from runner.store.results import OUTPUT, Outcome, Status
+from runner.store.results import OUTPUT, Outcome, Result, Status
 from runner.tasks.command.details import observed
 from runner.tasks.command.scores.names import SPLITS, words_of
 from runner.tasks.command.scores.printed import named_numbers
+from runner.tasks.interface import Top1
 
 if TYPE_CHECKING:
     from runner.analysis.items.one_run import RunItems
@@ -36,6 +38,17 @@ def without_a_score(outcome: Outcome) -> Outcome:
     status = Status.DIVERGED if how else Status.FINISHED
     return outcome.model_copy(
         update={"status": status, "score": None, "error": how, "refused": False, "unread": False}
+    )
+
+
+def top1_of(results: Sequence[Result]) -> Top1:
+    """How these runs, which all have a score, printed it."""
+    return Top1(
+        out_of=observed(results[0]).out_of,
+        is_percentage=any(
+            re.search(rf"(?<![\d.]){r.score:g}\.?0*\s*%", r.score_line or "") for r in results
+        ),
+        may_be_exact=all("{" in (result.score_line or "") for result in results),
     )
 
 

@@ -1,46 +1,18 @@
 """The score in a file that a run wrote: JSON, JSON Lines, CSV or TensorBoard events."""
 
 import csv
-import glob
 import io
 import json
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
 
 from runner.analysis.errors import InputError, listed
-from runner.store.files import write_whole
 from runner.tasks.command.scores.found import NUMBER, NamedNumber, ReportedScore
+from runner.tasks.command.scores.keeping import EVENTS
 from runner.tasks.command.scores.names import SPLITS, NoScoreError, choose
 
-_EVENTS = "tfevents"
 _SAYS_WHAT = ("split", "phase", "stage", "metric", "tag", "key")
-Versions = dict[str, tuple[int, bytes]]
-"""Each file's time, and its content if a run might append to it."""
-
-
-def versions(pattern: str) -> Versions:
-    matches = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
-    found = [Path(path) for path in matches if os.path.isfile(path)]
-    for folder in filter(os.path.isdir, matches):
-        found += Path(folder).rglob(f"*{_EVENTS}*")
-    return {
-        str(path): (path.stat().st_mtime_ns, b"" if _EVENTS in path.name else path.read_bytes())
-        for path in found
-    }
-
-
-def keep_score_files(pattern: str, before: Versions, into: Path) -> None:
-    """Copy what this run has written. An earlier run's rows or files must not stand in for it."""
-    now = {path: v for path, v in versions(pattern).items() if before.get(path, (0,))[0] != v[0]}
-    for number, path in enumerate(sorted(now, key=lambda path: now[path][0])):
-        content, old = Path(path).read_bytes(), before.get(path, (0, b""))[1]
-        if old.endswith(b"\n") and content.startswith(old) and content[len(old) :].strip():
-            header = b"" if old.lstrip().startswith(b"{") else old.splitlines(keepends=True)[0]
-            content = header + content[len(old) :].removeprefix(header)
-        folder = Path(path).parent.name if len(now) > 1 else ""
-        write_whole(into / f"{number:04}-{folder}-{Path(path).name}", content)
 
 
 def score_in_files(files: Sequence[Path], pattern: str, metric: str | None) -> ReportedScore:
@@ -55,7 +27,7 @@ def score_in_files(files: Sequence[Path], pattern: str, metric: str | None) -> R
         except NoScoreError as error:
             missing = missing or error
         else:  # one writer may start several event files in its folder
-            scores[place.partition(f"-events.out.{_EVENTS}")[0]] = score
+            scores[place.partition(f"-events.out.{EVENTS}")[0]] = score
     if not scores:
         raise missing or AssertionError
     if len({str(score.metrics[score.metric]) for score in scores.values()}) > 1:
@@ -67,7 +39,7 @@ def score_in_files(files: Sequence[Path], pattern: str, metric: str | None) -> R
 
 
 def _numbers(path: Path, pattern: str) -> Iterator[NamedNumber]:
-    if _EVENTS in path.name:
+    if EVENTS in path.name:
         yield from _events(path)
         return
     text = path.read_text(encoding="utf-8-sig", errors="replace")
