@@ -58,8 +58,9 @@ class Call:
     seed: int = 0
     warmed: bool = False
     """A training call comes first, so that running statistics are no longer 0 and 1."""
-    situation: Literal["trained", "repeated", "twice"] | None = None
-    """Weights of zero are moved; other calls come before and after; it is differentiated twice."""
+    situation: Literal["trained", "repeated", "updated", "twice"] | None = None
+    """Weights of zero are moved; other calls come before and after; a call and then an update of
+    the weights come before; it is differentiated twice."""
 
     @classmethod
     def of(

@@ -172,9 +172,12 @@ def _probed(
     search: Search, case: Case, effort: Effort, harmless: Difference
 ) -> tuple[Difference, bool]:
     """An edge, or `harmless` with what was tried; and whether every probe gave equal values."""
-    later = situations.with_trained_weights(case.pair, search.call) if effort.trains else None
-    if later := later or situations.among_other_calls(case.pair, search.call):
-        return later, False
+    checks = [situations.without_gradients, situations.among_other_calls]
+    if effort.trains:
+        checks = [situations.with_trained_weights, *checks, situations.after_an_update]
+    for check in checks:
+        if later := check(case.pair, search.call):
+            return later, False
     second = situations.second_derivative(case.pair, search.call)
     if second and effort.differentiates_twice:
         cause = f"The outputs and gradients agree, but the code differentiates twice, and {second}"
@@ -189,6 +192,10 @@ def _probed(
     result = _edge(search, found) if found else replace(harmless, covered=_PROBED)
     if second:
         result = replace(result, provisos=("That does not hold if you differentiate it twice.",))
+    if case.native.candidate.returns_an_input and not case.native.reference.returns_an_input:
+        hazards.append("only the candidate's output shares its memory with an input.")
+        proviso = "That does not hold if an in-place op then writes to the output or that input."
+        result = replace(result, provisos=(*result.provisos, proviso))
     if not effort.other_shapes:
         return replace(result, hazards=tuple(hazards[:3])), search.all_equal
 

@@ -37,6 +37,8 @@ class Observation:
     backward_error: str | None = None
     random: bool = False
     writes_to_gradient: bool = False
+    returns_an_input: bool = False
+    """An output shares its memory with one."""
     trace: Trace | None = None
 
 
@@ -72,6 +74,9 @@ def observe(
             with as_called(call, autocast=dtype is None), trace or nullcontext():
                 if call.situation == "repeated":
                     _other_call(side, call, leaves, inputs, (args, kwargs), 0.5)
+                if call.situation == "updated":
+                    with _then_updated(module, call, inputs):
+                        _other_call(side, call, leaves, inputs, (args, kwargs), 0.5)
                 returned = side(*args, **kwargs)
                 if call.situation == "repeated":
                     _other_call(side, call, leaves, inputs, (args, kwargs), 0.75)
@@ -83,6 +88,7 @@ def observe(
         tensors = {name: value for name, value in outputs.items() if isinstance(value, Tensor)}
         seen.others = {name: repr(value) for name, value in outputs.items() if name not in tensors}
         seen.values = {name: _plain(tensor) for name, tensor in tensors.items()}
+        seen.returns_an_input = not _memory(tensors.values()).isdisjoint(_memory(inputs))
         if call.gradients != "none":
             _differentiate(tensors, _sources(call, leaves, module), seen, call, cotangent)
         after = [
@@ -141,6 +147,23 @@ def _other_call(
     }
     args, kwargs = tree_map_only(Tensor, lambda x: data.get(id(x), x), filled)
     side(*args, **kwargs)
+
+
+@contextmanager
+def _then_updated(module: nn.Module, call: Call, inputs: list[Tensor]) -> Iterator[None]:
+    """As a loop would: it turns to train mode, writes to the weights, and turns back."""
+    weights: list[Tensor] = [weight for weight in module.parameters() if weight.requires_grad]
+    for weight in weights:
+        weight.data = weight.data.clone()  # its memory may be the user's own
+    weights += [x for n, x in enumerate(inputs) if call.differentiable[n] and not call.data[n]]
+    modes = {part: part.training for part in module.modules()}
+    yield
+    module.train()
+    with torch.no_grad():
+        for weight in weights:
+            weight.mul_(1.25)
+    for part, training in modes.items():  # parents come first
+        part.train(training)
 
 
 def _move_zeros(weights: Iterable[Tensor]) -> None:
@@ -240,6 +263,11 @@ def _plain(tensor: Tensor) -> Tensor:
     copy = tensor.numel() < _WORTH_NOT_COPYING
     tensor = (tensor.to_dense() if tensor.is_sparse else tensor).detach().to("cpu", copy=copy)
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def _memory(tensors: Iterable[Tensor]) -> set[int]:
+    plain = (x for x in tensors if type(x) is Tensor and x.layout == torch.strided)
+    return {x.untyped_storage().data_ptr() for x in plain} - {0}
 
 
 def _draws() -> list[bytes]:

@@ -74,3 +74,59 @@ def test_a_weight_of_zero_hides_no_fault_and_stays_zero():
 def test_running_statistics_that_forget():
     found = runner.diff(nn.BatchNorm1d(8), Forgetful(8), rows)
     assert found.kind.value == "different" and "running_mean" in found.cause
+
+
+@pytest.mark.parametrize(
+    ("fast_path", "kind", "words"),
+    [
+        (torch.relu, "identical", "equal"),
+        (nn.functional.leaky_relu, "different", "Without gradients"),
+        (torch.relu_, "different", "only the candidate writes to input 0"),
+    ],
+)
+def test_a_path_that_is_taken_only_without_gradients(fast_path, kind, words):
+    def candidate(x):
+        return torch.relu(x) if torch.is_grad_enabled() else fast_path(x)
+
+    found = runner.diff(torch.relu, candidate, rows)
+    assert found.kind.value == kind and words in found.cause
+
+
+class Caching(nn.Linear):
+    kept = None
+
+    def forward(self, x):
+        if torch.is_grad_enabled():
+            return super().forward(x)
+        self.kept = self.keep(self.weight) if self.kept is None else self.kept
+        return nn.functional.linear(x, self.kept, self.bias)
+
+    def train(self, mode=True):
+        self.kept = None if self.forgets else self.kept
+        return super().train(mode)
+
+
+@pytest.mark.parametrize(
+    ("keep", "forgets", "kind"),
+    [
+        (torch.clone, False, "different"),
+        (torch.clone, True, "identical"),
+        (torch.detach, False, "identical"),  # it shares the weight's memory, and so follows it
+    ],
+)
+def test_a_copy_of_a_weight_that_goes_stale(keep, forgets, kind):
+    reference, candidate = nn.Linear(8, 8), Caching(8, 8)
+    candidate.keep, candidate.forgets = keep, forgets
+    candidate.load_state_dict(reference.state_dict())
+    before = reference.weight.detach().clone()
+    found = runner.diff(reference, candidate, rows)
+    assert found.kind.value == kind
+    assert ("weights are updated" in found.cause) == (kind == "different")
+    assert torch.equal(reference.weight, before) and torch.equal(candidate.weight, before)
+    assert runner.diff(reference, candidate, rows, modes=["eval"]).kind.value == "identical"
+
+
+def test_an_output_that_is_its_input():
+    found = runner.diff(torch.clone, lambda x: x[...], rows)
+    assert "shares its memory" in str(found.hazards) and "in-place" in found.advice
+    assert not runner.diff(lambda x: x, lambda x: x[...], rows).hazards
