@@ -77,6 +77,7 @@ def main(arguments: Sequence[str]) -> Exit:
         }
         findings, status = trial.run(_evaluating(plan, staged, files))
         if status not in (Exit.DONE, Exit.NOT_MET):
+            say(f"{export} is not written, since its evaluation did not finish.")
             return status
         with storing(export):
             for file in staged.parent.iterdir():

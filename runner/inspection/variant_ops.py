@@ -33,9 +33,10 @@ def variant_ops(
         variant = (*variant, *(rewrite for rewrite in wholes if rewrite.target not in own))
     progress.doing("Lowering the baseline", now=True)
     old = _lowered(sample.baseline, baseline, sample.batch)
-    unchanged = sample.baseline is sample.variant and baseline == variant
-    progress.doing("Lowering the variant")
-    new = old if unchanged else _lowered(sample.variant, variant, sample.batch)
+    new = old
+    if sample.baseline is not sample.variant or baseline != variant:
+        progress.doing("Lowering the variant")
+        new = _lowered(sample.variant, variant, sample.batch)
     ops = {
         arm: {op: dict(places) for op, places in lowering.core.items()}
         for arm, lowering in (("baseline", old), ("variant", new))

@@ -112,14 +112,16 @@ def _sizes_taken(
         for axes, error in errors.items()
         if error is None
     ]
+    limited: dict[str, list[str]] = {}
     for (name, axis), (least, most) in example.limits_in(program).items():
-        sizes = f"from {least}" + (f" to {most}" if most else " up")
-        shapes[name][axis] = sizes
-        unchecked = " ONNX does not check that, and its outputs at other sizes may be wrong."
-        notes.append(
-            "Warning: the model fails or takes another path at some sizes, so the file holds only "
-            f"for sizes {sizes} along axis {axis} of {name}.{unchecked if is_onnx else ''}"
-        )
+        shapes[name][axis] = sizes = f"from {least}" + (f" to {most}" if most else " up")
+        limited.setdefault(sizes, []).append(f"axis {axis} of {name}")
+    unchecked = " ONNX does not check that, and its outputs at other sizes may be wrong."
+    notes += [
+        "Warning: the model fails or takes another path at some sizes, so the file holds only for "
+        f"sizes {sizes} along {' and '.join(places)}.{unchecked if is_onnx else ''}"
+        for sizes, places in limited.items()
+    ]
     return shapes, notes
 
 

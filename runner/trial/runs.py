@@ -63,7 +63,8 @@ class RunTable:
             reasons = Counter(why for seed, why in refused.items() if not self.get(checked, seed))
             if not fresh and not self.stored.ids(key):
                 if old := self.stored.nearest(checked.identity):
-                    reasons[_changed(checked.identity.changes_since(old))] = 1
+                    since = _changed(checked.identity.changes_since(old))
+                    yield f"{checked} has no stored runs that fit: since the nearest, {since}."
             for reason, _ in reasons.most_common(1):
                 trains = checked.arm.mode.trains_baseline and key not in sources
                 yield f"{checked} is {'trained' if trains else 'evaluated'} again because {reason}."

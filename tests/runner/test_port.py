@@ -109,6 +109,13 @@ def test_a_weight_that_is_computed_is_no_model_of_its_own(project):
 
 
 @slow
+def test_an_evaluation_that_crashes_leaves_no_file(project):
+    set_up(project, SCRIPT + "\nraise OSError('a late fault')\n")
+    ended = port(project, "unsupported: [gelu]", "export=m.onnx", status=3)
+    assert "m.onnx is not written" in ended.err and not list(project.folder.glob("**/m.onnx"))
+
+
+@slow
 def test_a_size_beyond_which_the_file_does_not_hold_is_named(project):
     own = """
 class Net(nn.Sequential):
