@@ -15,10 +15,10 @@ lint: $(VENV)/has-all
 	$(PYTHON) -m mypy
 
 test: $(VENV)/has-dev
-	$(PYTHON) -m pytest -q -n 2 -m 'not slow and not ray'
+	$(PYTHON) -m pytest -q -n 2 --dist worksteal -m 'not slow and not ray'
 
 test-slow: $(VENV)/has-all
-	$(PYTHON) -m pytest -q -n 3 -m slow
+	$(PYTHON) -m pytest -q -n 3 --dist worksteal -m slow
 
 test-ray: $(VENV)/has-all
 	.ci/loopback $(PYTHON) -m pytest -q -m ray

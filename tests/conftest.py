@@ -16,8 +16,17 @@ from tests.warm_start import warm_fork_server
 for _name in [name for name in os.environ if name.startswith(("MLFLOW_", "RAY_"))]:
     del os.environ[_name]  # no test may reach a server of the developer's
 turn_off_telemetry()
+# Tests run side by side, so a thread that spins while it waits takes a core from another test.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_thread():
+    import torch
+
+    torch.set_num_threads(1)
 
 
 @pytest.fixture

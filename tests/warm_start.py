@@ -23,7 +23,7 @@ _lock = threading.Lock()
 
 def warm_fork_server(ordinary, environment):
     at_start = {k: v for k, v in environment.items() if k.startswith(_READ_AT_START)}
-    if at_start.get("PYTHONPATH") != _PYTHONPATH or at_start["OMP_NUM_THREADS"] != "1":
+    if at_start.get("PYTHONPATH") != _PYTHONPATH:
         return ordinary(environment)
     server = ordinary.__new__(ordinary)
     server._lock, (server._control, theirs) = threading.Lock(), Pipe()

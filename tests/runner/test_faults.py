@@ -61,7 +61,7 @@ def held(project):
 
 def resumes(project):
     os.remove("armed")
-    assert "Resuming" in project.spawn(*MINE).err
+    assert "Resuming" in project.trial(*MINE).err
     assert project.counts() == (1, 11) and project.finished_runs() == NAMES
     assert "RUNNING" not in str(project.logged()) and not project.processes()
 
@@ -77,7 +77,7 @@ def resumes(project):
 )
 def test_a_worker_that_raises_dies_or_hangs(project, action, settings, words):
     sabotage(project, action)
-    project.spawn(*MINE, *settings, "margin=1", "require=not_worse", status=3)
+    project.trial(*MINE, *settings, "margin=1", "require=not_worse", status=3)
     [failure] = project.verdict()["failures"]
     assert failure["seed"] == 3 and words in failure["error"]
     assert project.comparison()["seeds"] == 5 and not project.comparison()["not_worse"]
@@ -86,21 +86,21 @@ def test_a_worker_that_raises_dies_or_hangs(project, action, settings, words):
 
 def test_a_run_whose_worker_is_killed_once_is_trained_again_and_named(project):
     sabotage(project, "os.remove('armed'); os.kill(os.getpid(), 9)")
-    project.spawn(*MINE)
+    project.trial(*MINE)
     assert project.comparison()["seeds"] == 6 and project.finished_runs() == NAMES
     assert any("killed" in w and "mine seed 3" in w for w in project.comparison()["warnings"])
 
 
 def test_an_arm_whose_first_runs_all_crash_stops_at_once(project):
     sabotage(project, "1 / 0", range(200))
-    project.spawn(*MINE, "seed=range(200)", status=3)
+    project.trial(*MINE, "seed=range(200)", status=3)
     assert len(project.result_files()) <= 40
 
 
 def test_nan_on_some_seeds_is_a_result(project):
     sabotage(project, "x = x * float('nan')")
-    assert "Divergence: 1 of 6" in project.spawn(*MINE).out
-    project.spawn(*MINE)
+    assert "Divergence: 1 of 6" in project.trial(*MINE).out
+    project.trial(*MINE)
     assert project.counts() == (0, 12)
 
 
@@ -136,10 +136,10 @@ def test_a_killed_trial_is_never_left_running(project, then):
     finish(process, -9)
     os.remove("armed")
     if then == "another experiment":
-        project.spawn(*MINE, "experiment=other")
+        project.trial(*MINE, "experiment=other")
     else:
         next(project.folder.glob(".seedtrial/trials/*/trial.json")).write_text("{")
-    project.spawn(*MINE)
+    project.trial(*MINE)
     assert "RUNNING" not in str(project.logged()) and set(project.finished_runs()) == set(NAMES)
 
 
@@ -192,7 +192,7 @@ def test_a_deleted_store_or_experiment_is_rebuilt_without_training(project):
 
 
 def test_a_disk_that_takes_no_more(project):
-    project.spawn(*V, "seed=0")
+    project.trial(*V, "seed=0")
     ended = project.spawn(
         *V,
         "seed=range(3)",
@@ -201,7 +201,7 @@ def test_a_disk_that_takes_no_more(project):
     )
     assert "Cannot write" in ended.err and "Traceback" not in ended.err
     assert not (project.folder / "out/verdict.json").exists()
-    project.spawn(*V, "seed=range(3)")
+    project.trial(*V, "seed=range(3)")
     assert project.counts() == (4, 2)
 
 
