@@ -1,11 +1,15 @@
 """A module that a target runs as one op, and that therefore stays one node on export."""
 
 import copy
+import hashlib
+import io
+import pickle
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -54,6 +58,7 @@ class KeptWhole(nn.Module):
         vars(self).update(
             _modules=old._modules, _non_persistent_buffers_set=old._non_persistent_buffers_set
         )
+        self._settings = _Settings.of(old)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         old: nn.Module = vars(self)["old"]
@@ -72,7 +77,7 @@ class KeptWhole(nn.Module):
             for name, value in vars(old).items()
             if type(value) in _SCALARS and name != "training" and not name.startswith("_")
         }
-        op = _op_for(old, len(inputs), tuple(weights), numbers)
+        op = _op_for(old, self._settings, len(inputs), tuple(weights), numbers)
         tensors = [*inputs, *weights.values()]
         output = getattr(getattr(torch.ops, DOMAIN), op.name)(*tensors, *numbers.values())
         if (examples := _onnx.get()) is None:
@@ -100,16 +105,24 @@ def _hinted(shape: Sequence[Any]) -> tuple[int, ...]:
     return tuple(size.node.hint if isinstance(size, torch.SymInt) else size for size in shape)
 
 
+class _Settings(pickle.Pickler):
+    """All of a module but its weights. Two modules share an op only if this is the same."""
+
+    @classmethod
+    def of(cls, module: nn.Module) -> bytes:
+        cls(written := io.BytesIO()).dump(_without_weights(module))
+        return hashlib.sha256(written.getvalue()).digest()
+
+    def persistent_id(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return f"{value.dtype} {value.shape} {value.tolist()}"
+        return id(value) if isinstance(value, FunctionType | type) else None
+
+
 def _op_for(
-    old: nn.Module, inputs: int, weights: tuple[str, ...], numbers: dict[str, Any]
+    old: nn.Module, settings: bytes, inputs: int, weights: tuple[str, ...], numbers: dict[str, Any]
 ) -> WholeOp:
-    settings = [
-        (name, value)
-        for part in old.modules()
-        for name, value in vars(part).items()
-        if isinstance(value, int | float | str | tuple | None)
-    ]
-    form = type(old), inputs, weights, repr(old), repr(settings)
+    form = settings, inputs, weights, repr(numbers), old.training
     if form not in _by_form:
         stem = re.sub(r"\W", "_", type(old).__name__).lower()
         name = next(n for n in (stem, *(f"{stem}_{k}" for k in range(2, 9999))) if n not in defined)
