@@ -127,4 +127,5 @@ def swaps_a_module(rewrite: Rewrite) -> bool:
 
 @functools.cache
 def _dispatched() -> set[Function]:
-    return {f for group in torch.overrides.get_overridable_functions().values() for f in group}
+    listed = {f for group in torch.overrides.get_overridable_functions().values() for f in group}
+    return listed | {nn.functional.hardsigmoid, nn.functional.hardswish}  # its list lacks these

@@ -25,6 +25,10 @@ def trained(module):
     return module
 
 
+def written_by(activation):
+    return lambda x: activation(kept := x * 1, inplace=True) + kept
+
+
 def conv_norm(*between, **options):
     return trained(nn.Sequential(nn.Conv2d(4, 6, 3, **options), *between, nn.BatchNorm2d(6)))
 
@@ -97,8 +101,8 @@ CASES = {
     ],
     "groupnorm_float32": GROUP,
     "groupnorm_rescaled": GROUP,
-    "hardsigmoid_clamp": [(nn.Hardsigmoid(), ROWS)],
-    "hardswish_clamp": [(nn.Hardswish(), ROWS), (lambda x: F.hardswish(x * 1, inplace=True), ROWS)],
+    "hardsigmoid_clamp": [(nn.Hardsigmoid(), ROWS), (written_by(F.hardsigmoid), ROWS)],
+    "hardswish_clamp": [(nn.Hardswish(), ROWS), (written_by(F.hardswish), ROWS)],
     "instancenorm_float32": INSTANCE,
     "instancenorm_rescaled": INSTANCE,
     "layernorm_float32": LAYER,
@@ -107,7 +111,7 @@ CASES = {
     "log_softmax_exp": [(nn.LogSoftmax(1), IMAGES)],
     "max_pool_slices": [*MAX, (nn.MaxPool2d(2), IMAGES)],
     "max_pool_unpadded": MAX,
-    "mish_tanh": [(nn.Mish(), ROWS)],
+    "mish_tanh": [(nn.Mish(), ROWS), (written_by(F.mish), ROWS)],
     "norm_sqrt": [(lambda x: x.norm(dim=1, keepdim=True), ROWS), (F.normalize, ROWS)],
     "pixel_shuffle_reshape": [(nn.PixelShuffle(2), IMAGES)],
     "pixel_unshuffle_reshape": [(nn.PixelUnshuffle(2), [(2, 3, 4, 6)])],
@@ -125,7 +129,7 @@ CASES = {
     "rmsnorm_float32": RMS,
     "rmsnorm_rescaled": RMS,
     "rsqrt_divide": [(lambda x: torch.rsqrt(x * x + 1), ROWS)],
-    "silu_sigmoid": [(nn.SiLU(), ROWS)],
+    "silu_sigmoid": [(nn.SiLU(), ROWS), (written_by(F.silu), ROWS)],
     "softmax_exp": [(nn.Softmax(1), IMAGES), (lambda x: x.softmax(-1), ROWS)],
     "softplus_log": [(nn.Softplus(), ROWS), (nn.Softplus(2, 5), ROWS)],
     "vector_norm_sqrt": [(lambda x: torch.linalg.vector_norm(x, dim=-1), ROWS)],
