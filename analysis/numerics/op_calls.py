@@ -31,6 +31,8 @@ class OpCall:
     """torch's names for an ONNX op."""
     is_constant: bool = False
     """It depends on no input, or nothing uses it, so a written file need not hold it."""
+    rank: int = 0
+    """The number of axes that its `dim` counts among, if that is known."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ class OpRule:
         for name, sign, limit in self.conditions:
             given = call.arguments.get(name)
             values = given if isinstance(given, list | tuple) else [] if given is None else [given]
+            if name.startswith("dim") and call.rank and not isinstance(limit, str):
+                values = [v % call.rank - (call.rank if limit < 0 else 0) for v in values]
             comparable = (v for v in values if isinstance(v, str) == isinstance(limit, str))
             outcomes.append([_COMPARISONS[sign](value, limit) for value in comparable])
         return outcomes

@@ -68,11 +68,8 @@ def calls_in(program: torch.export.ExportedProgram, prefix: str) -> list[OpCall]
             origins = node.meta.get("from_node") if stage == "core" else None
             source = written.get(origins[0].name if origins else "", str(node.target))
             constant = node.graph is own.graph and node not in varying
-            calls.append(
-                OpCall(
-                    str(node.target), path or ROOT, stage, source, _arguments(node), (), constant
-                )
-            )
+            about = str(node.target), path or ROOT, stage, source, _arguments(node)
+            calls.append(OpCall(*about, is_constant=constant, rank=_rank(node)))
     return calls
 
 
@@ -95,6 +92,13 @@ def _varying(program: torch.export.ExportedProgram) -> set[torch.fx.Node]:
         if node.op == "output" or writes or not upstream.isdisjoint(node.users):
             upstream.add(node)
     return downstream & upstream
+
+
+def _rank(node: torch.fx.Node) -> int:
+    """Of the first input, or of the output where the op adds the axis that it names."""
+    adds_axis = any(name in str(node.target) for name in ("unsqueeze", "stack"))
+    counted = [node] if adds_axis else node.all_input_nodes
+    return getattr(counted[0].meta.get("val"), "ndim", 0) if counted else 0
 
 
 def _arguments(node: Any) -> dict[str, Any]:

@@ -71,7 +71,8 @@ def average_by_convolution(
     def means(x: Tensor, pads: Sequence[int]) -> Tensor:
         channels = x.shape[-3]
         weights = torch.full((channels, 1, *kernel), 1 / area, dtype=x.dtype, device=x.device)
-        return F.conv2d(F.pad(x, pads) if any(pads) else x, weights, None, steps, groups=channels)
+        padded = F.pad(x, pads) if ceil_mode or any(pads) else x
+        return F.conv2d(padded, weights, None, steps, groups=channels)
 
     if divisor_override:
         return means(input, pads) * (area / divisor_override)
@@ -129,6 +130,8 @@ def _pads(
         extra, span = 0, gap * (size - 1) + 1
         if ceil_mode:
             last = (old + 2 * pad - span + step - 1) // step * step
-            extra = max(last + span - old - 2 * pad, 0) if last < old + pad else 0
+            # A branch on the size would hold an export to sizes like its example's.
+            last = torch.sym_min(last, (old + pad - 1) // step * step)
+            extra = torch.sym_max(last + span - old - 2 * pad, 0)
         pads = [pad, pad + extra, *pads]
     return pads

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
 
-from .resize import Scale, Size
+from .resize import Scale, Size, is_cut_to
 from .sizes import two
 
 _aten = torch.ops.aten
@@ -29,6 +29,9 @@ def resize_by_index(
     if mode not in _RESIZES or antialias or input.ndim != 4:
         return NotImplemented
     scales = (None, None) if recompute_scale_factor else two(scale_factor)
+    shortcuts = {"nearest": (1, 2), "bilinear": () if align_corners else (1,)}.get(mode, ())
+    if not recompute_scale_factor and any(is_cut_to(n, input, scale_factor) for n in shortcuts):
+        return NotImplemented
     corners = () if mode == "nearest" else (bool(align_corners),)
     resize = decomposition_table[_RESIZES[mode]]
     return resize(input, _new_size(input, size, scale_factor), *corners, *scales)

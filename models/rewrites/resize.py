@@ -45,6 +45,8 @@ def by_matmul(
     """A bilinear resize as one constant matrix product along each axis."""
     if mode != "bilinear" or antialias:
         return NotImplemented
+    if not (recompute_scale_factor or align_corners) and is_cut_to(1, input, scale_factor):
+        return NotImplemented
     matrices = []
     for old, wanted in zip(input.shape[2:], _wanted(size, scale_factor), strict=True):
         # `int` would fix a size that an export is to leave free.
@@ -52,6 +54,18 @@ def by_matmul(
         step = old / new if recompute_scale_factor or scale_factor is None else 1 / wanted
         matrices.append(_weights(old, new, step, bool(align_corners), input))
     return matrices[0] @ input @ matrices[1].T
+
+
+def is_cut_to(factor: int, input: Tensor, scale_factor: Scale) -> bool:
+    """Whether a larger scale gives just `factor` times a size, as 1.05 gives 10 for 10.
+
+    Some of torch's kernels then go by the scale, and others by the sizes.
+    """
+    scales = zip(input.shape[2:], two(scale_factor), strict=False)
+    return any(
+        s and factor < s < factor + 1 and torch.sym_int(old * s) == old * factor
+        for old, s in scales
+    )
 
 
 def _wanted(size: Size, scale_factor: Scale) -> tuple[Any, Any]:

@@ -62,13 +62,23 @@ class Chooser:
             Replacement(
                 _short(choice.op),
                 [entry.name for entry in chain],
-                max((entry.kind for entry in chain), key=lambda kind: Kind(kind).rank),
+                max((entry.kind for entry in chain), key=lambda kind: Kind(kind).rank)
+                if choice.error <= _EXACT_ERROR
+                else "different",
                 _is_exact(chain) and choice.error <= _EXACT_ERROR,
                 sorted(choice.places),
                 finite(choice.error),
             )
             for choice, chain in zip(self._choices, chains, strict=True)
             if chain
+        ]
+
+    @property
+    def cautions(self) -> list[str]:
+        return [
+            f"{name} holds for finite inputs only: where one is infinite, it spreads NaN."
+            for name in dict.fromkeys(name for one in self.replaced for name in one.variants)
+            if catalogue()[name].finite_only
         ]
 
     def leftovers(self, offenders: Sequence[OpCall]) -> list[Leftover]:

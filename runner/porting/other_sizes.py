@@ -7,67 +7,124 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from torch import Tensor
 from torch.export import ExportedProgram
 
 from runner.analysis.errors import InputError
 from runner.analysis.numerics.distances import relative_error
 from runner.inspection.rewritten import Rewritten
+from runner.porting.assumptions import Pair, unmet_at
 from runner.porting.shapes import ExampleCall
 from runner.rewriting.rewrite import Rewrite
 from runner.runtimes.exporting import Form, by_name, inputs_by_name
 from runner.runtimes.own_files import OwnOnnxFile, OwnProgram
 
-_ITEMS = 2
+_ITEMS, _SAME_OUTPUTS, _LARGEST_SIZE = 2, 0.01, 1024
 
 
 @dataclass(frozen=True)
 class Axes:
     """Of inputs, by name. They have one size, and vary together."""
 
-    pairs: tuple[tuple[str, int], ...]
+    pairs: tuple[Pair, ...]
 
     def __str__(self) -> str:
         return " and ".join(f"axis {axis} of {name}" for name, axis in self.pairs)
 
 
-def at_other_sizes(
-    example: ExampleCall, program: ExportedProgram, rewrites: Sequence[Rewrite], path: Path
-) -> dict[Axes, float | None]:
-    """The file's largest relative error against the rewritten model. None if that raises."""
-    model, shapes = Rewritten(example.call.model, rewrites), example.shapes_in(program)
-    inputs, form = inputs_by_name(model.model, *example.call.batch), Form.of(example.call.batch)[0]
-    groups = defaultdict(list)
-    for name, axes in example.free.items():
-        for axis in (axis for axis in axes if shapes[name][axis] is None):
-            groups[axis, inputs[name].shape[axis]].append((name, axis))
-    file = (
-        OwnOnnxFile(str(path), optimize=False) if path.suffix == ".onnx" else OwnProgram(str(path))
-    )
-    batched = {name for (axis, _), pairs in groups.items() if not axis for name, _ in pairs}
-    found: dict[Axes, float | None] = {}
-    for (axis, size), pairs in groups.items():
-        errors: list[float] = []
-        for other in (size + 1, 2 * size) if axis else (1, 3):
-            given = {n: x[:_ITEMS] if axis and n in batched else x for n, x in inputs.items()}
-            for name, _ in pairs:
-                places = torch.arange(other, device=given[name].device) % size
-                given[name] = given[name].index_select(axis, places)
-            args, kwargs = form.filled([x.clone() for x in given.values()])
-            try:
-                with torch.no_grad():
-                    expected = list(by_name(model(*args, **kwargs), "output").values())
-            except Exception:
-                continue
-            try:
-                outputs = list(file.run(given, by_keyword=bool(kwargs)).values())
-            except InputError:  # it refuses that size, which misleads nobody
-                continue
-            errors += map(_error, expected, outputs)
-        found[Axes(tuple(pairs))] = max(errors, default=None)
-    return found
+@dataclass(frozen=True)
+class Tried:
+    agrees: bool | None
+    """At two ordinary sizes. None if the model or the file ran at neither."""
+    wrong_at: list[int]
+    """The particular sizes at which the model takes another path, and the file does not."""
+    refused_at: list[int]
 
 
-def _error(expected: torch.Tensor, output: torch.Tensor) -> float:
+class WrittenFile:
+    """Is held against the rewritten model that it was made from."""
+
+    def __init__(self, example: ExampleCall, rewrites: Sequence[Rewrite], path: Path) -> None:
+        self._example, self._model = example, Rewritten(example.call.model, rewrites)
+        self._inputs = inputs_by_name(self._model.model, *example.call.batch)
+        self._file = (
+            OwnOnnxFile(str(path), optimize=False)
+            if path.suffix == ".onnx"
+            else OwnProgram(str(path))
+        )
+
+    def is_another_model(self) -> bool:
+        """It differs on the very batch that it was exported on, and not by chance."""
+        expected = self._expected(self._inputs)
+        return _same(expected, self._expected(self._inputs)) and not _same(
+            expected, self._outputs(self._inputs)
+        )
+
+    def at_other_sizes(self, program: ExportedProgram) -> dict[Axes, Tried]:
+        shapes, groups = self._example.shapes_in(program), defaultdict(list)
+        for name, axes in self._example.free.items():
+            for axis in (axis for axis in axes if shapes[name][axis] is None):
+                groups[axis, self._inputs[name].shape[axis]].append((name, axis))
+        batched = {name for (axis, _), pairs in groups.items() if not axis for name, _ in pairs}
+        few = {name: x[:_ITEMS] if name in batched else x for name, x in self._inputs.items()}
+        return {
+            Axes(tuple(pairs)): self._along(tuple(pairs), few if axis else self._inputs, program)
+            for (axis, _), pairs in groups.items()
+        }
+
+    def _along(
+        self, pairs: tuple[Pair, ...], inputs: dict[str, Tensor], program: ExportedProgram
+    ) -> Tried:
+        name, axis = pairs[0]
+        size, outcomes = inputs[name].shape[axis], dict[int, str]()
+
+        def outcome(other: int) -> str:
+            if other not in outcomes:
+                places = torch.arange(other, device=inputs[name].device) % size
+                resized = {own: inputs[own].index_select(axis, places) for own, _ in pairs}
+                outcomes[other] = self._outcome(inputs | resized)
+            return outcomes[other]
+
+        ordinary = {outcome(other) for other in ((size + 1, 2 * size) if axis else (1, 3))}
+        if "wrong" in ordinary:
+            return Tried(False, [], [])
+        least, most = self._example.limits_in(program).get(pairs[0], (1, None))
+        sizes = range(max(least, 2), min(most or 1 << 62, max(_LARGEST_SIZE, 4 * size)) + 1)
+        suspects = unmet_at(self._example, program, pairs, sizes)
+        suspects += [[1]] if least == 1 else []  # an export assumes 2 or more without saying so
+        found: dict[str, set[int]] = defaultdict(set)
+        for broken in suspects:
+            nearest = min(broken, key=lambda other: abs(other - size))
+            for result in {outcome(other) for other in (*broken[:2], nearest)}:
+                found[result].update(n for n in broken if outcomes.get(n, result) == result)
+        return Tried("same" in ordinary or None, sorted(found["wrong"]), sorted(found["refused"]))
+
+    def _outcome(self, inputs: dict[str, Tensor]) -> str:
+        try:
+            expected = self._expected(inputs)
+        except Exception:
+            return "the model raises"
+        try:
+            return "same" if _same(expected, self._outputs(inputs)) else "wrong"
+        except InputError:
+            return "refused"
+
+    def _expected(self, inputs: dict[str, Tensor]) -> list[Tensor]:
+        form = Form.of(self._example.call.batch)[0]
+        args, kwargs = form.filled([x.clone() for x in inputs.values()])
+        with torch.no_grad():
+            return list(by_name(self._model(*args, **kwargs), "output").values())
+
+    def _outputs(self, inputs: dict[str, Tensor]) -> list[Tensor]:
+        given = {name: x.clone() for name, x in inputs.items()}
+        return list(self._file.run(given, by_keyword=bool(self._example.call.batch[1])).values())
+
+
+def _same(expected: Sequence[Tensor], outputs: Sequence[Tensor]) -> bool:
+    return all(error <= _SAME_OUTPUTS for error in map(_error, expected, outputs))
+
+
+def _error(expected: Tensor, output: Tensor) -> float:
     if expected.shape != output.shape:
         return math.inf
     return relative_error(expected.cpu().double(), output.cpu().double()) if expected.numel() else 0

@@ -15,7 +15,7 @@ class Replacement:
     variants: list[str]
     """One of the catalogue, and those that it needs in turn."""
     kind: str
-    """The worst of their classes."""
+    """The worst of their classes, or different if it errs by more here."""
     exact: bool
     places: list[str]
     error: float | None

@@ -17,7 +17,7 @@ from runner.models.rewrites import whole
 from runner.porting.choosing import Chooser
 from runner.porting.constants import fold_constants
 from runner.porting.onnx_files import calls_in_onnx, write_onnx
-from runner.porting.other_sizes import Axes, at_other_sizes
+from runner.porting.other_sizes import Axes, Tried, WrittenFile
 from runner.porting.question import PortQuestion
 from runner.porting.report import Ported
 from runner.porting.shapes import ExampleCall, example_of
@@ -27,7 +27,7 @@ from runner.runtimes.program_files import load_program, save_program
 from runner.tasks.interface import ModelCall, Sample
 
 _MOST_ROUNDS, _ITEMS_TO_CHOOSE_ON = 12, 4
-_SAME_OUTPUTS = 0.01
+_COPY = "aten.copy.default"
 
 
 @leaving_no_trace()
@@ -41,19 +41,17 @@ def port(sample: Sample, question: PortQuestion) -> Ported:
         progress.doing(f"Round {number}: exporting the model", now=True)
         program = _program(example, chooser.rewrites)
         with exporting():
-            offenders = target.offending(
-                [c for c in _computing(calls_in(program, "model")) if not c.is_constant]
-            )
+            calls = [c for c in _computing(calls_in(program, "model")) if not c.is_constant]
+        # A replacement of an in-place op is copied back, and ONNX needs no node for that.
+        offenders = target.offending(c for c in calls if not (is_onnx and c.op == _COPY))
         if not offenders:
             progress.doing(f"Round {number}: writing {question.path.name}", now=True)
             write = _as_onnx if is_onnx else _as_program
             offenders = target.offending(
                 _computing(write(program, example, chooser.rewrites, question))
             )
-        errors = (
-            {} if offenders else at_other_sizes(example, program, chooser.rewrites, question.path)
-        )
-        if wrong := [axes for axes, error in errors.items() if error and error > _SAME_OUTPUTS]:
+        tried = {} if offenders else _try_file(example, program, chooser.rewrites, question)
+        if wrong := [axes for axes, found in tried.items() if found.agrees is False]:
             if example.varied.isdisjoint(pair for axes in wrong for pair in axes.pairs):
                 example = example.with_fixed(pair for axes in wrong for pair in axes.pairs)
                 continue
@@ -70,9 +68,27 @@ def port(sample: Sample, question: PortQuestion) -> Ported:
             break
     else:
         raise InputError(f"No export of the model was right after {_MOST_ROUNDS} rounds.")
-    shapes, on_sizes = _sizes_taken(example, program, wanted, errors, is_onnx=is_onnx)
+    shapes, on_sizes = _sizes_taken(example, program, wanted, tried, is_onnx=is_onnx)
     notes = [f"The model has no {name}, which the target runs whole." for name in absent] + on_sizes
+    notes += chooser.cautions
     return Ported(chooser.replaced, chooser.leftovers(offenders), chooser.rewrites, shapes, notes)
+
+
+def _try_file(
+    example: ExampleCall,
+    program: ExportedProgram,
+    rewrites: Sequence[Rewrite],
+    question: PortQuestion,
+) -> dict[Axes, Tried]:
+    file = WrittenFile(example, rewrites, question.path)
+    tried = file.at_other_sizes(program)
+    if not any(found.agrees for found in tried.values()) and file.is_another_model():
+        hooks = " A module that stays whole loses its hooks." if question.target.whole else ""
+        raise InputError(
+            "The exported file gives other outputs than the model on the batch that it was "
+            f"exported on, so the export has changed the model.{hooks}"
+        )
+    return tried
 
 
 def _that_fire(
@@ -94,7 +110,7 @@ def _sizes_taken(
     example: ExampleCall,
     program: ExportedProgram,
     wanted: Mapping[str, Collection[int]],
-    errors: Mapping[Axes, float | None],
+    tried: Mapping[Axes, Tried],
     *,
     is_onnx: bool,
 ) -> tuple[dict[str, list[Any]], list[str]]:
@@ -109,9 +125,18 @@ def _sizes_taken(
     ]
     notes += [
         f"The model or the file ran at no other size that was tried along {axes}."
-        for axes, error in errors.items()
-        if error is None
+        for axes, found in tried.items()
+        if found.agrees is None
     ]
+    for axes, found in tried.items():
+        if unfit := sorted({*found.wrong_at, *found.refused_at}):
+            for name, axis in axes.pairs:
+                shapes[name][axis] = f"any but {_some(unfit)}"
+        if found.wrong_at:
+            notes.append(
+                f"Warning: at size {_some(found.wrong_at)} along {axes}, the model takes another "
+                "path. The file still runs there, and gives other outputs."
+            )
     limited: dict[str, list[str]] = {}
     for (name, axis), (least, most) in example.limits_in(program).items():
         shapes[name][axis] = sizes = f"from {least}" + (f" to {most}" if most else " up")
@@ -123,6 +148,10 @@ def _sizes_taken(
         for sizes, places in limited.items()
     ]
     return shapes, notes
+
+
+def _some(sizes: Sequence[int]) -> str:
+    return " or ".join(map(str, sizes[:4])) + (" and so on" if sizes[4:] else "")
 
 
 def _computing(calls: Sequence[OpCall]) -> list[OpCall]:

@@ -31,13 +31,13 @@ class ExampleCall:
         """None is a size that may vary."""
         return {
             name: [int(size) if str(size).isdecimal() else None for size in shape]
-            for name, shape in self._sizes(program).items()
+            for name, shape in self.sizes_in(program).items()
         }
 
     def limits_in(self, program: ExportedProgram) -> dict[tuple[str, int], tuple[int, int | None]]:
         """The least and the most of each size that may vary only so far."""
         limits: dict[tuple[str, int], tuple[int, int | None]] = {}
-        for name, shape in self._sizes(program).items():
+        for name, shape in self.sizes_in(program).items():
             for axis, size in enumerate(shape):
                 if isinstance(size, torch.SymInt) and (
                     own := program.range_constraints.get(size.node.expr)
@@ -47,7 +47,7 @@ class ExampleCall:
                         limits[name, axis] = int(own.lower) if own.lower > 2 else 1, most
         return limits
 
-    def _sizes(self, program: ExportedProgram) -> dict[str, torch.Size]:
+    def sizes_in(self, program: ExportedProgram) -> dict[str, Sequence[int | torch.SymInt]]:
         given = (n for n in program.graph.nodes if n.name in program.graph_signature.user_inputs)
         return {name: node.meta["val"].shape for name, node in zip(self.free, given, strict=True)}
 

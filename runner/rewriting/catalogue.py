@@ -12,7 +12,7 @@ from runner.rewriting.rewrite import Rewrite
 from runner.settings import Section
 
 EXTRA_VARIANTS = Path(runner.conf.__file__).parent / "extra" / "variant"
-KEYS = ("class", "removes", "needs", "fallback")
+KEYS = ("class", "removes", "needs", "fallback", "finite_only")
 """Those of a variant file that only the catalogue reads."""
 
 
@@ -26,6 +26,8 @@ class CatalogueEntry(Section):
     """Core ATen ops, besides those that only reshape."""
     fallback: bool = False
     """Another entry is better where the target has what that needs."""
+    finite_only: bool = False
+    """It multiplies by zero what the op would not read, and zero times infinity is NaN."""
     rewrites: tuple[Rewrite, ...]
     """The last one takes the op away. Any others prepare for it."""
 

@@ -1,7 +1,10 @@
 """Every replacement of the catalogue does what its file says."""
 
+import itertools
+
 import pytest
 import torch
+from torch import nn
 
 import runner
 from runner.analysis.numerics.op_calls import is_named
@@ -47,6 +50,23 @@ def test_it_fires_and_gives_the_same_values(name):
         with torch.inference_mode():
             expected, found = module(*inputs), runner.apply(module, name)(*inputs)
         torch.testing.assert_close(found, expected, rtol=1e-5, atol=ERRORS.get(name, 1e-5))
+
+
+@pytest.mark.filterwarnings("ignore:The rewrite")
+@pytest.mark.parametrize("name", ["resize_index", "resize_matmul"])
+def test_a_resize_is_right_at_fractional_scales(name):
+    scales, modes = (0.95, 1.05, 1.3, 2.05, 3.05), ("nearest", "bilinear", "bicubic")
+    for scale, mode, size in itertools.product(scales, modes, ((4, 4), (10, 40), (40, 44))):
+        module = nn.Sequential(nn.Upsample(scale_factor=scale, mode=mode))
+        x = torch.randn(2, 3, *size, generator=torch.Generator().manual_seed(0))
+        torch.testing.assert_close(runner.apply(module, name)(x), module(x), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", [name for name, one in catalogue().items() if one.finite_only])
+def test_those_for_finite_inputs_spread_nan(name):
+    module, [x] = next(cases_of(name))
+    x[0, -1, -1, -1] = -torch.inf
+    assert runner.apply(module, name)(x).isfinite().sum() < module(x).isfinite().sum()
 
 
 @pytest.mark.slow

@@ -127,6 +127,89 @@ model, (x"""
     assert "x (from 1 to 128, 8)" in ended.out and "ONNX does not check" in ended.out
 
 
+def set_up_own(project, forward, shapes, parts="None"):
+    """A model whose forward gives `forward`, and a script that runs it on those shapes."""
+    own = f"""
+        import torch
+        import torch.nn.functional as F
+        from torch import nn
+
+        class Part(nn.Module):
+            def __init__(self, function, table=None, hook=None):
+                super().__init__()
+                self.function, self.table = function, table
+                if hook:
+                    self.register_forward_hook(hook)
+
+            def forward(self, x):
+                return self.function(x) if self.table is None else x * self.table[0]
+
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.gain, self.parts = nn.Parameter(torch.ones(1)), {parts}
+
+            def forward(self, x):
+                x, n = x * self.gain, x.shape[-1]
+                return {forward}
+        """
+    project.write("own.py", own)
+    score = f"sum(model(torch.randn(shape)).square().mean() for shape in {shapes})"
+    start = "from own import *\nmodel = Net().eval().requires_grad_(False)\ntorch.manual_seed(0)\n"
+    project.write("ev.py", f"{start}print('loss:', float({score}))")
+    names = {}
+    exec((project.folder / "own.py").read_text(), names)
+    return names["Net"]().eval()
+
+
+@slow
+@pytest.mark.parametrize(
+    ("forward", "suffix", "sizes", "warns"),
+    [
+        ("(F.pad(x, (0, 8 - n % 8)) if n % 8 else x).mean(1)", "onnx", "8 or 16 or 24", True),
+        ("(F.pad(x, (0, 8 - n % 8)) if n % 8 else x).mean(1)", "pt2", "8 or 16 or 24", False),
+        ("(x - x.mean(1, True) if n > 1 else x).amax(1)", "pt2", "1)", True),
+    ],
+)
+def test_sizes_at_which_the_model_takes_another_path_are_named(
+    project, forward, suffix, sizes, warns
+):
+    set_up_own(project, forward, [(4, 5), (4, 11)])
+    ended = port(project, "unsupported: [gelu]", f"export=m.{suffix}")
+    assert f"x (any, any but {sizes}" in ended.out
+    assert ("gives other outputs" in ended.out) == warns
+
+
+@slow
+def test_pools_in_ceil_mode_at_any_size(project):
+    pools = "F.avg_pool2d(F.max_pool2d(x, 2, 2, 1, ceil_mode=True), 2, ceil_mode=True).cumsum(1)"
+    model = set_up_own(project, pools, [(4, 3, 12, 12), (4, 3, 18, 24)])
+    ended = port(project, "unsupported: [max_pool2d, avg_pool2d, cumsum]", "export=m.onnx")
+    assert "Warning: at" not in ended.out and "cumsum_matmul holds for finite inputs" in ended.out
+    for size in range(4, 12):
+        x = torch.randn(2, 3, size, size + 1)
+        torch.testing.assert_close(run_onnx("m.onnx", x=x), model(x))
+
+
+@slow
+def test_whole_modules_share_a_node_only_if_all_but_their_weights_are_the_same(project):
+    parts = "Part(F.gelu), Part(F.silu), Part(F.gelu), Part(None, [2]), Part(None, [3])"
+    parts += ", Part(None, torch.tensor([4.0])), Part(None, torch.tensor([5.0]))"
+    model = set_up_own(project, "self.parts(x)", [(4, 5)], f"nn.Sequential({parts})")
+    port(project, "unsupported: [gelu]\nwhole: [Part]", "export=m.onnx")
+    kinds = [node.op_type for node in nodes("m.onnx") if node.domain]
+    assert kinds == ["part", "part_2", "part", "part_3", "part_4", "part_5", "part_6"]
+    x = torch.randn(7, 5)
+    torch.testing.assert_close(run_onnx("m.onnx", x=x), model(x), rtol=1e-4, atol=1e-4)
+
+
+@slow
+def test_a_file_that_is_another_model_is_refused(project):
+    set_up_own(project, "self.parts(x)", [(4, 5)], "Part(F.gelu, hook=lambda m, x, y: y * 2)")
+    ended = port(project, "unsupported: [gelu]\nwhole: [Part]", "export=m.onnx", status=2)
+    assert "loses its hooks" in ended.err and not list(project.folder.glob("**/*.onnx"))
+
+
 @slow
 @pytest.mark.parametrize("suffix", ["onnx", "pt2"])
 def test_constants_and_sizes_need_no_op_of_the_target(project, suffix):
@@ -261,6 +344,16 @@ def test_conditions_on_arguments(folder, text, places):
     model = nn.Sequential(*pools, nn.Upsample(scale_factor=(2, 3), mode="bilinear"), nn.SiLU(True))
     target = read_target(folder.write("t.yaml", text))
     calls = lower(model, (torch.zeros(1, 1, 8, 8),), {}).calls
+    assert {call.place for call in target.offending(calls)} == places
+
+
+@pytest.mark.parametrize(
+    ("condition", "places"), [("= 1", {"0", "1"}), ("!= -1", {"0", "1"}), ("= -1", {"2"})]
+)
+def test_a_dim_counts_from_either_end(folder, condition, places):
+    model = nn.Sequential(nn.Softmax(1), nn.Softmax(-3), nn.Softmax(3))
+    target = read_target(folder.write("t.yaml", f"unsupported: [softmax if dim {condition}]"))
+    calls = lower(model, (torch.zeros(1, 2, 3, 4),), {}).calls
     assert {call.place for call in target.offending(calls)} == places
 
 
