@@ -76,7 +76,7 @@ class Chooser:
     @property
     def cautions(self) -> list[str]:
         return [
-            f"{name} holds for finite inputs only: where one is infinite, it spreads NaN."
+            f"{name} holds for finite inputs. An infinite one can spread as NaN."
             for name in dict.fromkeys(name for one in self.replaced for name in one.variants)
             if catalogue()[name].finite_only
         ]
