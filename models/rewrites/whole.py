@@ -58,7 +58,7 @@ class KeptWhole(nn.Module):
         vars(self).update(
             _modules=old._modules, _non_persistent_buffers_set=old._non_persistent_buffers_set
         )
-        self._settings = _Settings.of(old)
+        self._settings = _SettingsDigest.of(old)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         old: nn.Module = vars(self)["old"]
@@ -105,7 +105,7 @@ def _hinted(shape: Sequence[Any]) -> tuple[int, ...]:
     return tuple(size.node.hint if isinstance(size, torch.SymInt) else size for size in shape)
 
 
-class _Settings(pickle.Pickler):
+class _SettingsDigest(pickle.Pickler):
     """All of a module but its weights. Two modules share an op only if this is the same."""
 
     @classmethod
