@@ -25,3 +25,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
     if nearest := longer if len(longer) == 1 else difflib.get_close_matches(name, choices, n=1):
         return f"Did you mean {nearest[0]}?"
     return f"Choose from: {', '.join(choices[:30])}."
+
+
+class RunFailedError(Exception):
+    """A run failed in a way that the message and its output explain, with no traceback of ours."""

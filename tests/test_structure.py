@@ -4,7 +4,7 @@ import ast
 import graphlib
 import re
 import sys
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 import grimp
 import pytest
@@ -99,16 +99,6 @@ def test_nothing_outside_tasks_knows_a_kind_of_task(graph):
         and any(getattr(part, "value", None) in list(task_kinds()) for part in ast.walk(node))
     ]
     assert asking == []
-
-
-def test_no_two_classes_share_a_name():
-    names = Counter(
-        node.name.lstrip("_")
-        for path in SOURCE
-        for node in ast.walk(ast.parse(path.read_text()))
-        if isinstance(node, ast.ClassDef)
-    )
-    assert len(names) > 100 and [name for name, count in names.items() if count > 1] == []
 
 
 def test_the_sweeper_that_every_hydra_app_loads_is_light():

@@ -19,12 +19,13 @@ from runner.config.plan import ArmPair, plan_for, with_all_threads
 from runner.execution.inspecting import Inspect
 from runner.inspection.blame_report import Blame
 from runner.inspection.questions import BlameQuestion
+from runner.instrument.model_calls import Wanted
 from runner.rewriting.rewrite import Rewrite
 from runner.rewriting.variant_files import as_variant_file, refuse_to_replace
 from runner.secrets import redact
 from runner.store.files import write_whole
 from runner.store.trials import new_id
-from runner.tasks.interface import Arm, Wanted
+from runner.tasks.interface import Arm
 from runner.trial.inspecting import inspect_pairs
 
 _SITES_SHOWN = 8

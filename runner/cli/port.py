@@ -24,13 +24,14 @@ from runner.config.inline import Inline, split_command
 from runner.config.plan import Plan, plan_for
 from runner.execution.inspecting import Inspect
 from runner.inspection.questions import DiffOptions, DiffQuestion
+from runner.instrument.model_calls import Wanted
 from runner.porting.question import PortQuestion
 from runner.porting.report import Ported, as_json, as_lines
 from runner.rewriting.variant_files import as_variant_file, refuse_to_replace
 from runner.store import outputs
 from runner.store.files import storing
 from runner.store.trials import new_id
-from runner.tasks.interface import Arm, Wanted
+from runner.tasks.interface import Arm
 from runner.trial.inspecting import inspect_pairs
 from runner.trial.weights import weights_to_port
 

@@ -9,12 +9,11 @@ from contextlib import suppress
 from typing import NoReturn
 
 from runner import secrets
-from runner.analysis.errors import InputError
+from runner.analysis.errors import InputError, RunFailedError
 from runner.cache.code import PACKAGE
 from runner.cache.recording import ReadRecorder
 from runner.cache.run_folder import RunFolder
 from runner.execution.messages import Cause, Failure
-from runner.tasks.interface import RunFailedError
 
 _MAX_CHARACTERS = 6000
 _OUR_MODULES = {name: m for name, m in sys.modules.items() if name.partition(".")[0] == "runner"}

@@ -16,8 +16,9 @@ from runner.execution.answering import end_with, restore_our_modules
 from runner.execution.messages import Failure
 from runner.execution.requests import Request, in_folder, scratch_run, value_of
 from runner.execution.worker import Worker
+from runner.instrument.model_calls import Sample, Wanted
 from runner.secrets import redact
-from runner.tasks.interface import Arm, Run, Sample, Wanted
+from runner.tasks.interface import Arm, Run
 
 T = TypeVar("T")
 _SECONDS_TO_INSPECT = 120  # beyond a run's own limit

@@ -20,6 +20,7 @@ from runner.execution.answering import end_with
 from runner.execution.devices import Placement
 from runner.execution.messages import Cause, Failure, Reply
 from runner.execution.worker import FailedError, Worker
+from runner.instrument.spec import Restart
 from runner.secrets import redact
 from runner.store.files import write_whole
 from runner.store.results import (
@@ -32,7 +33,7 @@ from runner.store.results import (
     Status,
     result_id,
 )
-from runner.tasks.interface import Arm, KeySources, Preview, Restart, Run
+from runner.tasks.interface import Arm, KeySources, Preview, Run
 from runner.tasks.keys import key_contents, key_settings
 
 T = TypeVar("T")

@@ -11,8 +11,9 @@ from runner.analysis.numerics.difference import Difference
 from runner.analysis.numerics.target import Target
 from runner.inspection.blame_report import Blame
 from runner.inspection.ops_report import OpsReport
+from runner.instrument.model_calls import Sample
 from runner.rewriting.rewrite import Rewrite
-from runner.tasks.interface import Arm, Sample
+from runner.tasks.interface import Arm
 
 if TYPE_CHECKING:
     from runner.rewriting.swaps import Swaps

@@ -17,8 +17,8 @@ from runner.analysis.outputs.kept import Kept
 from runner.analysis.outputs.predictions import Predictor, predictors
 from runner.analysis.outputs.tally import Tally
 from runner.inspection.rewritten import Rewritten
+from runner.instrument.model_calls import ModelCall
 from runner.rewriting.rewrite import Rewrite
-from runner.tasks.interface import ModelCall
 
 _VALUES_AN_ITEM = 1 << 19
 

@@ -19,12 +19,12 @@ from runner.analysis.numerics.observe import BUFFER
 from runner.analysis.numerics.pair import Pair
 from runner.analysis.numerics.state import copy_module, copy_values, seed_everything
 from runner.inspection.rewritten import Rewritten
+from runner.instrument.model_calls import ModelCall
 from runner.rewriting.interception import as_written
 from runner.rewriting.replacements import replacements_in, without_counting
 from runner.rewriting.rewrite import Rewrite
 from runner.rewriting.spellings import Function
 from runner.rewriting.swaps import Swaps
-from runner.tasks.interface import ModelCall
 
 _ALIKE_CALLS_KEPT = 8  # at one place; after those, only the 16th, the 32nd and so on
 

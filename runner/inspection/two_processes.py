@@ -23,8 +23,8 @@ from runner.analysis.numerics.trace import Trace
 from runner.inspection.questions import DiffQuestion
 from runner.inspection.rewritten import Rewritten
 from runner.inspection.variant_diff import modes_for
+from runner.instrument.model_calls import Sample
 from runner.rewriting.rewrite import Rewrite
-from runner.tasks.interface import Sample
 
 _MANY_WEIGHTS = 1 << 24
 _INSIDE = "model."

@@ -14,8 +14,8 @@ from runner.inspection.blame_report import Blame, Remaining, RewriteEffect, Site
 from runner.inspection.blame_search import Culprits, find_culprits
 from runner.inspection.questions import BlameQuestion
 from runner.inspection.replaying import Replay, Replayed, lowest_precision, some_items
+from runner.instrument.model_calls import ModelCall, Sample
 from runner.rewriting.rewrite import Rewrite, never_fired
-from runner.tasks.interface import ModelCall, Sample
 
 CallSite = tuple[int, str]
 """A rewrite's number, and the module in which it fires."""

@@ -24,8 +24,8 @@ from runner.inspection.examining import Examiner, Finding
 from runner.inspection.questions import DiffOptions, DiffQuestion
 from runner.inspection.ranking import Placed, by_place, combined
 from runner.inspection.sites import ArmModel, Site
+from runner.instrument.model_calls import ModelCall, Sample
 from runner.rewriting.rewrite import Rewrite, never_fired
-from runner.tasks.interface import ModelCall, Sample
 
 
 @leaving_no_trace()

@@ -15,9 +15,9 @@ from runner.analysis.numerics.state import copy_module
 from runner.analysis.numerics.target import Target
 from runner.inspection.ops_report import Offender, OpsReport
 from runner.inspection.rewritten import Rewritten, keeping_whole
+from runner.instrument.model_calls import Batch, Sample
 from runner.rewriting.catalogue import catalogue
 from runner.rewriting.rewrite import Rewrite, never_fired
-from runner.tasks.interface import Batch, Sample
 
 
 def variant_ops(

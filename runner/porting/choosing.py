@@ -14,10 +14,10 @@ from runner.analysis.numerics.op_calls import OpCall, is_named
 from runner.analysis.numerics.target import Target
 from runner.analysis.statistics.comparison import finite
 from runner.inspection.replaying import Replay
+from runner.instrument.model_calls import ModelCall
 from runner.porting.report import Leftover, Replacement
 from runner.rewriting.catalogue import CatalogueEntry, catalogue
 from runner.rewriting.rewrite import Rewrite
-from runner.tasks.interface import ModelCall
 
 Chain = tuple[CatalogueEntry, ...]
 """A replacement, and those that replace what it needs."""

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runner.analysis.numerics.target import Target
+from runner.instrument.model_calls import Sample
 from runner.porting.report import Ported
 from runner.rewriting.rewrite import Rewrite
-from runner.tasks.interface import Sample
 
 
 @dataclass(frozen=True)

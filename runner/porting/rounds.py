@@ -13,6 +13,7 @@ from runner.analysis.numerics.op_calls import OpCall
 from runner.analysis.numerics.ops import calls_in
 from runner.inspection.replaying import Replay, some_items
 from runner.inspection.rewritten import Rewritten, keeping_whole
+from runner.instrument.model_calls import ModelCall, Sample
 from runner.models.rewrites import whole
 from runner.porting.choosing import Chooser
 from runner.porting.constants import fold_constants
@@ -24,7 +25,6 @@ from runner.porting.shapes import ExampleCall, example_of
 from runner.rewriting.rewrite import Rewrite, never_fired
 from runner.runtimes.exporting import by_name, exporting, inputs_by_name, program_of
 from runner.runtimes.program_files import load_program, save_program
-from runner.tasks.interface import ModelCall, Sample
 
 _MOST_ROUNDS, _ITEMS_TO_CHOOSE_ON = 12, 4
 _COPY = "aten.copy.default"

@@ -9,8 +9,8 @@ from torch.export import ExportedProgram
 from torch.utils._pytree import tree_map_only
 
 from runner.analysis.errors import InputError
+from runner.instrument.model_calls import Batch, ModelCall
 from runner.runtimes.exporting import Form, inputs_by_name
-from runner.tasks.interface import Batch, ModelCall
 
 _UNLIMITED = 1 << 30
 

@@ -13,18 +13,14 @@ from runner.analysis.report.example import Example
 from runner.cache.fingerprints import FileHashes
 from runner.cache.run_folder import RunFolder
 from runner.changes import Variant
+from runner.instrument.model_calls import Sample, Wanted
+from runner.instrument.spec import Ending
 from runner.modes import Mode
 from runner.settings import Count, Positive, Section, Text, flatten
 from runner.store.results import Outcome, Result
 
 if TYPE_CHECKING:
-    import torch
-    from torch import nn
-
     from runner.rewriting.swaps import Swaps
-
-SAMPLES = "it samples"
-"""One way in which an evaluation draws random numbers. Its outputs need not show it."""
 
 
 class Task(Section):
@@ -181,24 +177,6 @@ class KeySources:
     """Around a run: the entries from when the trial began, for those too slow to work out again."""
 
 
-Ending = Callable[[Callable[[], object]], NoReturn]
-
-
-@dataclass(frozen=True)
-class Restart:
-    """A long run's early answer: try the first steps of another seed, and then start me again."""
-
-    seed: int
-    start: str
-    """A fingerprint of this run's first steps."""
-
-
-@dataclass(frozen=True)
-class Wanted:
-    items: int
-    batches: int = 1
-
-
 @dataclass(frozen=True)
 class Run:
     """One call of a task: an arm on one seed, or on one stack of them."""
@@ -248,42 +226,6 @@ class Preview:
     """Sentences on what the rewrites could not reach."""
     note: str | None = None
     workers_a_gpu: int = 1
-
-
-Batch = tuple[tuple[Any, ...], dict[str, Any]]
-"""The positional and keyword arguments of a forward pass."""
-
-
-@dataclass(frozen=True)
-class ModelCall:
-    model: "nn.Module"
-    batch: Batch
-    training: bool
-    gradients: bool = True
-    autocast: "torch.dtype | None" = None
-    part: str = ""
-    """The module inside the model that was called, if not the whole."""
-    method: str = ""
-    """The method that was called, if not the module itself."""
-
-
-@dataclass(frozen=True)
-class Sample:
-    """Each arm's model before any rewrite: one object, unless their settings differ."""
-
-    baseline: "nn.Module"
-    variant: "nn.Module"
-    first: ModelCall
-    """Of the baseline's model."""
-    later: Sequence[ModelCall] = ()
-    """With other shapes or arguments, or of other models."""
-    never_trained: str | None = None
-    """The grounds for saying so. They complete "because ..."."""
-    differentiates_twice: bool = False
-
-    @property
-    def batch(self) -> Batch:
-        return self.first.batch
 
 
 @dataclass(frozen=True)
@@ -342,7 +284,3 @@ class ContaminatedError(InputError):
 
 class TrainsNothingError(InputError):
     """Seeds are no evidence, since the code only evaluates a fixed model."""
-
-
-class RunFailedError(Exception):
-    """A run failed in a way that the message and its output explain, with no traceback of ours."""

@@ -7,8 +7,9 @@ from dataclasses import replace
 
 from runner.analysis.outputs.figures import ROUNDING
 from runner.analysis.statistics.comparison import Comparison, Verdict
+from runner.instrument.spec import SAMPLES
 from runner.store.results import Result
-from runner.tasks.interface import SAMPLES, PairedRuns, Review
+from runner.tasks.interface import PairedRuns, Review
 
 MOST_REPEATS = 3
 OF_CLASSES = re.compile(

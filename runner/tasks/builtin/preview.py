@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from runner.analysis.errors import InputError
+from runner.instrument.model_calls import ModelCall, Sample
 from runner.tasks.builtin.details import DataPreview
 from runner.tasks.builtin.examples import EXAMPLES, pack, thumbnail
 from runner.tasks.builtin.runs import loaded, set_up
@@ -14,7 +15,7 @@ from runner.tasks.builtin.training.checkpoints import load_weights, read_weights
 from runner.tasks.builtin.training.loop import Learner, cross_entropy
 from runner.tasks.builtin.training.network import build_model
 from runner.tasks.builtin.training.stack import train_stack
-from runner.tasks.interface import ModelCall, Run, Sample
+from runner.tasks.interface import Run
 
 _CONTEXT_BYTES = 700e6  # what CUDA itself takes in each process
 _MOST_WORKERS_A_GPU = 4

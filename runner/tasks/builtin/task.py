@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, NoReturn
 
 from runner.changes import Variant
+from runner.instrument.model_calls import Sample
 from runner.settings import OUR_MODELS
 from runner.store.results import Outcome
 from runner.tasks.builtin.data.cache import data_fingerprint
@@ -12,16 +13,7 @@ from runner.tasks.builtin.details import DataPreview, LoopDetails
 from runner.tasks.builtin.examples import examples_of
 from runner.tasks.builtin.settings import FolderData, LoopSettings
 from runner.tasks.inputs import inputs_fingerprint
-from runner.tasks.interface import (
-    KeySources,
-    Needs,
-    PairedRuns,
-    Preview,
-    Review,
-    Run,
-    Sample,
-    Task,
-)
+from runner.tasks.interface import KeySources, Needs, PairedRuns, Preview, Review, Run, Task
 
 _ABOVE_CHANCE = 0.05
 

@@ -18,6 +18,7 @@ from runner.analysis.errors import InputError
 from runner.analysis.statistics.direction import usual_direction
 from runner.cache.recording import unrecorded
 from runner.changes import Variant
+from runner.instrument.model_calls import Sample
 from runner.secrets import redact
 from runner.settings import ShellWords, Text
 from runner.store.files import Stored, write_whole
@@ -30,7 +31,7 @@ from runner.tasks.command.scores.keeping import keep_score_files
 from runner.tasks.command.scores.names import NoScoreError, returned_score
 from runner.tasks.command.scores.output import printed_score
 from runner.tasks.command.task import UsersTask
-from runner.tasks.interface import Needs, Preview, Run, Sample
+from runner.tasks.interface import Needs, Preview, Run
 
 _RUN_DIR = "run"
 _RANKS = re.compile(r"--(?:nproc[-_]per[-_]node|num[-_]processes)[= ](\w+)")

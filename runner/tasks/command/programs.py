@@ -11,12 +11,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from runner.analysis.errors import InputError
+from runner.analysis.errors import InputError, RunFailedError
 from runner.analysis.numerics.state import seed_everything
 from runner.cache.recording import ReadRecorder, unrecorded
+from runner.instrument.joining import release_our_name
 from runner.rewriting.names import resolve
-from runner.tasks.command.inside.joining import release_our_name
-from runner.tasks.interface import RunFailedError
 
 
 def find_program(name: str) -> str:

@@ -5,33 +5,72 @@ import sysconfig
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 from runner.cache.recording import ReadRecorder, unrecorded
 from runner.cache.written import made_by_runs
+from runner.instrument import ranks
+from runner.instrument.joining import Joining, invite, join
+from runner.instrument.model_calls import Sample
+from runner.instrument.redirecting import moved
+from runner.instrument.spec import RunSpec, Sources
 from runner.tasks import revisions
-from runner.tasks.command.inside import ranks
-from runner.tasks.command.inside.joining import Joining, invite, join
-from runner.tasks.command.inside.orders import Orders, Sources
-from runner.tasks.command.inside.redirecting import moved
 from runner.tasks.command.leftovers import wait_for_ranks
 from runner.tasks.interface import Run
 
 
-def take_over(orders: Orders) -> Callable[[str], str]:
+def take_over(
+    run: Run,
+    *,
+    against: str | None,
+    checkout: bool,
+    override_seed: bool,
+    class_axis: int | str | None,
+    fixed_seed: str,
+    receive: Callable[[Sample], NoReturn] | None,
+) -> Callable[[str], str]:
     """Returns a function that gives a path of the repository in this arm's copy of it."""
-    assert ReadRecorder.current
-    sources = orders.sources
+    assert ReadRecorder.current and run.shared and run.end
+    sources = _enter_sources(run, against, checkout=checkout) if against else None
+    spec = RunSpec(
+        rewrites=run.arm.variant.rewrites,
+        seed=run.seeds[0],
+        folder=run.shared,
+        end=run.end,
+        cwd=os.getcwd(),
+        override_seed=override_seed,
+        is_first=run.first,
+        compare_with=run.compare_with,
+        fixed_seed=fixed_seed,
+        sources=sources,
+        receive=receive,
+        follow=run.follow,
+        wanted=run.wanted,
+        shadow=run.shadow,
+        runtime=None if receive else run.arm.variant.runtime,
+        outputs_to=run.outputs_to,
+        class_axis=class_axis,
+        is_repeat=run.is_repeat,
+        label=run.arm.variant.name + (", on another seed" if run.is_repeat else ""),
+    )
     places = (sources.other, sources.own) if sources and sources.other else None
-    joining = Joining(orders.seed, orders.override_seed, sysconfig.get_path("purelib"), places)
+    joining = Joining(spec.seed, spec.override_seed, sysconfig.get_path("purelib"), places)
     ranks.prepare_environment()
-    invite(orders.folder, joining, orders)
-    ReadRecorder.current.at_exit.append(partial(wait_for_ranks, orders.folder, os.getpid()))
-    join(orders.folder, joining)
+    invite(spec.folder, joining, spec)
+    ReadRecorder.current.at_exit.append(partial(wait_for_ranks, spec.folder, os.getpid()))
+    join(spec.folder, joining)
     return (lambda path: moved(path, *places)) if places else str
 
 
+def end_sampling() -> None:
+    """The user's code has ended, so hand over whatever calls of its models were collected."""
+    from runner.instrument.observers.samples import Sampler
+
+    Sampler.code_ended()
+
+
 @unrecorded()
-def enter_sources(run: Run, commit: str, *, checkout: bool) -> Sources:
+def _enter_sources(run: Run, commit: str, *, checkout: bool) -> Sources:
     """With `checkout`, this process moves to a copy of the repository at that commit."""
     assert run.shared
     root = revisions.repository_root()

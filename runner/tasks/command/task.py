@@ -1,6 +1,5 @@
 """What a command, a script and a function have in common. Imports torch only in a run process."""
 
-import os
 import shutil
 from abc import abstractmethod
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from runner.analysis.errors import InputError
 from runner.analysis.statistics.direction import usual_direction
 from runner.cache.recording import unrecorded
 from runner.changes import Variant
+from runner.instrument.model_calls import Sample
 from runner.modes import Mode
 from runner.secrets import redact
 from runner.settings import Text
@@ -21,7 +21,6 @@ from runner.tasks import revisions
 from runner.tasks.command import soundness
 from runner.tasks.command.details import observed, reports_in, with_observed
 from runner.tasks.command.direction import direction_of
-from runner.tasks.command.inside.orders import Orders
 from runner.tasks.command.merging import merged, refuse_unreachable
 from runner.tasks.command.scores.by_item import (
     refuse_several_sets,
@@ -32,16 +31,8 @@ from runner.tasks.command.scores.by_item import (
 from runner.tasks.command.scores.found import ReportedScore, scored
 from runner.tasks.command.scores.keeping import keep_since, note_before
 from runner.tasks.command.scores.names import NoScoreError
-from runner.tasks.command.taking_over import enter_sources, take_over
-from runner.tasks.interface import (
-    KeySources,
-    Needs,
-    PairedRuns,
-    Review,
-    Run,
-    Sample,
-    Task,
-)
+from runner.tasks.command.taking_over import end_sampling, take_over
+from runner.tasks.interface import KeySources, Needs, PairedRuns, Review, Run, Task
 
 if TYPE_CHECKING:
     from runner.analysis.items.one_run import RunItems
@@ -54,7 +45,7 @@ _READING = {
 
 
 class UsersTask(Task):
-    imports = (*Task.imports, "runner.tasks.command.inside.hooks", "runner.tasks.command.programs")
+    imports = (*Task.imports, "runner.instrument.install", "runner.tasks.command.programs")
     how_to_pass_the_seed: ClassVar[str]
 
     metric: Text | None
@@ -117,12 +108,11 @@ class UsersTask(Task):
                 f"The variant {what}, so the two models live in different processes. The diff "
                 "command can compare them."
             )
-        from runner.tasks.command.inside.sampling import Sampler
 
         try:
             self.start(run, self._take_over(run, receive))
         finally:
-            Sampler.code_ended()
+            end_sampling()
         assert run.shared
         refuse_unreachable(run.shared)
         raise InputError(f"The {self.name} never called a torch module with parameters.")
@@ -307,27 +297,12 @@ class UsersTask(Task):
     def _take_over(
         self, run: Run, receive: Callable[[Sample], NoReturn] | None = None
     ) -> Callable[[str], str]:
-        assert run.shared and run.end
-        sources = enter_sources(run, self.against, checkout=self.checkout) if self.against else None
-        orders = Orders(
-            rewrites=run.arm.variant.rewrites,
-            seed=run.seeds[0],
-            folder=run.shared,
-            end=run.end,
-            cwd=os.getcwd(),
+        return take_over(
+            run,
+            against=self.against,
+            checkout=self.checkout,
             override_seed=self.override_seed,
-            is_first=run.first,
-            compare_with=run.compare_with,
-            fixed_seed=self._fixed_seed(),
-            sources=sources,
-            receive=receive,
-            follow=run.follow,
-            wanted=run.wanted,
-            shadow=run.shadow,
-            runtime=None if receive else run.arm.variant.runtime,
-            outputs_to=run.outputs_to,
             class_axis=self.class_axis,
-            is_repeat=run.is_repeat,
-            label=run.arm.variant.name + (", on another seed" if run.is_repeat else ""),
+            fixed_seed=self._fixed_seed(),
+            receive=receive,
         )
-        return take_over(orders)

@@ -15,17 +15,17 @@ from runner.analysis.numerics.difference import ROOT
 from runner.analysis.outputs.recorder import OutputRecorder
 from runner.cache.recording import unrecorded
 from runner.cache.run_folder import append_line
-from runner.tasks.command.inside.draws import Draws
-from runner.tasks.command.inside.orders import Orders
-from runner.tasks.command.inside.uses import Uses
+from runner.instrument.observers.prediction_detection import Uses
+from runner.instrument.observers.random_draws import Draws
+from runner.instrument.spec import RunSpec
 from runner.tasks.command.soundness import TRAINS
 
 _SECONDS_A_LINE = 15
 
 
 class Evaluating:
-    def __init__(self, orders: Orders) -> None:
-        self._orders, self.draws = orders, Draws(orders)
+    def __init__(self, spec: RunSpec) -> None:
+        self._spec, self.draws = spec, Draws(spec)
         self._recorder: OutputRecorder | None = None
         self._uses = Uses(self._note_uses)
         self._next_line = time.monotonic() + _SECONDS_A_LINE
@@ -58,17 +58,17 @@ class Evaluating:
         if torch._C._get_tracing_state() or torch.compiler.is_exporting():
             return compute()
         if not (self._recorder and self._recorder.pid == os.getpid()):
-            assert self._orders.outputs_to
+            assert self._spec.outputs_to
             with unrecorded():
-                self._recorder = OutputRecorder(self._orders.outputs_to, self._orders.class_axis)
+                self._recorder = OutputRecorder(self._spec.outputs_to, self._spec.class_axis)
         recorder = self._recorder
         with self.draws.in_a_model():
             returned, outputs = recorder.call(name, model, compute, args, kwargs, layers=layers)
         if time.monotonic() > self._next_line:
             self._next_line = time.monotonic() + _SECONDS_A_LINE
             with unrecorded():
-                line = f"{self._orders.label}: {recorder.items:,} items so far"
-                append_line(self._orders.folder.notes, line)
+                line = f"{self._spec.label}: {recorder.items:,} items so far"
+                append_line(self._spec.folder.notes, line)
         self._pending = recorder.calls - 1, name, outputs
         return returned
 
@@ -89,7 +89,7 @@ class Evaluating:
     def _refuse_training(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         trained = {weight for group in optimizer.param_groups for weight in group["params"]}
         if any(not trained.isdisjoint(model.parameters()) for model in self._owners):
-            self._orders.refuse(TRAINS)
+            self._spec.refuse(TRAINS)
 
     def _note_uses(self) -> None:
         if self._recorder and self._recorder.pid == os.getpid():

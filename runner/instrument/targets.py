@@ -10,17 +10,17 @@ from typing import Any
 from runner.analysis.errors import InputError
 from runner.analysis.numerics.state import random_state_kept
 from runner.cache.imports import when_imported
+from runner.instrument.spec import RunSpec
 from runner.rewriting.names import is_loaded
 from runner.rewriting.resolved import Swap
 from runner.rewriting.swaps import Swaps
-from runner.tasks.command.inside.orders import Orders
 
 _MAIN = ("__main__", "__mp_main__")
 
 
 class Targets:
-    def __init__(self, swaps: Swaps, orders: Orders) -> None:
-        self._swaps, self._orders = swaps, orders
+    def __init__(self, swaps: Swaps, spec: RunSpec) -> None:
+        self._swaps, self._spec = swaps, spec
         self._waiting = list(swaps.all)
         self._main_names: list[str] = []
         self.classes: tuple[type, ...] = ()
@@ -61,8 +61,8 @@ class Targets:
         main = sys.modules["__main__"]
         for name in _names_of(main):
             sys.modules.setdefault(name, main)
-        if self._orders.cwd not in sys.path:
-            sys.path.append(self._orders.cwd)
+        if self._spec.cwd not in sys.path:
+            sys.path.append(self._spec.cwd)
 
     def _look_up_loaded(self) -> None:
         for swap in list(self._waiting):
@@ -74,12 +74,12 @@ class Targets:
     def _look_up(self, swap: Swap) -> None:
         if swap in self._waiting:
             self._waiting.remove(swap)
-            if self._orders.cwd not in sys.path:
-                sys.path.append(self._orders.cwd)
+            if self._spec.cwd not in sys.path:
+                sys.path.append(self._spec.cwd)
             try:
                 self._swaps.put_in_force(swap)
             except InputError as error:
-                self._orders.refuse(error)
+                self._spec.refuse(error)
             self.classes += (swap.target,) if swap.is_module else ()
 
     def _in_main(self, swap: Swap) -> bool:

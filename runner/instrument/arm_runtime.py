@@ -7,16 +7,16 @@ from torch import nn
 
 from runner.analysis.errors import InputError
 from runner.cache.recording import unrecorded
+from runner.instrument.spec import RunSpec
 from runner.runtimes.choice import runtime_for
 from runner.runtimes.interface import Forward, Runtime
-from runner.tasks.command.inside.orders import Orders
 
 
 class ArmRuntime:
     """It is made for the first model, since a process that runs none needs none."""
 
-    def __init__(self, orders: Orders, warn: Callable[[str], None]) -> None:
-        self._orders, self._warn = orders, warn
+    def __init__(self, spec: RunSpec, warn: Callable[[str], None]) -> None:
+        self._spec, self._warn = spec, warn
         self._runtime: Runtime | None = None
 
     @property
@@ -35,15 +35,15 @@ class ArmRuntime:
             )
         try:
             with unrecorded():
-                self._runtime = self._runtime or runtime_for(self._orders.runtime)
+                self._runtime = self._runtime or runtime_for(self._spec.runtime)
             assert self._runtime
             self._runtime.prepare(model)
         except InputError as error:
-            self._orders.refuse(error)
+            self._spec.refuse(error)
 
     def run(self, model: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
         assert self._runtime
         try:
             return self._runtime(model, forward, args, kwargs)
         except InputError as error:
-            self._orders.refuse(error)
+            self._spec.refuse(error)

@@ -18,10 +18,10 @@ def _load(name: str, spec: importlib.machinery.ModuleSpec | None) -> None:
 
 
 def _join(here: str) -> None:
-    package = os.path.dirname(os.path.dirname(os.path.dirname(here)))
+    package = os.path.dirname(os.path.dirname(here))
     _load("runner", importlib.util.spec_from_file_location("runner", f"{package}/__init__.py"))
     try:
-        from runner.tasks.command.inside.joining import join_at_start
+        from runner.instrument.joining import join_at_start
 
         join_at_start()
     except Exception as error:

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from runner.analysis.outputs.batches import outputs_of
-from runner.tasks.command.inside.uses import Uses
-from runner.tasks.interface import ModelCall, Wanted
+from runner.instrument.model_calls import ModelCall, Wanted
+from runner.instrument.observers.prediction_detection import Uses
 
 _LONGEST_WARM_UP, _LEAST_CALLS = 64, 8
 

@@ -15,11 +15,11 @@ from runner.cache.code import PACKAGE
 from runner.cache.imports import when_imported
 from runner.cache.recording import ReadRecorder, unrecorded
 from runner.cache.run_folder import RunFolder
-from runner.tasks.command.inside import redirecting, seeding
-from runner.tasks.command.inside.ranks import separate_output
+from runner.instrument import redirecting, seeding
+from runner.instrument.ranks import separate_output
 
-_STARTUP = Path(__file__).parent.parent / "startup"
-_SETTINGS, _ORDERS = "joining.json", "orders.pickle"
+_STARTUP = Path(__file__).parent / "startup"
+_SETTINGS, _ORDERS = "joining.json", "spec.pickle"
 _ours = {name: module for name, module in sys.modules.items() if name.split(".")[0] == "runner"}
 
 
@@ -35,11 +35,11 @@ class Joining:
     """The user's repository, and the checkout that stands for it."""
 
 
-def invite(folder: RunFolder, joining: Joining, orders: object) -> None:
+def invite(folder: RunFolder, joining: Joining, spec: object) -> None:
     """Have every Python that this process starts join the run."""
     with unrecorded():
         (folder.path / _SETTINGS).write_text(json.dumps(asdict(joining)))
-        (folder.path / _ORDERS).write_bytes(pickle.dumps(orders))
+        (folder.path / _ORDERS).write_bytes(pickle.dumps(spec))
         os.environ["SEEDTRIAL_STARTUP"] = str(_STARTUP / "sitecustomize.py")
         paths = [str(_STARTUP), os.environ.get("PYTHONPATH", "")]
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
@@ -77,15 +77,15 @@ def release_our_name(*folders: str) -> None:
 def _install_hooks(folder: RunFolder, joining: Joining) -> None:
     try:
         with unrecorded(), _our_modules(joining.packages):
-            from runner.tasks.command.inside.hooks import Hooks
+            from runner.instrument.install import Hooks
 
-            orders = pickle.loads((folder.path / _ORDERS).read_bytes())
+            spec = pickle.loads((folder.path / _ORDERS).read_bytes())
     except Exception as error:
         with (folder.path / "unreachable").open("a") as file:
             print(f"{sys.executable} ({type(error).__name__}: {error})", file=file)
         print(f"seedtrial cannot run in {sys.executable}: {error}", file=sys.stderr)
         os._exit(1)  # or it would train for hours without the rewrite
-    Hooks(orders).install()
+    Hooks(spec).install()
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from runner.cache.imports import when_imported
-from runner.tasks.command.inside.ranks import rank_by_environment
+from runner.instrument.ranks import rank_by_environment
 
 _SEED_FUNCTIONS = {
     "random": ["random.seed"],

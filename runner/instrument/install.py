@@ -23,14 +23,10 @@ from torch.utils._pytree import tree_leaves
 
 from runner.analysis.errors import InputError
 from runner.cache.recording import ReadRecorder, unrecorded
-from runner.rewriting.in_force import OUTSIDE, SwapMode, active
-from runner.rewriting.resolved import Swap, is_loss
-from runner.rewriting.swaps import Computation, Swaps
-from runner.tasks.command.inside import ranks
-from runner.tasks.command.inside.arm_runtime import ArmRuntime
-from runner.tasks.command.inside.evaluating import Evaluating
-from runner.tasks.command.inside.first_steps import FirstSteps
-from runner.tasks.command.inside.methods import (
+from runner.instrument import ranks
+from runner.instrument.arm_runtime import ArmRuntime
+from runner.instrument.changed_weights import ChangedWeights, weights_before_swaps
+from runner.instrument.methods import (
     WRAPPERS,
     computes_outputs,
     intercept_methods,
@@ -38,16 +34,20 @@ from runner.tasks.command.inside.methods import (
     methods_left_out,
     running_owner,
 )
-from runner.tasks.command.inside.orders import Orders
-from runner.tasks.command.inside.patching import wrap
-from runner.tasks.command.inside.precision import precision_warnings
-from runner.tasks.command.inside.sampling import Sampler
-from runner.tasks.command.inside.shipping import warn_of_saved_models
-from runner.tasks.command.inside.targets import Targets
-from runner.tasks.command.inside.torchscript import Scripting
-from runner.tasks.command.inside.traces import is_plain
-from runner.tasks.command.inside.watching import FIRST_STEPS, Watch
-from runner.tasks.command.inside.weights import ChangedWeights, weights_before_swaps
+from runner.instrument.observers.first_steps import FirstSteps
+from runner.instrument.observers.outputs import Evaluating
+from runner.instrument.observers.precision import precision_warnings
+from runner.instrument.observers.samples import Sampler
+from runner.instrument.observers.shipping import warn_of_saved_models
+from runner.instrument.observers.traces import is_plain
+from runner.instrument.patching import wrap
+from runner.instrument.spec import RunSpec
+from runner.instrument.targets import Targets
+from runner.instrument.torchscript import Scripting
+from runner.instrument.watching import FIRST_STEPS, Watch
+from runner.rewriting.in_force import OUTSIDE, SwapMode, active
+from runner.rewriting.resolved import Swap, is_loss
+from runner.rewriting.swaps import Computation, Swaps
 
 _UNREGISTERED = "(no attribute of the model)"
 
@@ -57,34 +57,32 @@ class _Where(threading.local):
 
 
 class Hooks:
-    def __init__(self, orders: Orders) -> None:
-        self._orders, self._where = orders, _Where()
-        own = partial(Swaps, () if orders.receive else orders.rewrites)
-        self._swaps = (orders.shadow or own)(look_up=False)
-        self._watch = Watch(orders, self._swaps)
-        self._targets = Targets(self._swaps, orders)
-        self._weights = ChangedWeights(self._swaps, orders, lambda: self._watch.steps)
-        self._first_steps = FirstSteps(orders, self._swaps, self._watch)
+    def __init__(self, spec: RunSpec) -> None:
+        self._spec, self._where = spec, _Where()
+        own = partial(Swaps, () if spec.receive else spec.rewrites)
+        self._swaps = (spec.shadow or own)(look_up=False)
+        self._watch = Watch(spec, self._swaps)
+        self._targets = Targets(self._swaps, spec)
+        self._weights = ChangedWeights(self._swaps, spec, lambda: self._watch.steps)
+        self._first_steps = FirstSteps(spec, self._swaps, self._watch)
         self._native_call, self._pid = nn.Module.__call__, os.getpid()
-        self._sampler = (
-            Sampler(orders, self._native_call, self._targets) if orders.receive else None
-        )
-        self._scripting = Scripting(self._swaps, orders)
+        self._sampler = Sampler(spec, self._native_call, self._targets) if spec.receive else None
+        self._scripting = Scripting(self._swaps, spec)
         self._roots: WeakKeyDictionary[nn.Module, nn.Module] = WeakKeyDictionary()
         """The replacement of each module that the code itself calls."""
         self._owners: WeakKeyDictionary[nn.Module, ref[nn.Module]] = WeakKeyDictionary()
         """The whole model that each module is part of."""
-        self._evaluating = Evaluating(orders) if orders.outputs_to else None
-        self._runtime = ArmRuntime(orders, self._watch.warnings.setdefault)
+        self._evaluating = Evaluating(spec) if spec.outputs_to else None
+        self._runtime = ArmRuntime(spec, self._watch.warnings.setdefault)
 
     def install(self) -> None:
         torch.backends.cudnn.deterministic = True
-        ranks.take_turns_on_ports(self._orders.folder)
+        ranks.take_turns_on_ports(self._spec.folder)
         wrap(nn.Module, "__call__", self._call)
         wrap(torch, "compile", self._compile_nothing)
         if self._sampler:
             self._sampler.install()
-            if self._orders.wanted:
+            if self._spec.wanted:
                 wrap(nn.Module, "__init__", intercept_methods(self._sample_method))
             return
         wrap(torch.autograd, "backward", self._backward)
@@ -100,12 +98,12 @@ class Hooks:
             self._evaluating.install()
         if self._swaps.all:
             SwapMode.everywhere, self._swaps.after_call = self._swaps, self._after_rewrite
-            self._swaps.on_bad_input = self._orders.refuse
+            self._swaps.on_bad_input = self._spec.refuse
             self._weights.install()
             wrap(nn.Module, "__init__", intercept_methods(self._method))
             wrap(torch.jit, "script", partial(self._scripting.script, self._swap_before_scripting))
             self._targets.watch()
-            if not (self._orders.runtime or self._orders.shadow):
+            if not (self._spec.runtime or self._spec.shadow):
                 warn_of_saved_models(self._swaps, self._watch.warnings.setdefault)
 
     def _call(self, native: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -238,7 +236,7 @@ class Hooks:
             self._mark_computing()
             self._targets.look_up_all(patient=True)
             self._import_replacements()
-            ranks.separate_output(self._orders.folder)
+            ranks.separate_output(self._spec.folder)
             ranks.report_when_terminated()
         if self._scripting.is_swapped(module):
             self._swaps.learn_names(module)
@@ -247,7 +245,7 @@ class Hooks:
         model = owner if (owner := running_owner(module)) is not None else module
         before = weights_before_swaps(model)
         if any(weight.device.type == "mps" for weight in before):
-            self._orders.refuse(
+            self._spec.refuse(
                 "The model is on Apple's MPS, which seedtrial does not support: Metal is not "
                 "safe in a forked process. Have the code use the CPU."
             )
@@ -255,7 +253,7 @@ class Hooks:
         if (new := self._swaps.replaced.get(module)) is not None:
             self._roots[module] = new
         self._owners.update(dict.fromkeys(adopted.modules(), ref(adopted)))
-        if self._orders.runtime:
+        if self._spec.runtime:
             self._runtime.prepare(adopted, is_called_whole=model is module)
         self._watch.new_model(adopted, before)
         for method in methods_left_out(model, self._ops):
@@ -281,11 +279,11 @@ class Hooks:
             for swap in self._swaps.all:
                 _ = swap.target and swap.replacement
         except InputError as error:
-            self._orders.refuse(error)
+            self._spec.refuse(error)
 
     def _mark_computing(self) -> None:
         with unrecorded(), suppress(OSError):
-            self._orders.folder.model_ran.open("x").close()
+            self._spec.folder.model_ran.open("x").close()
 
     def _after_rewrite(self, swap: Swap, place: str, output: Any, original: Computation) -> Any:
         if not swap.fired:
@@ -317,7 +315,7 @@ class Hooks:
     def _join_group(self, native: Any, group: Any) -> None:
         native(group)
         if group is not None:
-            ranks.separate_output(self._orders.folder)
+            ranks.separate_output(self._spec.folder)
             self._watch.joined_group()
         else:  # gloo's threads need the GIL to drop their last work, and its destructor holds it
             time.sleep(0.1)

@@ -21,13 +21,13 @@ from torch.utils._pytree import tree_leaves
 
 from runner.analysis.numerics.state import copy_module, copy_values
 from runner.cache.recording import ReadRecorder
-from runner.tasks.command.inside import ranks
-from runner.tasks.command.inside.capturing import Capture
-from runner.tasks.command.inside.methods import running_owner
-from runner.tasks.command.inside.orders import Orders
-from runner.tasks.command.inside.patching import wrap
-from runner.tasks.command.inside.targets import Targets
-from runner.tasks.interface import ModelCall, Sample
+from runner.instrument import ranks
+from runner.instrument.methods import running_owner
+from runner.instrument.model_calls import ModelCall, Sample
+from runner.instrument.observers.capturing import Capture
+from runner.instrument.patching import wrap
+from runner.instrument.spec import RunSpec
+from runner.instrument.targets import Targets
 
 _SECONDS, _SECONDS_TO_CAPTURE, _MOST_CALLS = 3, 20, 8
 
@@ -35,11 +35,11 @@ _SECONDS, _SECONDS_TO_CAPTURE, _MOST_CALLS = 3, 20, 8
 class Sampler:
     _waiting: ClassVar["Sampler | None"] = None
 
-    def __init__(self, orders: Orders, native_call: Callable[..., Any], targets: Targets) -> None:
-        self._orders, self._native_call, self._targets = orders, native_call, targets
+    def __init__(self, spec: RunSpec, native_call: Callable[..., Any], targets: Targets) -> None:
+        self._spec, self._native_call, self._targets = spec, native_call, targets
         self._calls: dict[object, ModelCall] = {}
         self._copies: WeakKeyDictionary[nn.Module, nn.Module] = WeakKeyDictionary()
-        self._capture = Capture(orders.wanted) if orders.wanted else None
+        self._capture = Capture(spec.wanted) if spec.wanted else None
         self._main, self._pid = sys.modules["__main__"], 0
         self._trains = self._in_model = self._due = self._twice = self.is_done = False
 
@@ -63,7 +63,7 @@ class Sampler:
             self._targets.make_importable()
             self._main, self._pid = sys.modules["__main__"], os.getpid()
         can_wait = threading.current_thread() is threading.main_thread()
-        if is_first and not (self._orders.follow and can_wait and ranks.rank_and_world()[1] == 1):
+        if is_first and not (self._spec.follow and can_wait and ranks.rank_and_world()[1] == 1):
             name = method.__name__ if method else ""
             self._calls[None] = replace(_as_called(model, args, kwargs), method=name)
             self._hand_over("the code had made no optimizer by its first call")
@@ -139,7 +139,7 @@ class Sampler:
         return native(*args, **kwargs)
 
     def _hand_over(self, grounds: str) -> NoReturn:
-        assert self._orders.receive
+        assert self._spec.receive
         Sampler._waiting, self.is_done = None, True
         signal.setitimer(signal.ITIMER_REAL, 0)
         setattr(nn.Module, "__call__", self._native_call)  # noqa: B010
@@ -158,7 +158,7 @@ class Sampler:
         never_trained = None if self._trains else grounds
         sample = Sample(first.model, first.model, first, later, never_trained, self._twice)
         with torch._C._EnableTorchFunction():
-            self._orders.receive(sample)
+            self._spec.receive(sample)
 
 
 def _as_called(model: nn.Module, args: Any, kwargs: Any, training: bool | None = None) -> ModelCall:

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
+from runner.instrument.patching import wrap
 from runner.rewriting.swaps import Swaps
-from runner.tasks.command.inside.patching import wrap
 
 
 def warn_of_saved_models(swaps: Swaps, warn: Callable[[str], None]) -> None:

@@ -8,11 +8,27 @@ from typing import TYPE_CHECKING, NoReturn
 from runner.analysis.errors import InputError
 from runner.cache.run_folder import RunFolder
 from runner.changes import RuntimeChange
+from runner.instrument.model_calls import Sample, Wanted
 from runner.rewriting.rewrite import Rewrite
-from runner.tasks.interface import Ending, Sample, Wanted
 
 if TYPE_CHECKING:
     from runner.rewriting.swaps import Swaps
+
+
+SAMPLES = "it samples"
+"""One way in which an evaluation draws random numbers. Its outputs need not show it."""
+
+
+Ending = Callable[[Callable[[], object]], NoReturn]
+
+
+@dataclass(frozen=True)
+class Restart:
+    """A long run's early answer: try the first steps of another seed, and then start me again."""
+
+    seed: int
+    start: str
+    """A fingerprint of this run's first steps."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +43,7 @@ class Sources:
 
 
 @dataclass(frozen=True)
-class Orders:
+class RunSpec:
     rewrites: tuple[Rewrite, ...]
     seed: int
     folder: RunFolder

@@ -16,36 +16,35 @@ from torch import nn
 from runner.cache.origins import local_modules
 from runner.cache.recording import unrecorded
 from runner.cache.run_folder import append_line
+from runner.instrument import seeding
+from runner.instrument.ranks import rank_and_world
+from runner.instrument.spec import Restart, RunSpec
+from runner.instrument.watching import Watch
 from runner.rewriting.resolved import Swap
 from runner.rewriting.rewrite import never_fired
 from runner.rewriting.swaps import Swaps
 from runner.tasks.command.details import reports_in
-from runner.tasks.command.inside import seeding
-from runner.tasks.command.inside.orders import Orders
-from runner.tasks.command.inside.ranks import rank_and_world
-from runner.tasks.command.inside.watching import Watch
-from runner.tasks.interface import Restart
 
 LONG_RUN_SECONDS = 5.0
 """A run that ends sooner is checked as a whole, which is surer and costs nothing more."""
 
 
 class FirstSteps:
-    def __init__(self, orders: Orders, swaps: Swaps, watch: Watch) -> None:
-        self._orders, self._swaps, self._watch = orders, swaps, watch
+    def __init__(self, spec: RunSpec, swaps: Swaps, watch: Watch) -> None:
+        self._spec, self._swaps, self._watch = spec, swaps, watch
         self.timer: threading.Timer | None = None
 
     def taken(self, models: Sequence[nn.Module]) -> None:
         """Call this once, after the first steps."""
-        orders, start = self._orders, str(self._watch.start)
-        if rank_and_world()[0] or not (orders.is_first or orders.compare_with):
+        spec, start = self._spec, str(self._watch.start)
+        if rank_and_world()[0] or not (spec.is_first or spec.compare_with):
             return
-        if start == orders.compare_with:
-            orders.refuse(orders.fixed_seed)
-        if orders.compare_with:
-            orders.end(list)
-        reseeded = torch.initial_seed() not in (seeding.given.get("torch"), orders.seed)
-        restart = reseeded and not orders.override_seed
+        if start == spec.compare_with:
+            spec.refuse(spec.fixed_seed)
+        if spec.compare_with:
+            spec.end(list)
+        reseeded = torch.initial_seed() not in (seeding.given.get("torch"), spec.seed)
+        restart = reseeded and not spec.override_seed
         kinds = {type(part) for model in models for part in model.modules()}
         wait = self._watch.first_call + LONG_RUN_SECONDS - time.time()
         self.timer = threading.Timer(wait, self._check, (kinds, start if restart else None))
@@ -56,18 +55,18 @@ class FirstSteps:
         with unrecorded():
             self._report_idle(kinds)
         if start:
-            self._orders.end(lambda: Restart((self._orders.seed + 1) % 2**32, start))
+            self._spec.end(lambda: Restart((self._spec.seed + 1) % 2**32, start))
 
     def _report_idle(self, kinds: set[type]) -> None:
-        fired = [self._swaps.fired, *(report.fired for report in reports_in(self._orders.folder))]
+        fired = [self._swaps.fired, *(report.fired for report in reports_in(self._spec.folder))]
         for swap in self._swaps.all:
             label = swap.rewrite.label
             if swap.rewrite.when == "no_grad" or any(counts.get(label) for counts in fired):
                 continue
             if not (swap.fired or _is_named(swap, kinds)):
-                self._orders.refuse(str(never_fired({label: {}}, self._swaps.missed)))
+                self._spec.refuse(str(never_fired({label: {}}, self._swaps.missed)))
             append_line(
-                self._orders.folder.notes,
+                self._spec.folder.notes,
                 f"The rewrite {label} has not fired in {self._watch.steps} steps. Unless it is "
                 "used later, as in evaluation, stop now: the trial would be refused.",
             )

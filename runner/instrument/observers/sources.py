@@ -6,14 +6,14 @@ import sysconfig
 from collections.abc import Iterator
 
 from runner.cache.recording import ReadRecorder
-from runner.tasks.command.inside.orders import Orders
+from runner.instrument.spec import RunSpec
 
 _IMPORT_ROOTS = ("", "src/", "lib/", "python/")
 
 
-def changed_files_loaded(orders: Orders) -> list[str]:
+def changed_files_loaded(spec: RunSpec) -> list[str]:
     """Refuses the run if it has loaded another copy of one."""
-    sources, recorder = orders.sources, ReadRecorder.current
+    sources, recorder = spec.sources, ReadRecorder.current
     if sources is None or recorder is None:
         return []
     loaded = []
@@ -23,7 +23,7 @@ def changed_files_loaded(orders: Orders) -> list[str]:
             loaded.append(name)
         other = os.path.join(sources.other, name) if sources.other else None
         if other := other if other and recorder.has_read(other) else _installed_copy(name, own):
-            orders.refuse(
+            spec.refuse(
                 f"It loaded {other} in place of its own {name}, so it would not be the code that "
                 "it is said to be. Name files by relative paths, and install your package with "
                 "pip install -e, or not at all."
@@ -31,8 +31,8 @@ def changed_files_loaded(orders: Orders) -> list[str]:
     return loaded
 
 
-def untracked_files_read(orders: Orders) -> Iterator[str]:
-    sources, recorder = orders.sources, ReadRecorder.current
+def untracked_files_read(spec: RunSpec) -> Iterator[str]:
+    sources, recorder = spec.sources, ReadRecorder.current
     for name in sources.untracked if sources else ():
         if sources and recorder and recorder.has_read(os.path.join(sources.own, name)):
             yield (

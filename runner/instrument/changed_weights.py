@@ -19,12 +19,12 @@ from torch import Tensor, nn
 from runner.analysis.errors import InputError
 from runner.analysis.numerics.state import copy_module, weights_fingerprint
 from runner.cache.origins import is_users
+from runner.instrument.patching import wrap
+from runner.instrument.spec import RunSpec
 from runner.rewriting.modules import named_tensors
 from runner.rewriting.replacements import is_replacement, replacement_for
 from runner.rewriting.resolved import Swap
 from runner.rewriting.swaps import Swaps
-from runner.tasks.command.inside.orders import Orders
-from runner.tasks.command.inside.patching import wrap
 
 _REPLACES, _MARK = "_seedtrial_replaces", "seedtrial"
 _KEEP_NAMES = (
@@ -34,8 +34,8 @@ _KEEP_NAMES = (
 
 
 class ChangedWeights:
-    def __init__(self, swaps: Swaps, orders: Orders, steps: Callable[[], int]) -> None:
-        self._swaps, self._orders, self._steps = swaps, orders, steps
+    def __init__(self, swaps: Swaps, spec: RunSpec, steps: Callable[[], int]) -> None:
+        self._swaps, self._spec, self._steps = swaps, spec, steps
         self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._filled: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._swapped: dict[tuple[object, ...], str] = {}
@@ -87,7 +87,7 @@ class ChangedWeights:
         """For the end of a run in which other weights have changed."""
         for swap, weights, before in self._unowned:
             if weights_fingerprint(weights) == before:
-                self._orders.refuse(
+                self._spec.refuse(
                     f"The weights that {swap.rewrite} adds were never trained: the code had "
                     f"listed the parameters before the swap. {_KEEP_NAMES}"
                 )
@@ -99,7 +99,7 @@ class ChangedWeights:
             with torch._C.DisableTorchFunction():
                 yield
         except InputError as error:
-            self._orders.refuse(error)
+            self._spec.refuse(error)
         finally:
             self._busy = before
 

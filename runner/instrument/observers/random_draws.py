@@ -19,11 +19,10 @@ from torch.utils.data import dataloader
 from torch.utils.data._utils import fetch, worker
 
 from runner.cache.recording import unrecorded
+from runner.instrument import seeding
+from runner.instrument.patching import wrap
+from runner.instrument.spec import SAMPLES, RunSpec
 from runner.tasks.command.details import DREW
-from runner.tasks.command.inside import seeding
-from runner.tasks.command.inside.orders import Orders
-from runner.tasks.command.inside.patching import wrap
-from runner.tasks.interface import SAMPLES
 
 _INITIALISERS = (
     "uniform_", "normal_", "trunc_normal_", "kaiming_uniform_", "kaiming_normal_",
@@ -37,8 +36,8 @@ _STATES: dict[str, Callable[[], object]] = {
 
 
 class Draws:
-    def __init__(self, orders: Orders) -> None:
-        self._orders, self._drew = orders, ""
+    def __init__(self, spec: RunSpec) -> None:
+        self._spec, self._drew = spec, ""
         self._expected = {library: _STATES[library]() for library in _STATES}
         """Of the generators that the code has not seeded itself."""
         if (seed := seeding.given.get("random")) is not None:  # it may have drawn before torch came
@@ -87,19 +86,19 @@ class Draws:
         if not self._drew or (how == SAMPLES and self._drew != SAMPLES):
             self._drew = how
             with unrecorded(), suppress(OSError):
-                self._orders.folder.new_file(DREW).write_text(how)
+                self._spec.folder.new_file(DREW).write_text(how)
 
     @contextmanager
     def _another_stream(self) -> Iterator[None]:
         """In a repeat, dropout and sampling must differ even if the code fixes its seed."""
-        if not self._orders.is_repeat:
+        if not self._spec.is_repeat:
             yield
             return
         self._turns += 1
         gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
         with torch.random.fork_rng(gpus):
             for generator in (torch.default_generator, *torch.cuda.default_generators):
-                generator.manual_seed(self._orders.seed * 1_000_003 + self._turns)
+                generator.manual_seed(self._spec.seed * 1_000_003 + self._turns)
             yield
 
     def _seed(self, library: str, native: Any, *args: Any, **kwargs: Any) -> Any:

@@ -16,25 +16,25 @@ from torch.overrides import _get_current_function_mode_stack
 from runner.analysis.numerics.state import weights_fingerprint
 from runner.cache.fingerprints import fingerprint
 from runner.cache.recording import unrecorded
+from runner.instrument.observers.divergence import Health
+from runner.instrument.observers.losses import LossValues
+from runner.instrument.observers.sources import changed_files_loaded, untracked_files_read
+from runner.instrument.observers.traces import Digest, ItemHashes, OpTrace
+from runner.instrument.ranks import rank_and_world
+from runner.instrument.spec import RunSpec
 from runner.rewriting.in_force import inside_the_model
 from runner.rewriting.swaps import Swaps
 from runner.store.results import Usage
 from runner.tasks.command.details import REPORT, Observed, ProcessReport
-from runner.tasks.command.inside.health import Health
-from runner.tasks.command.inside.losses import LossValues
-from runner.tasks.command.inside.orders import Orders
-from runner.tasks.command.inside.ranks import rank_and_world
-from runner.tasks.command.inside.sources import changed_files_loaded, untracked_files_read
-from runner.tasks.command.inside.traces import Digest, ItemHashes, OpTrace
 
 FIRST_STEPS = 3
 _MODELS_HASHED = 8
 
 
 class Watch:
-    def __init__(self, orders: Orders, swaps: Swaps) -> None:
-        self._orders, self._swaps = orders, swaps
-        self._path, self.pid = orders.folder.new_file(REPORT), os.getpid()
+    def __init__(self, spec: RunSpec, swaps: Swaps) -> None:
+        self._spec, self._swaps = spec, swaps
+        self._path, self.pid = spec.folder.new_file(REPORT), os.getpid()
         self.health, self.losses = Health(), LossValues()
         self.calls = self.steps = 0
         self.first_call = self._seconds = 0.0
@@ -133,7 +133,7 @@ class Watch:
             )
 
     def forked(self) -> None:
-        self._path, self.pid = self._orders.folder.new_file(REPORT), os.getpid()
+        self._path, self.pid = self._spec.folder.new_file(REPORT), os.getpid()
         self.calls = self.steps = 0
         self.first_call, self._in_use, self.health = 0.0, {}, Health()
         self._weights, self._numbers = [], weakref.WeakKeyDictionary()
@@ -180,8 +180,8 @@ class Watch:
         self.write()
 
     def _observed(self, diverged: str | None, *, ended: bool) -> Observed:
-        loaded = changed_files_loaded(self._orders) if ended or self.calls == 1 else []
-        self.warnings.update(dict.fromkeys(untracked_files_read(self._orders) if ended else ()))
+        loaded = changed_files_loaded(self._spec) if ended or self.calls == 1 else []
+        self.warnings.update(dict.fromkeys(untracked_files_read(self._spec) if ended else ()))
         return Observed(
             random_state=self._first_models.get("random"),
             start=str(self.start),

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from runner.instrument.spec import RunSpec
 from runner.rewriting.replacements import replacements_in, without_counting
 from runner.rewriting.swaps import Swaps
-from runner.tasks.command.inside.orders import Orders
 
 
 class Scripting:
-    def __init__(self, swaps: Swaps, orders: Orders) -> None:
-        self._swaps, self._orders = swaps, orders
+    def __init__(self, swaps: Swaps, spec: RunSpec) -> None:
+        self._swaps, self._spec = swaps, spec
         self._classes_run: set[str] = set()
         self._swapped: weakref.WeakKeyDictionary[nn.Module, list[Any]] = weakref.WeakKeyDictionary()
 
@@ -45,7 +45,7 @@ class Scripting:
             op = f"aten::{getattr(swap.target, '__name__', '')}("
             if is_a_copy and not (traced or swap.is_loss or swap.is_module):
                 if swap.is_python or op in str(model.inlined_graph):
-                    self._orders.refuse(
+                    self._spec.refuse(
                         f"The code runs a TorchScript copy of its model, which has the original "
                         f"{swap.rewrite.target}. PYTORCH_JIT=0 runs scripted code as Python."
                     )

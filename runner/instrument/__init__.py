@@ -1,0 +1,1 @@
+"""What runs inside the user's processes. It needs only the standard library, NumPy and torch."""

@@ -1,0 +1,50 @@
+"""Real calls of a model, as a task hands them to `diff`, `ops`, `blame` and `port`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+    from torch import nn
+
+Batch = tuple[tuple[Any, ...], dict[str, Any]]
+"""The positional and keyword arguments of a forward pass."""
+
+
+@dataclass(frozen=True)
+class ModelCall:
+    model: "nn.Module"
+    batch: Batch
+    training: bool
+    gradients: bool = True
+    autocast: "torch.dtype | None" = None
+    part: str = ""
+    """The module inside the model that was called, if not the whole."""
+    method: str = ""
+    """The method that was called, if not the module itself."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Each arm's model before any rewrite: one object, unless their settings differ."""
+
+    baseline: "nn.Module"
+    variant: "nn.Module"
+    first: ModelCall
+    """Of the baseline's model."""
+    later: Sequence[ModelCall] = ()
+    """With other shapes or arguments, or of other models."""
+    never_trained: str | None = None
+    """The grounds for saying so. They complete "because ..."."""
+    differentiates_twice: bool = False
+
+    @property
+    def batch(self) -> Batch:
+        return self.first.batch
+
+
+@dataclass(frozen=True)
+class Wanted:
+    items: int
+    batches: int = 1

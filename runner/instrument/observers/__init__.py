@@ -1,0 +1,1 @@
+"""Each observer hears the tap's events for one purpose, and knows nothing of the others."""

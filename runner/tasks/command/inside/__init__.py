@@ -1,1 +1,0 @@
-"""What runs in each process of the user's command. Only `joining` may be imported without torch."""
