@@ -38,6 +38,8 @@ class Sample:
     never_trained: str | None = None
     """The grounds for saying so. They complete "because ..."."""
     differentiates_twice: bool = False
+    ranks: int = 1
+    """How many the run has. The calls are those of rank 0."""
 
     @property
     def batch(self) -> Batch:
