@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from pydantic import ConfigDict, Field
 
+from runner.analysis.notes import Note
 from runner.analysis.outputs.figures import OutputChanges
 from runner.cache.fingerprints import file_fingerprint, fingerprint
 from runner.cache.keys import Identity
@@ -67,6 +68,8 @@ class Outcome(Stored):
     fired: dict[str, dict[str, int]] = Field(default_factory=dict)
     """For each rewrite, its calls in each module."""
     warnings: list[str] = Field(default_factory=list)
+    """Sentences, as older results have them in place of `notes`."""
+    notes: list[Note] = Field(default_factory=list)
     initial_weights: str | None = None
     """Their fingerprint, which shows whether the arms are paired."""
     score_curve: list[float] = Field(default_factory=list)

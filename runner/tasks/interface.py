@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NoReturn
 from pydantic import Field
 
 from runner.analysis.errors import InputError
+from runner.analysis.notes import Note
 from runner.analysis.report.example import Example
 from runner.cache.fingerprints import FileHashes
 from runner.cache.run_folder import RunFolder
@@ -226,6 +227,7 @@ class Preview:
     """Sentences on what the rewrites could not reach."""
     note: str | None = None
     workers_a_gpu: int = 1
+    notes: list[Note] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

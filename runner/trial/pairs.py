@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from runner.analysis.errors import InputError
+from runner.analysis.report.run_notes import word
 from runner.config.plan import ArmPair, Plan, refuse_skips
 from runner.execution.messages import Failure
 from runner.execution.requests import Check, CheckedArm
 from runner.rewriting.rewrite import never_fired
-from runner.tasks.interface import Arm
+from runner.tasks.interface import Arm, Preview
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,9 @@ def checked_pairs(
     pairs, skips = [], list(plan.skips)
     for planned in plan.pairs:
         baseline, variant = (checked[repr(check)] for check in _checks(planned))
-        if reason := never_fired(baseline.preview.fired, baseline.preview.missed):
+        if reason := _never_fired(baseline.preview):
             raise InputError(planned.baseline.explain(reason))
-        if reason := never_fired(variant.preview.fired, variant.preview.missed):
+        if reason := _never_fired(variant.preview):
             skips.append(planned.skip(reason))
             continue
         if not planned.mode.trains_variant:
@@ -59,6 +60,10 @@ def checked_pairs(
     for line in dict.fromkeys([*map(str, skips), *notes]):
         say(line)
     return pairs
+
+
+def _never_fired(preview: Preview) -> str | None:
+    return never_fired(preview.fired, [*preview.missed, *map(word, preview.notes)])
 
 
 def _passed(arm: Arm, answer: CheckedArm | Failure) -> CheckedArm:

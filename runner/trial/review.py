@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from runner.analysis.errors import InputError
+from runner.analysis.report.run_notes import word
 from runner.rewriting.rewrite import never_fired
 from runner.store.results import Result
 from runner.tasks.interface import PairedRuns, Review
@@ -31,11 +32,15 @@ def used_other_runs(name: str, result: Result) -> str | None:
     return None
 
 
+def _worded(result: Result) -> list[str]:
+    return [*result.warnings, *map(word, result.notes)]
+
+
 def _idle_rewrite(runs: PairedRuns) -> InputError | None:
     for arm, results in zip(runs.arms, (runs.baseline, runs.variant), strict=True):
         for first in results[:1]:
             fired = {r.label: first.fired.get(r.label, {}) for r in arm.variant.rewrites}
-            if reason := never_fired(fired, first.warnings):
+            if reason := never_fired(fired, _worded(first)):
                 return InputError(arm.explain(reason))
     return None
 
@@ -51,7 +56,7 @@ def _mixed_metrics(runs: PairedRuns) -> InputError | None:
 
 def _warnings(runs: PairedRuns, found: Review) -> Iterator[str]:
     for result in runs.baseline + runs.variant:
-        yield from result.warnings
+        yield from _worded(result)
         for path in result.reads.rewritten[:1] if result.reads else ():
             yield (
                 f"Runs read files such as {Path(path).name} and rewrite them, so one may affect "
