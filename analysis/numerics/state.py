@@ -1,7 +1,6 @@
 """Running other people's code without leaving a trace."""
 
 import copy
-import hashlib
 import random
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -11,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
-from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
+
+from ..tensors.values import weights_fingerprint as weights_fingerprint
 
 T = TypeVar("T")
 
@@ -69,15 +69,6 @@ def buffers_kept() -> Iterator[Callable[[], None]]:
             for name, (buffer, value) in buffers.items():
                 buffer.data = value
                 module._buffers[name] = buffer
-
-
-def weights_fingerprint(model: nn.Module | Iterable[Tensor]) -> str:
-    """A fingerprint of the parameters' values, whatever their names, order and memory layout."""
-    given = model.parameters() if isinstance(model, nn.Module) else model
-    weights = (getattr(p, "_local_tensor", p) for p in given if not is_lazy(p) and not p.is_meta)
-    tensors = (p.detach().cpu().contiguous().flatten().view(torch.uint8) for p in weights)
-    parts = sorted(hashlib.sha256(tensor.numpy().data).digest() for tensor in tensors)
-    return hashlib.sha256(b"".join(parts)).hexdigest()[:24]
 
 
 def copy_module(module: T, shared: Iterable[Tensor] = ()) -> T:

@@ -1,0 +1,104 @@
+"""Reading the values of any kind of tensor, and leaving it as it is."""
+
+import hashlib
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from .walking import tensors_in
+
+
+def stored_parts(tensor: Tensor) -> list[Tensor]:
+    """The dense tensors that hold its values in this process. An ordinary one holds its own.
+
+    A DTensor has its local shard, and a tensor that is lazy, meta or freed has none.
+    """
+    if is_lazy(tensor) or tensor.is_meta:
+        return []
+    if hasattr(tensor, "__tensor_flatten__"):
+        inner = tensors_in([getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]])
+    elif type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        inner = tensors_in(vars(tensor))
+    elif tensor.is_nested:
+        inner = list(tensor.detach().unbind())
+    elif tensor.is_quantized:
+        inner = [tensor.dequantize()]
+    elif tensor.is_mkldnn:
+        inner = [tensor.detach().to_dense()]
+    elif tensor.layout != torch.strided:
+        entries = tensor.detach().to_sparse_coo().coalesce()
+        inner = [entries.indices(), entries.values()]
+    else:
+        with suppress(RuntimeError):  # some devices show no storage
+            if tensor.numel() and not tensor.untyped_storage().nbytes():
+                return []
+        return [tensor.detach()]
+    return [part for one in inner for part in stored_parts(one)]
+
+
+def same_values(one: Tensor, other: Tensor) -> bool:
+    """Whether both have the same dtype and shape, and store equal values. NaN equals NaN.
+
+    Tensors whose values cannot be read are the same only if they are one tensor.
+    """
+    if one is other:
+        return True
+    with torch._C.DisableTorchFunction():
+        own, others = stored_parts(one), stored_parts(other)
+        if not own or len(own) != len(others) or one.dtype != other.dtype:
+            return False
+        if not (one.is_nested or other.is_nested) and one.shape != other.shape:
+            return False
+        return all(map(_equal, own, others))
+
+
+def _equal(one: Tensor, other: Tensor) -> bool:
+    if one.shape != other.shape or one.dtype != other.dtype:
+        return False
+    other = other.to(one.device)
+    return torch.equal(one, other) or bool(((one == other) | (one.isnan() & other.isnan())).all())
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """Detached, on the CPU, and real: a complex value is two. It may share the tensor's memory."""
+    tensor = tensor.detach()
+    if hasattr(tensor, "__tensor_flatten__") and not tensor.is_nested:
+        if hasattr(tensor, "to_local"):
+            tensor = tensor.to_local()
+        elif type(tensor).dequantize is not Tensor.dequantize:
+            tensor = tensor.dequantize()
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    elif tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).cpu()
+
+
+def as_array(tensor: Tensor) -> NDArray[Any]:
+    """A copy, since `numpy()` stops a storage from being resized. Narrow floats are widened."""
+    tensor = dense(tensor)
+    is_narrow = tensor.is_floating_point() and tensor.element_size() < 4
+    return tensor.to(torch.float32 if is_narrow else tensor.dtype, copy=True).numpy()
+
+
+def weights_fingerprint(model: nn.Module | Iterable[Tensor]) -> str:
+    """A fingerprint of the parameters' values, whatever their names, order and memory layout."""
+    with torch._C.DisableTorchFunction():
+        weights = model.parameters() if isinstance(model, nn.Module) else model
+        digests = sorted(_digest(part) for weight in weights for part in stored_parts(weight))
+    return hashlib.sha256(b"".join(digests)).hexdigest()[:24]
+
+
+def _digest(part: Tensor) -> bytes:
+    own = torch.empty(part.numel(), dtype=part.dtype, device="cpu")
+    own.view(part.shape).copy_(part)
+    return hashlib.sha256(own.view(torch.uint8).numpy().data if len(own) else b"").digest()
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
