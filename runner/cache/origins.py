@@ -18,7 +18,7 @@ _NOT_THE_USERS = {"site-packages", "dist-packages", "__pycache__", ".git"}
 
 
 def is_local(path: str) -> bool:
-    foreign = path.startswith(_foreign(os.getcwd())) and not path.startswith("/dev/shm/")
+    foreign = _is_foreign(path, _foreign(os.getcwd()))
     return not foreign and _NOT_THE_USERS.isdisjoint(path.split(os.sep))
 
 
@@ -34,15 +34,21 @@ def loaded_packages() -> dict[Package, str]:
 
 
 def local_modules() -> dict[str, ModuleType]:
-    found = {}
+    found, foreign = {}, _foreign(os.getcwd())
     for name, module in list(sys.modules.items()):
         if isinstance(module, ModuleType) and (spec := module.__dict__.get("__spec__")):
+            if spec.has_location and ".." not in spec.origin and _is_foreign(spec.origin, foreign):
+                continue  # as thousands are, so the slower test below is kept for the rest
             places = [spec.origin] if spec.has_location else spec.submodule_search_locations or []
             if name.partition(".")[0] not in ("__main__", "hydra_plugins"):
                 with suppress(KeyError):  # a namespace package whose parent is gone
                     if any(is_local(os.path.join(os.path.abspath(p), "")) for p in places):
                         found[name] = module
     return found
+
+
+def _is_foreign(path: str, folders: tuple[str, ...]) -> bool:
+    return path.startswith(folders) and not path.startswith("/dev/shm/")
 
 
 @functools.cache

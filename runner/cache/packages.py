@@ -1,6 +1,7 @@
 """Installed packages, and fingerprints that change with an upgrade or with an edit in place."""
 
 import base64
+import functools
 import hashlib
 import os
 import sys
@@ -46,12 +47,19 @@ def installed_packages() -> dict[str, Package]:
     found: dict[str, Package] = {}
     for folder in (path for path in sys.path if path.endswith("-packages")):
         for record in sorted(Path(folder).glob("*.dist-info/RECORD")):
-            lines = record.read_text(errors="replace").splitlines()
-            code = sorted(line for line in lines if ".py," in line or ".so," in line)
-            package = Package(record, [line for line in code if not line.startswith("..")])
-            for module in {line.partition("/")[0].partition(".")[0] for line in package.code}:
+            package, modules = _parse(record, record.read_bytes())
+            for module in modules:
                 found.setdefault(module, package)
     return found
+
+
+@functools.cache
+def _parse(record: Path, content: bytes) -> tuple[Package, set[str]]:
+    """A package and its top-level modules. A trial asks several times, of 50,000 lines or more."""
+    lines = content.decode(errors="replace").splitlines()
+    code = sorted(line for line in lines if ".py," in line or ".so," in line)
+    package = Package(record, [line for line in code if not line.startswith("..")])
+    return package, {top.partition(".")[0] for top in {x.partition("/")[0] for x in package.code}}
 
 
 def _modified_ns(path: Path | str) -> int:
