@@ -2,6 +2,7 @@ import os
 import shutil
 import sys
 from functools import partial
+from importlib.metadata import version
 
 import pytest
 from hypothesis import settings
@@ -10,7 +11,7 @@ from runner import secrets
 from runner.execution import worker
 from runner.store.tracking import client
 from runner.telemetry import turn_off_telemetry
-from tests.project import SHARED, Project
+from tests.project import EXTRAS, SHARED, Project
 from tests.warm_start import warm_fork_server
 
 for _name in [name for name in os.environ if name.startswith(("MLFLOW_", "RAY_"))]:
@@ -21,6 +22,34 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
+# Slow tests that look at a trial's extras, or at what those must leave alone.
+_EXTRAS_OF = {
+    "test_no_run_is_trained_or_logged_twice": ("mlflow",),
+    "test_a_repeat_keeps_its_plots_only_for_the_same_results_and_question": ("diff", "plots"),
+    "test_swept_keys_are_never_pooled_and_a_variant_is_skipped_where_it_does_not_apply": (
+        "mlflow",
+    ),
+    "test_inference_trains_only_the_baseline": ("diff",),
+    "test_the_report_runs_no_script_and_fetches_nothing": ("diff", "plots", "mlflow"),
+    "test_a_module_and_a_shell_script_with_its_own_path_score_alike": ("diff",),
+    "test_two_ranks_under_torchrun_score_as_the_source_edit": ("diff",),
+    "test_correcting_the_metric_or_direction_trains_nothing": ("diff",),
+    "test_a_log_and_a_download_that_runs_share_are_not_refused": ("diff",),
+    "test_against_a_revision": ("diff",),
+    "test_lightning_ddp": ("diff",),
+    "test_a_script_that_fixes_its_seed_is_refused_every_time": ("mlflow",),
+    "test_a_script_that_logs_to_mlflow_and_keeps_checkpoints": ("mlflow",),
+    "test_a_script_with_a_module_called_runner_that_reads_our_variables": ("diff",),
+}
+
+
+def _extras(test):
+    """A quick test's trials do all of `EXTRAS`, and a slow test's none, unless it is marked."""
+    if marked := test.get_closest_marker("extras"):
+        assert set(marked.args) <= EXTRAS
+        return marked.args
+    return _EXTRAS_OF.get(test.originalname, ()) if test.get_closest_marker("slow") else EXTRAS
+
 
 @pytest.fixture(scope="session", autouse=True)
 def one_thread():
@@ -30,7 +59,7 @@ def one_thread():
 
 
 @pytest.fixture
-def folder(tmp_path, monkeypatch, capfd):
+def folder(tmp_path, monkeypatch, capfd, request):
     """An empty project, as the current folder."""
     path = tmp_path / "project"
     path.mkdir()
@@ -39,7 +68,7 @@ def folder(tmp_path, monkeypatch, capfd):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "argv", list(sys.argv))
     monkeypatch.setattr(worker, "ForkServer", partial(warm_fork_server, worker.ForkServer))
-    yield Project(path, capfd, monkeypatch)
+    yield Project(path, capfd, monkeypatch, _extras(request.node))
     secrets.hidden.clear()
     for name, module in list(sys.modules.items()):
         if str(vars(module).get("__file__") if hasattr(module, "__dict__") else "").startswith(
@@ -49,8 +78,12 @@ def folder(tmp_path, monkeypatch, capfd):
 
 
 @pytest.fixture(scope="session")
-def empty_store(tmp_path_factory):
-    path = tmp_path_factory.mktemp("store") / "mlflow.db"
+def empty_store(pytestconfig, tmp_path_factory):
+    """It takes seconds to make, so pytest's cache keeps it."""
+    name, cache = f"mlflow-{version('mlflow')}", getattr(pytestconfig, "cache", None)
+    path = (cache.mkdir(name) if cache else tmp_path_factory.mktemp(name)) / "mlflow.db"
+    if path.exists():
+        return path
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(path.parent)
         patch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{path}")

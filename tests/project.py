@@ -16,11 +16,18 @@ from pathlib import Path
 import psutil
 
 from runner import cli
+from runner.analysis.report import files
+from runner.execution.inspecting import Inspect
+from runner.execution.messages import Cause, Failure
+from runner.store.tracking.logger import MlflowLogger
+from tests.warm_start import warm_python
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared" / "data"
 TINY = ("train.steps=2", "data.train_items=8", "data.test_items=4", "device=cpu")
 QUICK = (*TINY, "data.side=16", "train.crop=16")
+EXTRAS = frozenset({"diff", "plots", "mlflow"})
+"""What a trial does besides its runs and its verdict. Together they are half of a tiny one."""
 
 
 @dataclass
@@ -40,8 +47,16 @@ class Ended:
 
 
 class Project:
-    def __init__(self, folder, capture, monkeypatch):
+    def __init__(self, folder, capture, monkeypatch, extras=EXTRAS):
+        """Trials in this process do only these `extras`. A spawned command does all of them."""
         self.folder, self._capture, self._monkeypatch = folder, capture, monkeypatch
+        self._extras = extras
+        if "plots" not in extras:
+            monkeypatch.setattr(files, "_pictures", lambda _: {})
+        if "mlflow" not in extras:
+            for method in ("__init__", "begin", "add", "end", "refuse"):
+                monkeypatch.setattr(MlflowLogger, method, lambda *_, **__: None)
+            monkeypatch.setattr(MlflowLogger, "destination", "nowhere", raising=False)
 
     def write(self, name, text):
         path = self.folder / name
@@ -76,15 +91,20 @@ class Project:
         status = cli.main(arguments)
         return Ended(status, *self._capture.readouterr())
 
+    def python(self, *arguments):
+        """What `python ARGUMENTS` prints, with no seedtrial. It must succeed."""
+        environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
+        if str(arguments[0]).endswith(".py"):
+            return warm_python(arguments, environment)
+        return subprocess.check_output([sys.executable, *arguments], text=True, env=environment)
+
     def edited_score(self, script, old, new, name, launcher=(), seed=0):
         """The oracle: what a copy of the script prints, seeded, with the change in its source."""
         seeding = f"import torch; torch.manual_seed({seed}); torch.set_num_threads(1)\n"
         edited = self.write(
             "edited.py", seeding + (self.folder / script).read_text().replace(old, new)
         )
-        command = [sys.executable, *launcher, edited]
-        loopback = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
-        printed = subprocess.check_output(command, text=True, env=os.environ | loopback)
+        printed = self.python(*launcher, edited)
         return float(re.findall(rf"{name}\W+?(-?\d[\d.e-]*)", printed)[-1])
 
     def scores_of(self, variant):
@@ -92,7 +112,11 @@ class Project:
 
     def trial(self, *settings, status=0):
         """A trial whose driver is this process."""
-        ended = self.run("workers=1", "out=out", *settings)
+        with self._monkeypatch.context() as patch:
+            if "diff" not in self._extras:
+                left_out = Failure(Cause.CRASH, "This test leaves the diff out.")
+                patch.setattr(Inspect, "answers", lambda *_: iter([left_out]))
+            ended = self.run("workers=1", "out=out", *settings)
         assert status is None or ended.status == status, ended.out + ended.err
         return ended
 
@@ -138,6 +162,7 @@ class Project:
 
     def logged(self, store="mlflow.db"):
         """Each MLflow run's name and status."""
+        assert "mlflow" in self._extras, 'mark this test with @pytest.mark.extras("mlflow")'
         with closing(sqlite3.connect(self.folder / store, timeout=30)) as database:
             return sorted(database.execute("SELECT name, status FROM runs"))
 

@@ -3,8 +3,6 @@
 import re
 import shlex
 import shutil
-import subprocess
-import sys
 
 import pytest
 
@@ -30,13 +28,14 @@ COMMANDS = sorted(
 
 
 @pytest.mark.slow
+@pytest.mark.extras("diff", "plots", "mlflow")
 @pytest.mark.parametrize("command", COMMANDS)
 def test_commands(project, command):
     shutil.copytree(ROOT / "examples", "examples")
     shutil.copytree(ROOT / "examples/own_script", ".", dirs_exist_ok=True)
     if "eval.py" in command:
         shutil.copytree(ROOT / "examples/trained_model", ".", dirs_exist_ok=True)
-        subprocess.run([sys.executable, "train.py"], check=True)
+        project.python("train.py")
     words = shlex.split(re.sub(r"range\(\d+\)", "range(2)", command))
     built_in = "variant=" in command and "eval.py" not in command
     words += QUICK if built_in else ()

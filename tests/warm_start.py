@@ -1,16 +1,20 @@
-"""Fork servers that are themselves forked from one warm process, for trials in the test's process.
+"""Fork servers and plain scripts that are forked from a process which has already imported torch.
 
-Importing torch is a third of a tiny trial, and the suite has hundreds. Commands that are spawned,
-and tests that change how Python starts, get the ordinary fork server.
+The imports cost more than a tiny trial, and the suite has hundreds. A command that is spawned
+starts the ordinary way, so tests of start-up and of signals spawn theirs.
 """
 
 import functools
+import gc
 import importlib
 import os
+import runpy
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
+import weakref
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import recv_handle, send_handle
@@ -18,22 +22,31 @@ from multiprocessing.reduction import recv_handle, send_handle
 import psutil
 
 _READ_AT_START = ("PYTHON", "OMP_", "MKL_", "OPENBLAS_", "TORCH", "PYTORCH", "ATEN_", "ONEDNN_")
+_PYTHONPATH = os.environ.get("PYTHONPATH")
 _lock = threading.Lock()
 
 
 def warm_fork_server(ordinary, environment):
-    at_start = {k: v for k, v in environment.items() if k.startswith(_READ_AT_START)}
-    if at_start.get("PYTHONPATH") != _PYTHONPATH:
-        return ordinary(environment)
+    """Stands in for `ordinary(environment)`, where `ordinary` is the class ForkServer."""
     server = ordinary.__new__(ordinary)
     server._lock, (server._control, theirs) = threading.Lock(), Pipe()
-    with _lock, theirs:
-        process, connection = _warm_process(frozenset(at_start.items()))
-        connection.send((dict(environment), os.getcwd()))
-        for descriptor in (theirs.fileno(), 2):
-            send_handle(connection, descriptor, process.pid)
-        server.process = _Forked(connection.recv())
+    with theirs:
+        server.process = _Forked(_fork("server", environment, [], theirs, 2, 2))
     return server
+
+
+def warm_python(arguments, environment):
+    """Run `python SCRIPT ARGUMENTS`, with nothing of ours imported. Returns its standard output."""
+    ours, theirs = Pipe()
+    with ours, tempfile.TemporaryFile("w+") as out:
+        with theirs:
+            _fork("script", environment, list(map(str, arguments)), theirs, out.fileno(), 2)
+        status = ours.recv()
+        out.seek(0)
+        printed = out.read()
+    if status:
+        raise subprocess.CalledProcessError(status, arguments, printed)
+    return printed
 
 
 class _Forked(psutil.Process):
@@ -50,12 +63,24 @@ class _Forked(psutil.Process):
         return -signal.SIGKILL
 
 
+def _fork(role, environment, arguments, control, out, err):
+    """Returns the id of the new process."""
+    at_start = {k: v for k, v in environment.items() if k.startswith(_READ_AT_START)}
+    at_start["PYTHONPATH"] = _PYTHONPATH or ""  # the fork adds what a test has put before it
+    with _lock:
+        process, connection = _warm_process(role, frozenset(at_start.items()))
+        connection.send((dict(environment), os.getcwd(), arguments))
+        for descriptor in (control.fileno(), out, err):
+            send_handle(connection, descriptor, process.pid)
+        return connection.recv()
+
+
 @functools.cache
-def _warm_process(variables):
+def _warm_process(role, variables):
     connection, theirs = Pipe()
     with theirs:
         process = subprocess.Popen(
-            [sys.executable, __file__, str(theirs.fileno())],
+            [sys.executable, __file__, role, str(theirs.fileno())],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             env=dict(variables),
@@ -66,27 +91,80 @@ def _warm_process(variables):
     return process, connection
 
 
+# The rest runs in the warm process and its forks.
+
+
+def _warm_up(role):
+    gc.disable()
+    importlib.import_module("torch._dynamo")  # every optimizer imports it
+    if role == "server":
+        from runner.cache.origins import loaded_packages
+        from runner.tasks.registry import task_kinds
+
+        importlib.import_module("runner.execution.run_process")
+        for kind in task_kinds().values():
+            for name in kind.imports:
+                importlib.import_module(name)
+        loaded_packages()
+    for finalizer in list(weakref.finalize._registry):
+        finalizer.atexit = False  # unregistering torch's ops at each exit takes 0.1 s
+    gc.freeze()
+    gc.enable()
+
+
 def _fork_on_request(connection):
-    """Returns, in each fork, the descriptor that it is to serve."""
-    importlib.import_module("torch._dynamo")
+    """Returns, in each fork, its descriptor to the test and its arguments."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while True:
         try:
-            environment, folder = connection.recv()
+            environment, folder, arguments = connection.recv()
         except EOFError:
             os._exit(0)
-        control, errors = recv_handle(connection), recv_handle(connection)
+        control, out, err = (recv_handle(connection) for _ in range(3))
         if pid := os.fork():
-            os.close(control), os.close(errors), connection.send(pid)
+            os.close(control), os.close(out), os.close(err), connection.send(pid)
             continue
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        connection.close(), os.setsid(), os.chdir(folder), os.dup2(errors, 1), os.dup2(errors, 2)
+        connection.close(), os.setsid(), os.chdir(folder), os.dup2(out, 1), os.dup2(err, 2)
+        os.close(out), os.close(err)
+        os.environ.clear()
         os.environ.update(environment)
-        return control
+        return control, arguments
 
 
-_PYTHONPATH = os.environ.get("PYTHONPATH")
+def _follow_pythonpath():
+    """As Python does when it starts."""
+    named = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    added = [folder for folder in map(os.path.abspath, named) if folder not in sys.path[1:]]
+    sys.path[1:1] = dict.fromkeys(added)
+    if any(os.path.exists(f"{folder}/sitecustomize.py") for folder in added):
+        sys.modules.pop("sitecustomize", None)
+        importlib.import_module("sitecustomize")
+
+
+def _serve(control):
+    sys.orig_argv.append("fork_server")  # by which `Project.before_runs` knows one
+    _follow_pythonpath()
+    importlib.import_module("runner.execution.fork_server").serve(control)
+
+
+def _run_script(control, arguments):
+    if pid := os.fork():
+        with suppress(OSError):
+            Connection(control).send(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        os._exit(0)
+    os.close(control)
+    sys.argv, sys.path[0] = arguments, os.path.dirname(os.path.realpath(arguments[0]))
+    _follow_pythonpath()
+    runpy.run_path(os.path.abspath(arguments[0]), run_name="__main__")
+
+
 if __name__ == "__main__":
     sys.path[0] = os.path.dirname(sys.path[0])
-    _control = _fork_on_request(Connection(int(sys.argv[1])))
-    importlib.import_module("runner.execution.fork_server").serve(_control)
+    _role, _socket = sys.argv[1:]
+    _warm_up(_role)
+    _control, _arguments = _fork_on_request(Connection(int(_socket)))
+    if _role == "server":
+        _serve(_control)
+    else:
+        _run_script(_control, _arguments)

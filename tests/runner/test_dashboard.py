@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from tests.project import QUICK, finish, wait_until
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extras("diff", "plots", "mlflow")]
 
 
 def test_from_the_printed_link_to_the_verdict_and_the_report(page, project):

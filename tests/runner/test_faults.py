@@ -16,7 +16,7 @@ import pytest
 
 from tests.project import QUICK, finish, wait_until
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extras("mlflow")]
 V = ("variant=chained_interp", *QUICK, "out=out")
 MINE = ("--config-dir", "conf", "variant=mine", "seed=range(6)", *QUICK, "out=out", "workers=2")
 NAMES = sorted(f"unet/{arm}/{seed}" for arm in ("baseline", "mine") for seed in range(6))

@@ -39,11 +39,13 @@ def same_as_one_worker(project, *launcher):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("launcher", [(), ("hydra/launcher=joblib",), ("hydra/launcher=basic",)])
+@pytest.mark.extras("diff")
 def test_on_this_machine(project, launcher):
     same_as_one_worker(project, *launcher, "workers=3")
 
 
 @pytest.mark.slow
+@pytest.mark.extras("diff")
 def test_submitit(project):
     pytest.importorskip("submitit", reason="needs the slurm extra")
     same_as_one_worker(project, "hydra/launcher=submitit_local", "workers=2")
@@ -74,6 +76,7 @@ def test_a_ray_of_our_own_is_kept_on_loopback(folder, address, own):
 
 
 @pytest.mark.slow
+@pytest.mark.extras("diff", "mlflow")
 def test_results_come_back_without_a_shared_disk(project, monkeypatch):
     """Each job runs where an empty disk is mounted over the results folder."""
     private = ["unshare", "--map-root-user", "--mount", "sh", "-c"]

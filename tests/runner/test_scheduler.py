@@ -79,6 +79,7 @@ def signal_twice(project, number, *, whole_job):
     ],
     ids=["pre-empted", "out of time", "terminated", "killed"],
 )
+@pytest.mark.extras("mlflow")
 def test_a_stopped_job_is_never_a_crash_or_a_result(project, number, whole_job, settings):
     process = project.start(*SCRIPT, *LAUNCHER, *settings)
     signal_twice(project, number, whole_job=whole_job)

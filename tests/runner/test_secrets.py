@@ -62,6 +62,7 @@ def test_what_a_script_prints(project, monkeypatch, interrupted):
 
 
 @pytest.mark.slow
+@pytest.mark.extras("diff", "plots", "mlflow")
 def test_settings_that_are_swept_or_name_a_variable_in_quotes(project, monkeypatch):
     monkeypatch.setenv("TOKEN", "correct-horse")
     project.write(

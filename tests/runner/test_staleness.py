@@ -197,6 +197,7 @@ def test_code_is_tracked_wherever_it_lives(path):
 
 
 @pytest.mark.slow
+@pytest.mark.extras("mlflow")
 def test_a_trial_that_fails_early_leaves_no_old_verdict(project, monkeypatch):
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "chained_interp")  # a name, and no secret
     assert "***" not in str(project.trial(*V, *QUICK)) + str(project.verdict())
@@ -254,6 +255,7 @@ def test_a_link_and_a_variable_that_a_library_reads(project, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.extras("mlflow")
 def test_compare_never_pools_runs_from_before_and_after_an_edit(project):
     own_model(project)
     project.trial(*MINE, "seed=0,1", *QUICK)
