@@ -8,8 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import InputError
-from ..statistics.items import Statistic
-from ..statistics.rows import Floats
+from ..statistics.rows import Floats, Statistic
 from ..tables.table import Table
 
 _FILE = re.compile(r"samples_(.+?)(_\d{4}-\d\d-\d\dT[\d.:-]+)?\.jsonl?")

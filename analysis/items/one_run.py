@@ -10,8 +10,7 @@ import pandas as pd
 
 from ..errors import InputError
 from ..scores.columns import Columns
-from ..statistics.derived import mean_of
-from ..statistics.rows import Floats
+from ..statistics.rows import Floats, mean_of
 from ..tables.paths import ARM
 from ..tables.table import bare
 from .reading import WEIGHTS, ItemColumns, read_items, table_of_items

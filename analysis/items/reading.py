@@ -11,8 +11,7 @@ import pandas as pd
 from ..errors import InputError
 from ..scores.columns import ARMS, GROUPS, ROW_NUMBERS, Columns, arms_in_columns, score_column
 from ..scores.roles import MOMENTS, SEEDS
-from ..statistics.items import Statistic
-from ..statistics.rows import Floats
+from ..statistics.rows import Floats, Statistic
 from ..tables.formats import read_table
 from ..tables.numbers import is_value
 from ..tables.paths import distinct_parts, joined

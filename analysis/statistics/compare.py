@@ -9,11 +9,10 @@ from ..errors import InputError
 from .comparison import Comparison, Labels, Support
 from .design import Design
 from .direction import usual_direction
-from .items import Statistic
 from .over_a_set import judge_set
 from .over_items import judge_items
 from .over_seeds import judge_seeds
-from .rows import Floats
+from .rows import Floats, Statistic
 from .unit import Unit
 
 

@@ -4,12 +4,10 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from .compare import judge
 from .comparison import ArmSummary, Comparison, Labels, finite, ordered
 from .design import Design
-from .rows import Floats
+from .rows import Floats, mean_of
 from .warnings import about_fractions
 
 
@@ -45,15 +43,6 @@ FORMULAS = (
     Formula("1 minus the items' mean", lambda x: 1 - x, lambda y: 1 - y),
     Formula("100 times 1 minus the items' mean", lambda x: 100 - 100 * x, lambda y: 1 - y / 100),
 )
-
-
-def mean_of(scores: Floats, weights: Floats | None) -> float:
-    shares = np.isfinite(scores) * (1 if weights is None else weights)
-    return (
-        float(np.nan_to_num(scores, True, 0, 0, 0) @ shares / shares.sum())
-        if shares.any()
-        else math.nan
-    )
 
 
 def judge_derived(

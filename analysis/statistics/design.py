@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from numbers import Real
 
 from ..errors import InputError
-from .items import Statistic
-from .rows import Floats
+from .rows import Floats, Statistic
 from .stopping import Look
 from .unit import Unit
 

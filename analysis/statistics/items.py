@@ -4,7 +4,6 @@ The gap on this test set is a fact; the interval is about other items like them.
 scores have shape (trials, items) and higher is better. All of them are finite.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,9 +12,8 @@ from scipy import special
 
 from . import rows
 from .interval import johnson
-from .rows import Counts, Flags, Floats
+from .rows import Counts, Flags, Floats, Statistic
 
-Statistic = Callable[[Floats], float]
 _RESAMPLES = 2000
 _PROBES = 100
 _ENOUGH_CHANGED = 50

@@ -1,5 +1,7 @@
 """Figures of each row of an array with a row for each trial. NaN is left out of all of them."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +10,8 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 Counts = NDArray[np.int64]
+Statistic = Callable[[Floats], float]
+"""The score of a whole set of items, from a row for each."""
 
 
 @dataclass(frozen=True)
@@ -81,3 +85,12 @@ def often_tied(values: Floats, tolerance: Floats) -> Flags:
     largest = run.max(1, initial=0) + 1
     tied: Flags = (largest >= 2) & (3 * largest >= (~np.isnan(values)).sum(1))
     return tied
+
+
+def mean_of(scores: Floats, weights: Floats | None) -> float:
+    shares = np.isfinite(scores) * (1 if weights is None else weights)
+    return (
+        float(np.nan_to_num(scores, True, 0, 0, 0) @ shares / shares.sum())
+        if shares.any()
+        else math.nan
+    )

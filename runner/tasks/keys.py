@@ -16,7 +16,8 @@ def key_settings(arm: Arm) -> dict[str, str]:
 def key_contents(arm: Arm, sources: KeySources) -> dict[str, str]:
     """Fingerprints of the code and the files that the arm's scores depend on."""
     may_use_rewrites = bool(arm.variant.rewrites) or arm.needs.own_process
-    found = arm.task.cache_key(sources) | our_code(sources.hashes, with_rewrites=may_use_rewrites)
+    code = our_code(sources.hashes, with_rewrites=may_use_rewrites, cache=sources.results / "code")
+    found = arm.task.cache_key(sources) | code
     settings = arm.settings()
     if hidden := [settings[key] for key in sorted(arm.masked.keys() & key_settings(arm).keys())]:
         found["hidden settings"] = fingerprint(hidden)

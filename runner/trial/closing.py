@@ -33,8 +33,9 @@ class Closing:
         self._wave: Wave[Any] | None = None
 
     def start(self, table: RunTable, pool: Pool) -> None:
-        parts = ("analysis/numerics", "inspection")
+        parts = ("analysis/numerics", "analysis/tensors", "inspection")
         code = [file_fingerprint(p) for part in parts for p in sorted(PACKAGE.glob(f"{part}/*.py"))]
+        code.append(file_fingerprint(PACKAGE / "analysis/report/run_notes.py"))
         requests: dict[object, Request[Any]] = {}
         for pair in (pair for pair in table.pairs if pair.planned.mode.apply != "evaluation"):
             runs, _ = table.paired(pair, table.seeds)

@@ -8,16 +8,9 @@ import numpy as np
 from runner.analysis.errors import InputError
 from runner.analysis.outputs.figures import OutputChanges
 from runner.analysis.statistics.comparison import Comparison, Labels, Verdict
-from runner.analysis.statistics.derived import (
-    FORMULAS,
-    MEAN,
-    PERCENTAGE,
-    Formula,
-    judge_derived,
-    mean_of,
-)
+from runner.analysis.statistics.derived import FORMULAS, MEAN, PERCENTAGE, Formula, judge_derived
 from runner.analysis.statistics.design import Design
-from runner.analysis.statistics.rows import Floats
+from runner.analysis.statistics.rows import Floats, mean_of
 from runner.analysis.statistics.unlabelled import shares
 from runner.modes import PairedScores
 from runner.store.results import Result

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, NoReturn
 
+from runner.analysis.report import task_notes
 from runner.changes import Variant
 from runner.instrument.model_calls import Sample
 from runner.settings import OUR_MODELS
@@ -102,14 +103,9 @@ def _texts(value: Any, key: str) -> Iterator[tuple[str, str]]:
 def _warnings(runs: PairedRuns, chance: float) -> Iterator[str]:
     scores = [result.score for result in runs.baseline if result.score is not None]
     if scores and sum(scores) / len(scores) < chance + _ABOVE_CHANCE * (1 - chance):
-        yield (
-            f"The baseline has hardly learnt: a constant answer scores {chance:.2f}. The verdict "
-            "says little about a model that works."
-        )
+        yield task_notes.hardly_learnt(chance)
     recipes = [LoopSettings.of(arm).train for arm in runs.arms]
     if any(recipe.tf32 for recipe in recipes):
-        yield "TF32 was asked for. On a GPU its rounding is far coarser than most rewrites'."
+        yield task_notes.TF32
     if any(recipe.deterministic for recipe in recipes):
-        yield (
-            "Deterministic mode was asked for. On a GPU it replaces bilinear resizing by other ops."
-        )
+        yield task_notes.DETERMINISTIC

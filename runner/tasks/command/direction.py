@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from runner.analysis.report import task_notes
 from runner.analysis.statistics.direction import usual_direction
 from runner.store.results import Outcome
 from runner.tasks.command.details import observed
@@ -24,8 +25,8 @@ def direction_of(stated: str | None, metric: str, baseline: Sequence[Outcome]) -
     curves = [run.score_curve for run in baseline[:_RUNS_FOR_A_TREND]]
     trends = {_trend(curve) for curve in curves}
     if trends == {"falls"} or trends == {"rises"}:
-        return Direction("falls" in trends, f"it {trends.pop()} as the baseline trains")
-    return Direction(False, "its name does not tell")
+        return Direction("falls" in trends, task_notes.grounds_for_direction(trends.pop()))
+    return Direction(False, task_notes.grounds_for_direction(None))
 
 
 def _trend(curve: Sequence[float]) -> str | None:

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 from pydantic import Field, field_validator
 
 from runner.analysis.errors import InputError
+from runner.analysis.report import task_notes
 from runner.analysis.statistics.direction import usual_direction
 from runner.cache.recording import unrecorded
 from runner.changes import Variant
@@ -103,15 +104,10 @@ class ProgramTask(UsersTask):
         if self.gpus is None and (ranks := _RANKS.search(" ".join(self.arguments))):
             needs = replace(needs, gpus=int(ranks[1]) if ranks[1].isdecimal() else 0)
         if self.score_file and "{run_dir}" not in self.score_file:
-            reason = "Runs share task.score_file, so they go one at a time. See {run_dir}."
-            return replace(needs, one_at_a_time=reason, never_overlap=True)
+            return replace(needs, one_at_a_time=task_notes.SHARED_SCORE_FILE, never_overlap=True)
         if any("{run_dir}" in argument for argument in self.arguments):
             return needs
-        reason = (
-            "Runs may share a checkpoint folder, so they go one at a time. To use every core, "
-            "pass {run_dir} in the arguments, or set workers."
-        )
-        return replace(needs, one_at_a_time=reason)
+        return replace(needs, one_at_a_time=task_notes.SHARED_FOLDER)
 
     def same_command(self, other: UsersTask) -> bool:
         return isinstance(other, type(self)) and other.arguments == self.arguments
@@ -128,7 +124,6 @@ class ProgramTask(UsersTask):
 
 class CommandTask(ProgramTask):
     description = "Your training command, unedited: seedtrial ... -- python train.py"
-    how_to_pass_the_seed = "Pass the seed, as in --seed {seed}."
 
     command: tuple[str, ...] = Field(min_length=1)
 
@@ -147,7 +142,7 @@ class CommandTask(ProgramTask):
         if not self.checkout:
             find_program(self.command[0])
         if self.metric and not (self.direction or usual_direction(self.metric)):
-            return Preview(note=f"{self._ask_direction(self.metric)} The first run will be kept.")
+            return Preview(note=task_notes.ask_direction(self.metric, before_any_run=True))
         return Preview()
 
     def checked_direction(self, outcome: Outcome) -> Outcome:
@@ -155,23 +150,16 @@ class CommandTask(ProgramTask):
             outcome.score is not None
             and direction_of(self.direction, outcome.metric, [outcome]).guessed
         ):
-            raise InputError(self._ask_direction(outcome.metric))
+            raise InputError(task_notes.ask_direction(outcome.metric))
         return outcome
 
     def describe(self, shown: Mapping[str, str]) -> tuple[str, dict[str, Any]]:
         command = shlex.join(json.loads(shown["task.command"])).replace("'{seed}'", "{seed}")
         return textwrap.shorten(command, 60, placeholder=" ..."), {"task.command": command}
 
-    @staticmethod
-    def _ask_direction(metric: str) -> str:
-        return (
-            f"Is a higher or a lower {metric} better? Add task.direction=max or task.direction=min."
-        )
-
 
 class ScriptTask(ProgramTask):
     description = "Your training script, unedited: task.path=train.py"
-    how_to_pass_the_seed = "Pass the seed, as in task.args='--seed {seed}'."
 
     path: Text
     args: ShellWords
@@ -205,7 +193,6 @@ class _Returned(Stored):
 
 class FunctionTask(UsersTask):
     description = "Your function of the seed: task.train=my.module.train"
-    how_to_pass_the_seed = "Use the seed that it is given."
 
     train: Text
 

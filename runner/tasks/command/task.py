@@ -4,11 +4,12 @@ import shutil
 from abc import abstractmethod
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, NoReturn
+from typing import TYPE_CHECKING, Annotated, Literal, NoReturn
 
 from pydantic import Field
 
 from runner.analysis.errors import InputError
+from runner.analysis.report import task_notes
 from runner.analysis.statistics.direction import usual_direction
 from runner.cache.recording import unrecorded
 from runner.changes import Variant
@@ -46,7 +47,6 @@ _READING = {
 
 class UsersTask(Task):
     imports = (*Task.imports, "runner.instrument.install", "runner.tasks.command.programs")
-    how_to_pass_the_seed: ClassVar[str]
 
     metric: Text | None
     direction: Literal["max", "min"] | None
@@ -153,11 +153,10 @@ class UsersTask(Task):
         return self._read(outcome, attachments, None)
 
     def needs(self, variant: Variant) -> Needs:
-        undeclared = "its data is not declared; name it with task.inputs, and runs are reused"
         return Needs(
             whole_program=True,
             opening_seeds=soundness.OPENING_SEEDS,
-            no_reuse=None if self.inputs else undeclared,
+            no_reuse=None if self.inputs else task_notes.UNDECLARED_DATA,
             gpus=0 if self.gpus == "all" else self.gpus or 1,
             source=self.against if self.against and self.checkout else "",
         )
@@ -225,14 +224,9 @@ class UsersTask(Task):
         if variant.against or (
             variant != self and runs.arms[0].variant.rewrites == runs.arms[1].variant.rewrites
         ):
-            return [
-                f"Each arm computed its own {metric}, so this holds only if the change leaves "
-                "that computation alone."
-            ]
+            return [task_notes.own_metric(metric)]
         if any(observed(result).rewrite_may_score for result in runs.variant):
-            return [
-                f"The rewrite itself may have computed {metric}, so check it by another metric."
-            ]
+            return [task_notes.rewrite_may_score(metric)]
         return []
 
     def _read(self, outcome: Outcome, attachments: Path, output: str | None) -> Outcome:
@@ -284,15 +278,7 @@ class UsersTask(Task):
         return outcome
 
     def _fixed_seed(self) -> str:
-        advice = (
-            "It has generators of its own, which task.override_seed leaves alone."
-            if self.override_seed
-            else "Or add task.override_seed=true, which mixes its seeds with the run's."
-        )
-        return (
-            f"The {self.name} fixes its own seed: two seeds began from the same weights and "
-            f"batches, or gave the very same result. {self.how_to_pass_the_seed} {advice}"
-        )
+        return task_notes.fixed_seed(self.name, overridden=self.override_seed)
 
     def _take_over(
         self, run: Run, receive: Callable[[Sample], NoReturn] | None = None
