@@ -6,18 +6,18 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from ..tensors.walking import map_leaves, map_tensors, tensors_in
 from .state import copy_module, copy_values
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-@dataclass(frozen=True)
 class Input:
-    """Stands for one of a call's tensors among its arguments."""
+    """Stands for one of a call's tensors among its arguments. A dataclass would be walked into."""
 
-    number: int
+    def __init__(self, number: int) -> None:
+        self.number = number
 
 
 @dataclass(frozen=True)
@@ -70,13 +70,12 @@ class Call:
 
         Its activations are then copied, since it may go on to write to them.
         """
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        tensors = list({id(tensor): tensor for tensor in tensors}.values())
+        tensors = list({id(tensor): tensor for tensor in tensors_in((args, kwargs))}.values())
         places = {id(tensor): Input(number) for number, tensor in enumerate(tensors)}
         known, live = state or {}, state is not None
-        arguments = tree_map_only(Tensor, lambda tensor: places[id(tensor)], (args, kwargs))
+        arguments = map_tensors(lambda tensor: places[id(tensor)], (args, kwargs))
         return cls(
-            tree_map(_own_copy, arguments) if live else arguments,
+            map_leaves(_own_copy, arguments) if live else arguments,
             tuple(
                 t.detach().clone()
                 if t.is_inference() or (live and not isinstance(t, nn.Parameter))
@@ -108,6 +107,13 @@ class Call:
     def with_inputs(self, changed: Mapping[int, Tensor]) -> "Call":
         return replace(self, inputs=tuple(changed.get(n, old) for n, old in enumerate(self.inputs)))
 
+    def leaves(self, dtype: torch.dtype | None = None) -> list[Tensor]:
+        """The inputs, as the start of a new autograd graph."""
+        return [
+            cast(x, dtype).detach().requires_grad_(wanted and self.gradients != "none")
+            for x, wanted in zip(self.inputs, self.differentiable, strict=True)
+        ]
+
     def laid_out(self, leaves: Sequence[Tensor]) -> list[Tensor]:
         """Copies that a side may write to."""
         return [
@@ -122,12 +128,16 @@ class Call:
                 return module.train(self.mode == "train") if other_mode else module
             return inputs[leaf.number] if isinstance(leaf, Input) else _own_copy(leaf, dtype)
 
-        arguments: Arguments = tree_map(fill, self.arguments)
+        arguments: Arguments = map_leaves(fill, self.arguments)
         return arguments
 
 
 def is_real(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
+
+
+def is_integer(tensor: Tensor) -> bool:
+    return not (is_real(tensor) or tensor.dtype == torch.bool)
 
 
 def is_mask(tensor: Tensor) -> bool:

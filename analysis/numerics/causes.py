@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+from ..tensors.distances import distance, relative_error, scale_of
+from ..tensors.values import dtype_name, same_values
 from . import location, patterns, probes, slips
-from .distances import distance, dtype_name, relative_error, scale_of
-from .observe import BUFFER, GRADIENT, OUTPUT, Observation, cotangent_for, equal, observe
+from .observe import BUFFER, GRADIENT, OUTPUT, Observation, cotangent_for, observe
 from .pair import SAME_FUNCTION, SIDES, Case
 
 _DRAWS = 40
@@ -75,7 +76,7 @@ def _other_options(case: Case) -> str | None:
 def _other_weights(case: Case, name: str) -> str | None:
     own, others = case.pair.state
     for n in own if own.keys() == others.keys() else ():
-        if own[n].shape == others[n].shape and not equal(own[n], others[n]):
+        if own[n].shape == others[n].shape and not same_values(own[n], others[n]):
             return (
                 f"The two sides hold different weights ({n.removeprefix(GRADIENT)}), so their "
                 f"outputs differ {_size(case, name)}."

@@ -11,11 +11,11 @@ from typing import Literal
 import torch
 
 from ..errors import InputError
+from ..tensors.values import dtype_name
 from . import causes, evidence, probes, situations
 from .call import Call
 from .cutting import Errors, standing_in
 from .difference import Difference, Kind, after_comma, without_repeats
-from .distances import dtype_name
 from .edges import Disagreement, Search, hazard_sentence
 from .observe import GRADIENT
 from .pair import Case, Pair

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..errors import InputError
+from ..tensors.values import same_values
 from . import layers, opaque
 from .call import Call
 from .classing import (
@@ -22,9 +23,9 @@ from .copies import Side, module_of
 from .cutting import cut_down
 from .devices import on_the_cpu
 from .difference import MODES, Difference, Kind
-from .observe import equal, observe
+from .observe import as_called, observe
 from .pair import Pair
-from .state import buffers_kept, random_state_kept
+from .state import buffers_kept, random_state_kept, seed_everything
 from .timing import timed
 from .trace import Trace
 
@@ -103,7 +104,7 @@ def _diff(
                 found = with_training_aside(found, training, "the modules were given in it")
         call = replace(call, mode=wanted[0])
         if len(modules) == 2 and found.kind is not Kind.IDENTICAL:
-            found = layers.with_growth(found, pair, cut_down(pair, call, 64 * _GLANCE), wanted)
+            found = _with_growth(found, pair, cut_down(pair, call, 64 * _GLANCE), wanted)
         timing = timed(pair, call) if with_times else None
     left_out = ["other shapes and layouts"] if fixed_shapes else []
     left_out += [f"{m} mode" for m in MODES if modules and m not in wanted]
@@ -119,7 +120,7 @@ def _diff(
 
 
 def _opaque(pair: Pair, call: Call) -> Pair | None:
-    if (module := module_of(pair.candidate)) is not None and any(True for _ in module.parameters()):
+    if pair.weights[1]:
         return None
     call = cut_down(Pair(pair.reference, pair.reference), call, _GLANCE)
     with pair.copies[0].lent(call.mode, None) as (reference, _), buffers_kept(), torch.no_grad():
@@ -158,6 +159,23 @@ def _depends_on_the_mode(pair: Pair, call: Call) -> bool:
             return True
         if one.values.keys() != other.values.keys() or one.changed != other.changed:
             return True
-        if not all(equal(value, other.values[name]) for name, value in one.values.items()):
+        if not all(same_values(value, other.values[name]) for name, value in one.values.items()):
             return True
     return False
+
+
+def _with_growth(found: Difference, pair: Pair, call: Call, modes: Sequence[Any]) -> Difference:
+    """For two modules, by the names that their layers share."""
+    each_mode, call = [], replace(call, gradients="none")
+    for mode in modes:
+        with suppress(Exception):  # the class has said that a side raises
+            seen = []
+            for copies in pair.copies:
+                with copies.lent(mode, None) as (side, module), as_called(call):
+                    args, kwargs = call.filled(call.laid_out(call.inputs))
+                    seed_everything(0)
+                    with layers.watching(module) as activations:
+                        side(*args, **kwargs)
+                    seen.append(activations)
+            each_mode.append(layers.errors(*seen))
+    return layers.with_layers(found, [own for own in each_mode if len(own) > 1])

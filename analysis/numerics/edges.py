@@ -9,11 +9,12 @@ from fractions import Fraction
 import torch
 from torch import Tensor
 
+from ..tensors.distances import distance, scale_of, typical
+from ..tensors.values import dtype_name
 from . import probes, progress
 from .call import Call, cast
 from .cutting import cut_down, halves
 from .difference import Trigger
-from .distances import distance, dtype_name, scale_of, typical
 from .observe import GRADIENT, OUTPUT, observe
 from .pair import SIDES, Case
 from .probes import Probe

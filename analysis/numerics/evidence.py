@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from ..errors import listed
+from ..tensors.distances import relative_error
+from ..tensors.values import dtype_name
 from .difference import Measurement
-from .distances import dtype_name, relative_error
 from .observe import BUFFER, GRADIENT, OUTPUT
 from .pair import SIDES, Case
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
@@ -11,14 +11,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
-from .call import Call
+from ..tensors.distances import finite, relative_error
+from ..tensors.values import dense
+from ..tensors.walking import tensors_in
 from .difference import ROOT, Difference, Layer
-from .distances import relative_error
-from .observe import as_called
-from .pair import Pair
-from .state import seed_everything
 
 _VALUES_KEPT = 1 << 13
 BEFORE = "input of "
@@ -37,14 +34,10 @@ class Sketch:
         self.values = torch.zeros(_VALUES_KEPT, dtype=torch.float64)
 
     def add(self, tensor: Tensor) -> None:
-        flat = tensor.detach().flatten()
-        for part in (torch.view_as_real(flat).flatten() if flat.is_complex() else flat).split(
-            1 << 18
-        ):
+        for part in dense(tensor).flatten().split(1 << 18):
             first, offset = divmod(self.count, _VALUES_KEPT)
             self.count += len(part)
-            wide = part.to("cpu", torch.float64)
-            rows = F.pad(wide, (offset, -self.count % _VALUES_KEPT)).view(-1, _VALUES_KEPT)
+            rows = F.pad(part.double(), (offset, -self.count % _VALUES_KEPT)).view(-1, _VALUES_KEPT)
             turns = torch.arange(first, first + len(rows), dtype=torch.float64) ** 2
             self.values += (turns * math.sqrt(2)).cos() @ rows
 
@@ -56,10 +49,9 @@ def watching(model: nn.Module, *, inputs: bool = False) -> Iterator[Activations]
 
     def keep(name: str, *hooked: Any) -> None:
         with torch._C.DisableTorchFunction(), torch.autocast("cpu", enabled=False):
-            tensors = (leaf for leaf in tree_leaves(hooked[-1]) if isinstance(leaf, Tensor))
-            first = next(tensors, None)
-            if first is not None and first.layout == torch.strided and not first.is_nested:
-                found.setdefault(name, Sketch()).add(first)
+            for first in tensors_in(hooked[-1])[:1]:
+                if first.layout == torch.strided and not first.is_nested:
+                    found.setdefault(name, Sketch()).add(first)
 
     hooks = []
     for name, module in model.named_modules():
@@ -76,12 +68,11 @@ def watching(model: nn.Module, *, inputs: bool = False) -> Iterator[Activations]
 
 def errors(reference: Activations, candidate: Activations) -> list[Layer]:
     """Of each layer that both have, with as many values."""
-    found = (
-        (name, relative_error(old.values, candidate[name].values))
+    return [
+        Layer(name, finite(relative_error(old.values, candidate[name].values)))
         for name, old in reference.items()
         if name in candidate and candidate[name].count == old.count
-    )
-    return [Layer(name, error if math.isfinite(error) else None) for name, error in found]
+    ]
 
 
 def with_layers(found: Difference, each_mode: Sequence[Sequence[Layer]]) -> Difference:
@@ -89,20 +80,3 @@ def with_layers(found: Difference, each_mode: Sequence[Sequence[Layer]]) -> Diff
     layers = next((own for own in each_mode if any(one.relative != 0 for one in own)), [])
     equal = tuple(layer.name for layer in takewhile(lambda layer: layer.relative == 0, layers))
     return replace(found, equal_layers=equal, layers=tuple(layers[len(equal) :]))
-
-
-def with_growth(found: Difference, pair: Pair, call: Call, modes: Sequence[Any]) -> Difference:
-    """For two modules, by the names that their layers share."""
-    each_mode, call = [], replace(call, gradients="none")
-    for mode in modes:
-        with suppress(Exception):  # the class has said that a side raises
-            seen = []
-            for copies in pair.copies:
-                with copies.lent(mode, None) as (side, module), as_called(call):
-                    args, kwargs = call.filled(call.laid_out(call.inputs))
-                    seed_everything(0)
-                    with watching(module) as activations:
-                        side(*args, **kwargs)
-                    seen.append(activations)
-            each_mode.append(errors(*seen))
-    return with_layers(found, [own for own in each_mode if len(own) > 1])

@@ -1,6 +1,5 @@
 """Calling one side once, and recording all that the call gives or changes."""
 
-import dataclasses
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -11,9 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .call import Call, cast, is_mask, is_real
+from ..tensors import walking
+from ..tensors.values import dense, same_values
+from .call import Call, is_mask, is_real
 from .copies import Copies, Side
 from .state import buffers_kept, copy_values, seed_generators_in_use
 from .trace import Trace
@@ -52,16 +52,14 @@ def observe(
 ) -> Observation:
     """Run a copy of a side on copies of the inputs, in `dtype` if one is given."""
     seen = Observation(trace=trace)
-    leaves = [cast(tensor, dtype).detach() for tensor in call.inputs]
-    for leaf, differentiable in zip(leaves, call.differentiable, strict=True):
-        leaf.requires_grad_(differentiable and call.gradients != "none")
+    leaves = call.leaves(dtype)
     if call.situation == "trained":
         _move_zeros(leaf for leaf, data in zip(leaves, call.data, strict=True) if not data)
     inputs = call.laid_out(leaves)
     args, kwargs = call.filled(inputs, dtype)
     with copies.lent(call.mode, dtype) as (side, module), buffers_kept(), _default_dtype(dtype):
         if type(module) is nn.Module:  # a function's weights are those of the modules it is given
-            given = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, nn.Module))
+            given = (leaf for leaf in walking.leaves((args, kwargs)) if isinstance(leaf, nn.Module))
             module._modules.update({"self" + "'" * n: part for n, part in enumerate(given)})
         before = {name: buffer.clone() for name, buffer in module.named_buffers()}
         if call.situation == "trained":
@@ -97,7 +95,7 @@ def observe(
         for name, old, new in zip(call.names, leaves, inputs, strict=True):
             after.append((name if name.startswith(BUFFER) else name + CHANGED, old, new))
         for name, was, now in after:
-            if was is not None and equal(kept := _plain(was), _plain(now)):
+            if was is not None and same_values(kept := _plain(was), _plain(now)):
                 seen.values[name] = kept
             else:
                 seen.values[name] = _plain(now).clone()
@@ -114,13 +112,6 @@ def as_called(call: Call, *, autocast: bool = True) -> Iterator[None]:
         )
     with casting, torch.set_grad_enabled(call.gradients != "none"):
         yield
-
-
-def equal(one: Tensor, other: Tensor) -> bool:
-    """Equal in every value, with NaN equal to NaN."""
-    if one.shape != other.shape or one.dtype != other.dtype:
-        return False
-    return torch.equal(one, other) or bool(((one == other) | (one.isnan() & other.isnan())).all())
 
 
 def describe(error: BaseException) -> str:
@@ -145,7 +136,7 @@ def _other_call(
         for given, value, is_data in zip(inputs, values, call.data, strict=True)
         if is_data
     }
-    args, kwargs = tree_map_only(Tensor, lambda x: data.get(id(x), x), filled)
+    args, kwargs = walking.map_tensors(lambda x: data.get(id(x), x), filled)
     side(*args, **kwargs)
 
 
@@ -242,27 +233,21 @@ def cotangent_for(name: str, output: Tensor, call: Call, dtype: torch.dtype) -> 
     return drawn.permute(backwards).contiguous().permute(backwards)
 
 
-def named(value: Any, name: str = OUTPUT) -> Iterator[tuple[str, Any]]:
-    """Each part of what a side returned."""
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = {item.name: getattr(value, item.name) for item in dataclasses.fields(value)}
-    if isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from named(item, f"{name}[{key!r}]")
-    elif isinstance(value, Number | np.ndarray | np.generic):
-        yield name, torch.as_tensor(value)
-    elif isinstance(value, Tensor | str | None):
-        yield name, value
-    elif hasattr(value, "__dict__"):
-        yield from named({k: v for k, v in vars(value).items() if not k.startswith("_")}, name)
-    else:
-        yield name, type(value)
+def named(returned: Any) -> Iterator[tuple[str, Any]]:
+    """Each part of what a side returned, such as `output['logits']`."""
+
+    def is_private(path: walking.Path, _: Any) -> bool:
+        return bool(path) and path[-1].is_attribute and path[-1].key.startswith("_")
+
+    for path, part in walking.leaves_with_paths(returned, objects=True, skip=is_private):
+        if isinstance(part, Number | np.ndarray | np.generic):
+            part = torch.as_tensor(part.copy() if isinstance(part, np.ndarray) else part)
+        name = OUTPUT + "".join(f"[{step.key!r}]" for step in path)
+        yield name, part if isinstance(part, Tensor | str | None) else type(part)
 
 
 def _plain(tensor: Tensor) -> Tensor:
-    copy = tensor.numel() < _WORTH_NOT_COPYING
-    tensor = (tensor.to_dense() if tensor.is_sparse else tensor).detach().to("cpu", copy=copy)
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    return dense(tensor, copy=tensor.numel() < _WORTH_NOT_COPYING)
 
 
 def _memory(tensors: Iterable[Tensor]) -> set[int]:

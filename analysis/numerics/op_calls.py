@@ -2,7 +2,8 @@
 
 import operator
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any, Literal
@@ -16,6 +17,8 @@ _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
 _CONDITION = re.compile(rf"\s*(\w+)\s*({'|'.join(_COMPARISONS)})\s*['\"]?([-+\w.]+)['\"]?\s*")
 SCALE = "scale"
 """Every resize has this argument: the output's size over the input's."""
+Ops = dict[str, Counter[str]]
+"""For each op, how often it comes from each module."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,13 @@ class OpRule:
             comparable = (v for v in values if isinstance(v, str) == isinstance(limit, str))
             outcomes.append([_COMPARISONS[sign](value, limit) for value in comparable])
         return outcomes
+
+
+def counted(calls: Iterable[OpCall], stage: str = "core") -> Ops:
+    found: Ops = {}
+    for call in (call for call in calls if call.stage == stage):
+        found.setdefault(call.op, Counter())[call.place] += 1
+    return dict(sorted(found.items()))
 
 
 def read_rule(text: str) -> OpRule:

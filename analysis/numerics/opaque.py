@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from ..tensors.values import dtype_name
+from ..tensors.walking import map_tensors, tensors_in, with_tensors
 from .call import Call
 from .copies import Copies, Side
-from .distances import dtype_name
 from .observe import GRADIENT, named, observe
 from .pair import Pair
 from .trace import Trace
@@ -24,7 +23,7 @@ def as_function(candidate: Any) -> Any:
         return candidate
 
     def run(*args: Any) -> Any:
-        arrays = [leaf.numpy(force=True) for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
+        arrays = [x.numpy(force=True) for x in tensors_in(args)]
         names = [one.name for one in candidate.get_inputs()]
         if len(names) != len(arrays):
             raise ValueError(f"the session takes {names}, but there are {len(arrays)} tensors")
@@ -42,24 +41,21 @@ class _Adapter:
     widens: bool
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        given = [x.dtype for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        floats = [x.dtype for x in tensors_in((args, kwargs)) if x.is_floating_point()]
         if self.takes_arrays:
-            args, kwargs = tree_map_only(Tensor, lambda x: x.numpy(force=True), (args, kwargs))
+            args, kwargs = map_tensors(lambda x: x.numpy(force=True), (args, kwargs))
         with np.errstate(all="ignore"):
             returned = self.function(*args, **kwargs)
-        parts = [part for _, part in named(tree_map(_writable, returned)) if torch.is_tensor(part)]
-        wanted = [part for part in tree_leaves(self.form) if isinstance(part, Tensor)]
-        if len(parts) != len(wanted):
+        parts = [part for _, part in named(returned) if torch.is_tensor(part)]
+        if len(parts) != len(tensors_in(self.form)):
             return returned
-        floats = [dtype for dtype in given if dtype.is_floating_point]
         if torch.get_default_dtype() == torch.float64:
             for part in parts:
                 if part.is_floating_point() and part.dtype != torch.float64:
                     raise TypeError(f"it gives {dtype_name(part.dtype)}")
         elif self.widens and floats:
             parts = [part.to(floats[0]) if part.dtype == torch.float64 else part for part in parts]
-        remaining = iter(parts)
-        return tree_map_only(Tensor, lambda _: next(remaining), self.form)
+        return with_tensors(self.form, parts)
 
 
 def adapted(pair: Pair, call: Call, output: Any) -> Pair | None:
@@ -76,13 +72,9 @@ def adapted(pair: Pair, call: Call, output: Any) -> Pair | None:
     on_tensors = observe(pair.copies[1], plain, trace=trace)
     if not on_tensors.error and not _LEAVING_TORCH & trace.calls.keys():
         return None
-    widens = all(x.dtype != torch.float64 for x in tree_leaves(output) if isinstance(x, Tensor))
+    widens = all(x.dtype != torch.float64 for x in tensors_in(output))
     for takes_arrays in (True, False):
         adapter = _Adapter(pair.candidate, takes_arrays, output, widens)
         if not observe(Copies(adapter), plain).error:
             return Pair(pair.reference, adapter)
     return None
-
-
-def _writable(part: Any) -> Any:
-    return part.copy() if isinstance(part, np.ndarray) else part

@@ -1,17 +1,20 @@
 """Both sides on one call, and whether they are further apart than rounding explains."""
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..tensors.distances import ErrorSums, distance, finite, scale_of
+from ..tensors.matching import match_by_value
+from ..tensors.values import dtype_name, same_values
 from .call import Call, is_mask
 from .copies import Copies, Side, module_of
 from .difference import Measurement
-from .distances import distance, dtype_name, measure, scale_of
-from .observe import BUFFER, GRADIENT, OUTPUT, Observation, equal, observe
+from .observe import BUFFER, GRADIENT, OUTPUT, Observation, observe
 from .trace import Trace
 
 SIDES = ("reference", "candidate")
@@ -36,30 +39,34 @@ class Pair:
         return Copies(self.reference), Copies(self.candidate)
 
     @functools.cached_property
-    def state(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    def weights(self) -> list[dict[str, Tensor]]:
+        """Each side's parameters, by name."""
+        return [dict(module.named_parameters()) for module in self._modules]
+
+    @functools.cached_property
+    def buffers(self) -> list[dict[str, Tensor]]:
+        return [dict(module.named_buffers()) for module in self._modules]
+
+    @functools.cached_property
+    def state(self) -> list[dict[str, Tensor]]:
         """Each side's parameters and buffers, under the names of their quantities."""
-        found: list[dict[str, Tensor]] = [{}, {}]
-        for state, module in zip(found, map(module_of, self.sides), strict=True):
-            if module is not None:
-                state |= {GRADIENT + name: weight for name, weight in module.named_parameters()}
-                state |= {BUFFER + name: buffer for name, buffer in module.named_buffers()}
-        return found[0], found[1]
+        return [
+            {GRADIENT + n: x for n, x in weights.items()} | {BUFFER + n: x for n, x in own.items()}
+            for weights, own in zip(self.weights, self.buffers, strict=True)
+        ]
 
     @functools.cached_property
     def matching_names(self) -> dict[str, str]:
         """The candidate's name for each parameter and buffer that it shares."""
-        own, others = self.state
-        matches = {name: name for name in own if name in others and equal(own[name], others[name])}
-        for name in [name for name in own if name not in matches]:
-            free = [
-                other for other in others if other not in matches.values() and other[0] == name[0]
-            ]
-            alike = [other for other in free if equal(own[name], others[other])]
-            leaf = [other for other in alike if _leaf(other) == _leaf(name)]
-            # Gains all start at one: several equal ones are matched only by their name and order.
-            if leaf or (len(alike) == 1 and own[name].unique().numel() > 1):
-                matches[name] = (leaf or alike)[0]
-        return matches
+        return {
+            kind + name: kind + other
+            for kind, sides in ((GRADIENT, self.weights), (BUFFER, self.buffers))
+            for name, other in match_by_value(*sides).items()
+        }
+
+    @property
+    def _modules(self) -> list[nn.Module]:
+        return [nn.Module() if one is None else one for one in map(module_of, self.sides)]
 
 
 @dataclass(frozen=True)
@@ -101,7 +108,7 @@ class Both:
 
     @property
     def equal(self) -> bool:
-        return not self.mismatch and all(equal(*values) for values in self.values.values())
+        return not self.mismatch and all(same_values(*values) for values in self.values.values())
 
     @functools.cached_property
     def mismatch(self) -> str | None:
@@ -132,7 +139,7 @@ class Both:
         return None
 
     def measurements(self, mode: str | None) -> Iterator[Measurement]:
-        return (measure(name, mode, old, new) for name, (old, new) in self.values.items())
+        return (_measurement(name, mode, old, new) for name, (old, new) in self.values.items())
 
     @property
     def one_raises(self) -> str | None:
@@ -220,8 +227,8 @@ class Case:
 
     def _apart_natively(self, name: str) -> bool:
         old, new = self.native.values[name]
-        if equal(old, new) or not old.is_floating_point():
-            return not equal(old, new)
+        if same_values(old, new) or not old.is_floating_point():
+            return not same_values(old, new)
         noise = self.eps * scale_of(old) + self.sensitivity(name) / 4
         truth = self.exact.reference.values.get(name)
         if truth is not None and truth.shape == old.shape and not self.why_not_exact(0):
@@ -237,8 +244,16 @@ class Case:
         return Both(self.pair, *seen)
 
 
-def _leaf(quantity: str) -> str:
-    return quantity.replace(" ", ".").rpartition(".")[2]
+def _measurement(name: str, mode: str | None, old: Tensor, new: Tensor) -> Measurement:
+    sums, about = ErrorSums.of(old, new), (name, mode, dtype_name(old.dtype))
+    if not sums.finite_alike:
+        return Measurement(*about, None, None, None)
+    if old.is_floating_point():
+        info, gap = torch.finfo(old.dtype), sums.largest
+        unit = info.eps * 2.0 ** math.floor(math.log2(max(sums.peak, info.tiny)))
+    else:  # float64 cannot tell the largest integers apart
+        gap, unit = max(sums.largest, float(not torch.equal(old, new))), 1.0
+    return Measurement(*about, finite(gap), finite(sums.relative), finite(gap / unit))
 
 
 def _moved(name: str, one: Both, other: Both) -> float:

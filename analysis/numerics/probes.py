@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from .call import Call, is_mask
-from .distances import typical
+from ..tensors.distances import typical
+from .call import Call, is_integer, is_mask
 
 _VARIED_ALONE = 4
 _NEAR = 10  # a size this many times off the given one still counts as near
@@ -49,7 +49,7 @@ def edge_calls(call: Call, dtype: torch.dtype, *, weights: bool) -> Iterator[tup
 
 
 def integers(call: Call) -> list[int]:
-    return [number for number, tensor in call.varied.items() if _is_integer(tensor)]
+    return [number for number, tensor in call.varied.items() if is_integer(tensor)]
 
 
 def ignored(label: int) -> Probe:
@@ -214,10 +214,6 @@ def _counting(x: Tensor) -> Tensor:
 def _near_limit(x: Tensor) -> Tensor:
     """Nobody counts to the limit of 64 bits."""
     return x if x.dtype == torch.int64 else torch.iinfo(x.dtype).max - x % 8
-
-
-def _is_integer(x: Tensor) -> bool:
-    return not (x.is_floating_point() or x.is_complex() or x.dtype == torch.bool)
 
 
 def _noise(like: Tensor, seed: int = 0) -> Tensor:

@@ -8,10 +8,10 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..errors import listed
+from ..tensors.distances import distance, relative_error, typical
 from . import causes, probes, progress, shapes
 from .call import Call
 from .difference import Trigger
-from .distances import distance, relative_error, typical
 from .observe import GRADIENT, OUTPUT
 from .pair import Case, Pair
 from .shapes import Dimension

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..errors import listed
-from .call import Call, Strides, is_mask
+from .call import Call, Strides, is_integer, is_mask
 
 _MOST_INPUTS, _MOST_DIMENSIONS = 6, 28
 _LONG = (4099, 1031, 531, 263)  # odd, and just past the usual sizes of a window, a block or a table
@@ -49,8 +49,7 @@ class Dimension:
         for number, axis in self.axes:
             inputs[number] = _resized(inputs[number], axis, size)
         for number, x in call.varied.items():
-            is_index = not (x.is_floating_point() or x.is_complex() or x.dtype == torch.bool)
-            if is_index and size <= int(x.max()) < self.size:
+            if is_integer(x) and size <= int(x.max()) < self.size:
                 inputs[number] = inputs[number].clamp(max=size - 1)
         return replace(call.with_inputs(inputs), cotangents={})
 

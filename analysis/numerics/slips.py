@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..tensors.distances import distance
 from .call import Call, Input, is_mask
 from .copies import Copies, module_of
-from .distances import distance
 from .observe import GRADIENT, observe
 from .pair import Case
 from .state import copy_module

@@ -1,19 +1,14 @@
 """Which ops a compiler or device can run, as a short YAML file says."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import yaml
 
 from ..errors import InputError, suggest
-from .op_calls import SCALE, OpCall, OpRule, is_named, read_rule
-
-if TYPE_CHECKING:
-    from .ops import Lowering, Ops
+from .op_calls import SCALE, OpCall, OpRule, Ops, counted, is_named, read_rule
 
 _KEYS = ("supported", "unsupported", "whole", "name", "description")
 _WHOLE_OPS = ("seedtrial_whole.*", "seedtrial.l2norm")
@@ -30,11 +25,9 @@ class Target:
         """A forbidden op counts even if it would be decomposed: not every importer does that."""
         return [call for call in calls if self._refuses(call)]
 
-    def offenders(self, lowering: "Lowering") -> "Ops":
-        by_stage: dict[str, Ops] = {"written": {}, "core": {}}
-        for call in self.offending(lowering.calls):
-            by_stage[call.stage].setdefault(call.op, Counter())[call.place] += 1
-        return dict(sorted((by_stage["written"] | by_stage["core"]).items()))
+    def offenders(self, calls: Iterable[OpCall]) -> Ops:
+        offending = self.offending(calls)
+        return dict(sorted((counted(offending, "written") | counted(offending, "core")).items()))
 
     def lacks(self, op: str) -> bool:
         """Whether it refuses a core op, whatever the arguments."""

@@ -47,9 +47,7 @@ def timed(pair: Pair, call: Call) -> Timing | None:
 
 def _once(side: Side, weights: Sequence[Tensor], call: Call) -> tuple[float, float]:
     """The seconds of the forward pass, and of the backward one or 0."""
-    leaves = [x.detach() for x in call.inputs]
-    for leaf, differentiable in zip(leaves, call.differentiable, strict=True):
-        leaf.requires_grad_(differentiable and call.gradients != "none")
+    leaves = call.leaves()
     args, kwargs = call.filled(call.laid_out(leaves))
     with as_called(call):
         began = _now()

@@ -13,11 +13,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .predictions import Array, is_named_scores
+from ..tensors import walking
+from ..tensors.distances import Array
+from ..tensors.values import as_array, dense
+from .predictions import is_named_scores
 
 _STATE = re.compile(r"past|cache", re.I)
 _INNER = re.compile(r"hidden_states|attentions|encoder_|aux", re.I)
-_MOST_OUTPUTS, _HASHED_VALUES = 16, 1 << 10
+_MOST_OUTPUTS, _DEEPEST, _HASHED_VALUES = 16, 4, 1 << 10
+_TOKEN_DTYPES = torch.int64, torch.int32, torch.int16
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ class Inputs:
         names += [f"input {number}" for number in range(len(names), len(args))]
         given = dict(zip(names, args, strict=False)) | dict(kwargs)
         tensors = {
-            name: part.detach().to("cpu", copy=True)
+            name: dense(part, copy=True)
             for key, value in given.items()
             if not _STATE.search(key)
             for name, part in _tensors(value, key)
@@ -58,7 +62,7 @@ class Inputs:
     @property
     def tokens(self) -> Tensor | None:
         found = self.ending("decoder_input_ids", "input_ids", "")
-        return found if found is not None and _is_integer(found) else None
+        return found if found is not None and found.dtype in _TOKEN_DTYPES else None
 
     def continues(self, before: "Inputs") -> bool:
         """Whether this is the next step in generating the sequences of `before`."""
@@ -99,6 +103,7 @@ def split(
 ) -> SplitCall:
     """Padding is left out. A call whose axis of items cannot be told is one item."""
     outputs = {name: x for name, x in outputs.items() if x.ndim} or outputs
+    outputs = {name: dense(x) for name, x in outputs.items()}
     lead = next(
         (x for n, x in outputs.items() if is_named_scores(n)), next(iter(outputs.values()), None)
     )
@@ -123,8 +128,8 @@ def split(
     if continues and (tokens := inputs.tokens) is not None and len(tokens) == count:
         given = {"token": tokens[:, -1:]}
     real = None if mask is None else mask.numpy()
-    arrays = {name: _array(x) for name, x in given.items()}
-    results = {name: _array(x) for name, x in outputs.items()}
+    arrays = {name: as_array(x, is_ours=True) for name, x in given.items()}
+    results = {name: as_array(x) for name, x in outputs.items()}
 
     def item(arrays: Mapping[str, Array], place: int, padded: set[str]) -> dict[str, Array]:
         return {
@@ -158,31 +163,17 @@ def is_decoder(model: nn.Module, inputs: Inputs) -> bool:
     return bool(says_so) or any(name.startswith(("decoder_", "tgt")) for name in inputs.tensors)
 
 
-def _tensors(value: Any, name: str, depth: int = 4) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Tensor):
-        yield from [] if value.is_meta or value.is_nested else [(name, value)]
-    elif depth and not (_STATE.search(type(value).__name__) or callable(value)):
-        if isinstance(value, list | tuple) and not hasattr(value, "_asdict"):
-            for number, part in enumerate(value):
-                yield from _tensors(part, f"{name}[{number}]", depth - 1)
-            return
-        parts = value._asdict() if hasattr(value, "_asdict") else value
-        for key, part in (
-            parts if isinstance(parts, Mapping) else getattr(parts, "__dict__", {})
-        ).items():
-            if not _STATE.search(str(key)):
-                yield from _tensors(part, f"{name}.{key}", depth - 1)
+def _tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
+    for path, leaf in walking.leaves_with_paths(value, objects=True, skip=_is_left_out):
+        if isinstance(leaf, Tensor) and not (leaf.is_meta or leaf.is_nested):
+            steps = (f"[{step.key}]" if step.name is None else f".{step.name}" for step in path)
+            yield name + "".join(steps), leaf
 
 
-def _is_integer(x: Tensor) -> bool:
-    return x.dtype in (torch.int64, torch.int32, torch.int16)
-
-
-def _array(x: Tensor) -> Array:
-    x = x.dequantize() if x.is_quantized else x.to_dense() if x.is_sparse else x
-    x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
-    narrow = x.is_floating_point() and x.element_size() < 4
-    return (x.detach().cpu().float() if narrow else x).numpy(force=True)
+def _is_left_out(path: walking.Path, part: Any) -> bool:
+    """A cache, a module, or what lies too deep to be an input or an output."""
+    names = f"{path[-1].name if path else ''} {type(part).__name__}"
+    return len(path) > _DEEPEST or callable(part) or bool(_STATE.search(names))
 
 
 def _hashed(item: Mapping[str, Array], *, floats: bool) -> int:

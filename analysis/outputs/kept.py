@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .predictions import Array, Predictor
+from ..tensors.distances import Array
+from .predictions import Predictor
 
 _FACTOR = 3  # a power of two would meet the same column of every row of an image
 

@@ -15,12 +15,11 @@ from pathlib import Path
 import numpy as np
 
 from ..numerics.difference import Layer
+from ..tensors.distances import finite, relative_error
 from .figures import OutputChanges
 from .predictions import Predictor, predictors
-from .record import SUFFIX, RecordedCall, RecordReader
+from .record import SUFFIX, USES, WARM_UP, RecordedCall, RecordReader
 from .tally import ItemMove, Tally
-
-WARM_UP, USES = "warm-up calls", "uses"
 
 
 @dataclass(frozen=True)
@@ -258,9 +257,6 @@ def _layers(olds: Sequence[RecordReader], news: Sequence[RecordReader]) -> Itera
     own = [(about, sketch) for record in olds[:1] for about, sketch in record.layers()]
     several = len({about[0] for about, _ in own}) > 1
     for about, old in own:
-        if about in others:
-            with np.errstate(all="ignore"):
-                gap, size = np.linalg.norm(others[about] - old), np.linalg.norm(old)
+        if about in others and np.isfinite(old).all():
             name = f"{about[0].partition(' ')[2]}: {about[2]}" if several else about[2]
-            if np.isfinite(size):
-                yield Layer(name, float(gap / (size or gap or 1)) if np.isfinite(gap) else None)
+            yield Layer(name, finite(relative_error(old, others[about])))

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from ..tensors.distances import Array as Array
+
 _SCORES = re.compile(r"logit|prob", re.I)
 _FEATURES = re.compile(r"hidden|embed|feat|pool|latent|attention|box|coord|recon|sample", re.I)
 

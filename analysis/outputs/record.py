@@ -12,11 +12,14 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError
+from ..tensors.distances import Array
 from .kept import Kept
-from .predictions import Array, Predictor
+from .predictions import Predictor
 
 FORMAT = 1
 SUFFIX = ".sqlite"
+WARM_UP, USES = "warm-up calls", "uses"
+"""The names of a record's facts."""
 _SCHEMA = f"""
 PRAGMA user_version = {FORMAT}; PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
 CREATE TABLE calls (number INTEGER PRIMARY KEY, model, continues, keys, tokens);

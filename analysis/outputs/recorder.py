@@ -14,9 +14,8 @@ from torch import Tensor, nn
 
 from ..numerics.layers import watching
 from .batches import Inputs, SplitCall, is_decoder, outputs_of, split
-from .matching import USES, WARM_UP
 from .predictions import Predictor, predictors
-from .record import SUFFIX, RecordedCall, RecordWriter
+from .record import SUFFIX, USES, WARM_UP, RecordedCall, RecordWriter
 
 _MODELS_WATCHED = 4
 

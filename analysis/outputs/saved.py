@@ -12,7 +12,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from ..errors import InputError
-from .predictions import Array
+from ..tensors.distances import Array
 
 SUFFIXES = (".npy", ".npz", ".safetensors")
 _LABELS = re.compile(r"(.*[_.-])?(labels?|targets?|y(_?true)?|gt|ground_?truth)([_.-].*)?", re.I)

@@ -1,35 +1,19 @@
 """Adding up, batch by batch, how one model's outputs differ between the arms."""
 
 import heapq
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from .distances import distances
+from ..tensors.distances import Array, ErrorSums
 from .figures import MovedItem, OutputChanges, OutputError
 from .kept import Kept, alike
-from .predictions import Array, Predictor
+from .predictions import Predictor
 
 Outputs = Mapping[str, Kept]
 _WORST_ITEMS = 10
-
-
-@dataclass
-class _Sums:
-    largest: float = 0.0
-    squares: float = 0.0
-    norms: float = 0.0
-    kl: float = 0.0
-    kl_positions: int = 0
-
-    @property
-    def error(self) -> OutputError:
-        relative = math.sqrt(self.squares / self.norms) if self.norms else float(self.squares > 0)
-        kl = max(self.kl / self.kl_positions, 0) if self.kl_positions else None
-        return OutputError(min(self.largest, 1e300), min(relative, 1e300), kl)
 
 
 @dataclass
@@ -46,7 +30,7 @@ class ItemMove:
 class Tally:
     def __init__(self, predictors: Mapping[str, Predictor]) -> None:
         self.predictors = predictors
-        self._sums: dict[str, _Sums] = defaultdict(_Sums)
+        self._sums = defaultdict[str, ErrorSums](lambda: ErrorSums(skips_masked=True))
         self._worst: list[tuple[tuple[bool, bool, float, int], MovedItem]] = []
         self._items = self._predictions = self._changed = self._broken = self._sampled = 0
         self._by_position = self._incomplete = False
@@ -90,7 +74,7 @@ class Tally:
             push(self._worst, (order, moved))
 
     def changes(self) -> OutputChanges:
-        errors = {name: sums.error for name, sums in self._sums.items()}
+        errors = {name: _error(sums) for name, sums in self._sums.items()}
         predicting = [name for name, one in self.predictors.items() if one.kind != "none"]
         leading = [errors[name] for name in predicting if name in errors] or errors.values()
         kinds = [self.predictors[name].kind for name in predicting]
@@ -111,7 +95,7 @@ class Tally:
         self, name: str, predictor: Predictor, group: Sequence[tuple[ItemMove, Kept, Kept]]
     ) -> None:
         moves, *sides = zip(*group, strict=True)
-        first, sums = sides[0][0], self._sums[name]
+        first = sides[0][0]
         old, new = (np.stack([kept.values for kept in side]) for side in sides)
         if first.is_whole:
             old, new = predictor.positions(old), predictor.positions(new)
@@ -123,13 +107,8 @@ class Tally:
             self._incomplete |= predictor.kind != "none"
         has_all_classes = first.steps[1] == 1 and predicted[0] is not None
         with_kl = predictor.kind == "largest" and has_all_classes
-        found = distances(old, new, with_kl=with_kl)
-        sums.largest = max(sums.largest, float(found.largest.max()))
-        sums.squares += float(found.squares.sum())
-        sums.norms += float(found.norms.sum())
-        sums.kl += float(found.kl.sum())
-        sums.kl_positions += old.shape[0] * old.shape[1] * with_kl
-        for move, largest, broken in zip(moves, found.largest.tolist(), found.broken, strict=True):
+        errors, are_broken = self._sums[name].add(old, new, with_kl=with_kl)
+        for move, largest, broken in zip(moves, errors.tolist(), are_broken, strict=True):
             move.largest = max(move.largest, largest)
             move.broken |= bool(broken)
             move.sampled |= first.steps != (1, 1)
@@ -147,3 +126,8 @@ class Tally:
                 f"The outputs are large, so the errors of {self._sampled} items come from a sample "
                 "of their values. All their predictions were compared."
             )
+
+
+def _error(sums: ErrorSums) -> OutputError:
+    kl = max(sums.kl / sums.kl_positions, 0) if sums.kl_positions else None
+    return OutputError(min(sums.largest, 1e300), min(sums.relative, 1e300), kl)

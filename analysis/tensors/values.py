@@ -64,26 +64,24 @@ def _equal(one: Tensor, other: Tensor) -> bool:
     return torch.equal(one, other) or bool(((one == other) | (one.isnan() & other.isnan())).all())
 
 
-def dense(tensor: Tensor) -> Tensor:
-    """Detached, on the CPU, and real: a complex value is two. It may share the tensor's memory."""
+def dense(tensor: Tensor, *, copy: bool = False) -> Tensor:
+    """Its values as an ordinary tensor: detached, on the CPU, and with a complex value as two."""
     tensor = tensor.detach()
-    if hasattr(tensor, "__tensor_flatten__") and not tensor.is_nested:
-        if hasattr(tensor, "to_local"):
-            tensor = tensor.to_local()
-        elif type(tensor).dequantize is not Tensor.dequantize:
-            tensor = tensor.dequantize()
-    if tensor.is_quantized:
+    if hasattr(tensor, "to_local"):
+        tensor = tensor.to_local()
+    if tensor.is_quantized or type(tensor).dequantize is not Tensor.dequantize:
         tensor = tensor.dequantize()
     elif tensor.layout != torch.strided:
         tensor = tensor.to_dense()
-    return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).cpu()
+    tensor = tensor.to("cpu", copy=copy)
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-def as_array(tensor: Tensor) -> NDArray[Any]:
-    """A copy, since `numpy()` stops a storage from being resized. Narrow floats are widened."""
+def as_array(tensor: Tensor, *, is_ours: bool = False) -> NDArray[Any]:
+    """A user's tensor is copied, since `numpy()` stops its storage from ever being resized."""
     tensor = dense(tensor)
     is_narrow = tensor.is_floating_point() and tensor.element_size() < 4
-    return tensor.to(torch.float32 if is_narrow else tensor.dtype, copy=True).numpy()
+    return tensor.to(torch.float32 if is_narrow else tensor.dtype, copy=not is_ours).numpy()
 
 
 def weights_fingerprint(model: nn.Module | Iterable[Tensor]) -> str:

@@ -8,13 +8,15 @@ import copy
 import dataclasses
 from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from numbers import Number
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
+from torch import Tensor, nn
 from torch.utils._pytree import SUPPORTED_NODES
 
 _SCALARS = frozenset({bool, int, float, str, type(None)})
+_NEVER_OPENED = Tensor, np.ndarray, str, type, Number
 
 
 class Step(NamedTuple):
@@ -23,6 +25,8 @@ class Step(NamedTuple):
     key: Any
     """Its number in a sequence, its key in a mapping, or the name of its attribute."""
     name: str | None = None
+    is_attribute: bool = False
+    """It is an object's attribute, and no declared field."""
 
 
 Path = tuple[Step, ...]
@@ -80,6 +84,23 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     return map_leaves(lambda leaf: change(leaf) if isinstance(leaf, Tensor) else leaf, value)
 
 
+def with_tensors(value: Any, tensors: Iterable[Any]) -> Any:
+    """The same structure, with these in place of its tensors."""
+    remaining = iter(tensors)
+    return map_tensors(lambda _: next(remaining), value)
+
+
+def tensors_by_name(value: Any, unnamed: str) -> dict[str, Tensor]:
+    """Each tensor in order, under its key, or else under `unnamed` and a number."""
+    found: dict[str, Tensor] = {}
+    for path, leaf in leaves_with_paths(value):
+        if isinstance(leaf, Tensor):
+            key = (path[-1].name or "") if path else ""
+            numbered = f"{unnamed}_{len(found)}" if found else unnamed
+            found[key if key.isidentifier() and key not in found else numbered] = leaf
+    return found
+
+
 def _collect(parts: Iterable[Any], found: list[Any], above: tuple[int, ...]) -> None:
     """Quick for the builtin containers, since it runs at each call of a model."""
     for part in parts:
@@ -98,7 +119,7 @@ def _collect(parts: Iterable[Any], found: list[Any], above: tuple[int, ...]) -> 
 
 def _opened(value: Any, *, objects: bool = False) -> _Container | None:
     """None for a leaf."""
-    if type(value) in _SCALARS or isinstance(value, Tensor | type):
+    if type(value) in _SCALARS or isinstance(value, _NEVER_OPENED):
         return None
     if isinstance(value, tuple | list):
         names = getattr(value, "_fields", None) or [None] * len(value)
@@ -107,7 +128,7 @@ def _opened(value: Any, *, objects: bool = False) -> _Container | None:
     try:
         if type(value) in SUPPORTED_NODES:
             return _registered(value)
-        if isinstance(value, Mapping) and not isinstance(value, torch.nn.Module):
+        if isinstance(value, Mapping) and not isinstance(value, nn.Module):
             return _named(dict(value.items()), lambda items: _mapping_like(value, items))
     except Exception:  # such as a config that raises for a value that is not set
         return None
@@ -116,7 +137,8 @@ def _opened(value: Any, *, objects: bool = False) -> _Container | None:
         fields = [field.name for field in dataclasses.fields(value)] if is_record else []
         attributes = {name: getattr(value, name) for name in fields if hasattr(value, name)}
         attributes |= getattr(value, "__dict__", {})
-        return _named(attributes, lambda changed: _object_like(value, changed))
+        found = _named(attributes, lambda changed: _object_like(value, changed))
+        return found._replace(steps=(Step(key, key, key not in fields) for key in attributes))
     return None
 
 
@@ -161,7 +183,7 @@ def _mapping_like(old: Any, items: dict[Any, Any]) -> Any:
         return type(old)(items) if changed else old
     new = copy.copy(old)
     if getattr(old, "__dict__", None) is old:  # its keys are its attributes
-        new.__dict__ = new
+        object.__setattr__(new, "__dict__", new)
     for key, part in changed.items():
         new[key] = part
     return new

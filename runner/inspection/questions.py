@@ -127,4 +127,4 @@ class OpsQuestion:
     def __call__(self, sample: Sample) -> OpsReport:
         from runner.inspection.variant_ops import variant_ops
 
-        return variant_ops(sample, self.baseline, self.variant, self.target, self.remedies)
+        return variant_ops(sample, self)

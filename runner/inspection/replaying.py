@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from runner.analysis.errors import InputError
 from runner.analysis.numerics.observe import describe
@@ -16,6 +15,7 @@ from runner.analysis.outputs.batches import Inputs, is_decoder, outputs_of, spli
 from runner.analysis.outputs.kept import Kept
 from runner.analysis.outputs.predictions import Predictor, predictors
 from runner.analysis.outputs.tally import Tally
+from runner.analysis.tensors.walking import leaves, map_tensors
 from runner.inspection.rewritten import Rewritten
 from runner.instrument.model_calls import ModelCall
 from runner.rewriting.rewrite import Rewrite
@@ -51,7 +51,7 @@ class Replay:
 
     def under(self, rewrites: Sequence[Rewrite], *, predictions: bool = False) -> Replayed:
         """With the baseline's rewrites too."""
-        models = {call.model: None for call in self.calls}
+        models = dict.fromkeys(call.model for call in self.calls)
         rewritten = {model: Rewritten(model, [*self._baseline, *rewrites]) for model in models}
         found, tallies = Replayed(), dict[object, Tally]()
         for call, expected in zip(self.calls, self._expected, strict=True):
@@ -103,14 +103,10 @@ def some_items(
     call: ModelCall, count: int, rows: Sequence[int], baseline: Sequence[Rewrite]
 ) -> Replay | None:
     """None if the call, of `count` items, cannot be cut down."""
-    plain = all(
-        not hasattr(x, "__dict__") or isinstance(x, Tensor) for x in tree_leaves(call.batch)
-    )
+    plain = all(not hasattr(x, "__dict__") or isinstance(x, Tensor) for x in leaves(call.batch))
     if not plain or call.training or len(rows) >= count:
         return None
-    batch = tree_map_only(
-        Tensor, lambda x: x[list(rows)] if x.shape[:1] == (count,) else x, call.batch
-    )
+    batch = map_tensors(lambda x: x[list(rows)] if x.shape[:1] == (count,) else x, call.batch)
     try:
         part = Replay([replace(call, batch=batch)], baseline)
     except Exception:

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from runner.analysis.numerics.call import Call, Input
 from runner.analysis.numerics.copies import Side
@@ -18,6 +17,7 @@ from runner.analysis.numerics.layers import Activations, watching
 from runner.analysis.numerics.observe import BUFFER
 from runner.analysis.numerics.pair import Pair
 from runner.analysis.numerics.state import copy_module, copy_values, seed_everything
+from runner.analysis.tensors.walking import leaves
 from runner.inspection.rewritten import Rewritten
 from runner.instrument.model_calls import ModelCall
 from runner.rewriting.interception import as_written
@@ -48,7 +48,7 @@ class Site:
     @functools.cached_property
     def form(self) -> tuple[object, ...]:
         """Equal for calls that differ only in their values."""
-        call, held = self.call, (self.pair.reference, *tree_leaves(self.call.arguments))
+        call, held = self.call, (self.pair.reference, *leaves(self.call.arguments))
         modules = [_settings(one) for one in held if isinstance(one, nn.Module)]
         tensors = [(x.shape, x.dtype, x.stride()) for x in call.inputs]
         gradients = call.gradients != "none" and call.differentiable
@@ -97,8 +97,8 @@ class Recorder:
         self, place: str, rewrite: Rewrite, pair: Pair, args: Any, kwargs: Any
     ) -> Site | None:
         with torch._C.DisableTorchFunction():
-            leaves = tree_leaves((args, kwargs))
-            key = place, rewrite, *(x.shape if isinstance(x, Tensor) else _shown(x) for x in leaves)
+            given = leaves((args, kwargs))
+            key = place, rewrite, *(x.shape if isinstance(x, Tensor) else _shown(x) for x in given)
             self._counts[key] += 1
             if self._counts[key] > _ALIKE_CALLS_KEPT and self._counts[key].bit_count() > 1:
                 return None

@@ -20,6 +20,9 @@ from runner.analysis.numerics.difference import MODES, ROOT, Difference, Kind, L
 from runner.analysis.numerics.observe import Observation, describe, observe
 from runner.analysis.numerics.pair import SAME_FUNCTION, Both, Case, Pair
 from runner.analysis.numerics.trace import Trace
+from runner.analysis.tensors.distances import relative_error
+from runner.analysis.tensors.matching import match_by_shape
+from runner.analysis.tensors.values import dense
 from runner.inspection.questions import DiffQuestion
 from runner.inspection.rewritten import Rewritten
 from runner.inspection.variant_diff import modes_for
@@ -123,22 +126,18 @@ def _renamed(quantity: str, names: Mapping[str, str]) -> str:
 
 
 def _load_weights(model: nn.Module, old: dict[str, Tensor]) -> tuple[dict[str, str], list[str]]:
-    """By name, and the rest in order where all their shapes fit. Buffers stay the code's own."""
+    """Gives the baseline's name for each weight, and notes. Buffers stay the code's own."""
     own = dict(model.named_parameters())
-    names = {name: name for name in own if name in old and old[name].shape == own[name].shape}
-    ours, theirs = ([name for name in side if name not in names] for side in (own, old))
-    notes = []
-    if [own[name].shape for name in ours] == [old[name].shape for name in theirs]:
-        names |= dict(zip(ours, theirs, strict=True))
-        notes += [f"Weights were matched by their order: {listed(ours, 3)}."] if ours else []
-    else:
-        for side, alone in (("variant", ours), ("baseline", theirs)):
-            if alone:
-                notes.append(
-                    f"The {side}'s {listed(alone, 3)} has no equal in the other arm, so the arms "
-                    "could not be given quite the same weights."
-                )
-    if any(not torch.equal(own[name].cpu(), old[names[name]].cpu()) for name in names):
+    names = match_by_shape(own, old)
+    by_order = [name for name, source in names.items() if name != source]
+    notes = [f"Weights were matched by their order: {listed(by_order, 3)}."] if by_order else []
+    for side, weights, matched in (("variant", own, names), ("baseline", old, names.values())):
+        if alone := [name for name in weights if name not in matched]:
+            notes.append(
+                f"The {side}'s {listed(alone, 3)} has no equal in the other arm, so the arms "
+                "could not be given quite the same weights."
+            )
+    if any(relative_error(dense(old[names[name]]), dense(own[name])) for name in names):
         notes.append("The variant starts from other weights. It was given the baseline's.")
     for name, source in names.items():
         own[name].data = old[source].to(own[name])

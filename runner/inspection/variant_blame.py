@@ -9,7 +9,7 @@ from runner.analysis.numerics import progress
 from runner.analysis.numerics.classing import leaving_no_trace
 from runner.analysis.outputs.figures import ROUNDING
 from runner.analysis.outputs.wording import percent
-from runner.analysis.statistics.comparison import finite
+from runner.analysis.tensors.distances import finite
 from runner.inspection.blame_report import Blame, Remaining, RewriteEffect, SiteEffect
 from runner.inspection.blame_search import Culprits, find_culprits
 from runner.inspection.questions import BlameQuestion

@@ -9,24 +9,20 @@ from torch import nn
 
 from runner.analysis.errors import InputError, NotApplicableError
 from runner.analysis.numerics import progress
-from runner.analysis.numerics.op_calls import is_named
-from runner.analysis.numerics.ops import Lowering, changes, lower
+from runner.analysis.numerics.op_calls import OpCall, Ops, counted, is_named
 from runner.analysis.numerics.state import copy_module
 from runner.analysis.numerics.target import Target
+from runner.inspection.lowering import lower
 from runner.inspection.ops_report import Offender, OpsReport
+from runner.inspection.questions import OpsQuestion
 from runner.inspection.rewritten import Rewritten, keeping_whole
 from runner.instrument.model_calls import Batch, Sample
 from runner.rewriting.catalogue import catalogue
 from runner.rewriting.rewrite import Rewrite, never_fired
 
 
-def variant_ops(
-    sample: Sample,
-    baseline: Sequence[Rewrite],
-    variant: Sequence[Rewrite],
-    target: Target | None,
-    remedies: Mapping[str, Sequence[Rewrite]],
-) -> OpsReport:
+def variant_ops(sample: Sample, question: OpsQuestion) -> OpsReport:
+    baseline, variant, target = question.baseline, question.variant, question.target
     if target:
         own = {rewrite.target for rewrite in variant}
         wholes, _ = keeping_whole(sample.variant, target.whole)
@@ -37,15 +33,24 @@ def variant_ops(
     if sample.baseline is not sample.variant or baseline != variant:
         progress.doing("Lowering the variant")
         new = _lowered(sample.variant, variant, sample.batch)
-    ops = {
-        arm: {op: dict(places) for op, places in lowering.core.items()}
-        for arm, lowering in (("baseline", old), ("variant", new))
-    }
-    offenders = _offenders(target, new, sample, variant, remedies) if target else None
-    return OpsReport(ops, unsupported=offenders, **changes(old.core, new.core))
+    before, after = counted(old), counted(new)
+    return OpsReport(
+        ops={
+            arm: {op: dict(places) for op, places in ops.items()}
+            for arm, ops in (("baseline", before), ("variant", after))
+        },
+        added=_more(after, before),
+        removed=_more(before, after),
+        unsupported=_offenders(target, new, sample, variant, question.remedies) if target else None,
+    )
 
 
-def _lowered(model: nn.Module, rewrites: Sequence[Rewrite], batch: Batch) -> Lowering:
+def _more(one: Ops, other: Ops) -> dict[str, dict[str, int]]:
+    grown = (op for op in one if one[op].total() > other.get(op, Counter()).total())
+    return {op: dict(one[op] - other.get(op, Counter())) for op in grown}
+
+
+def _lowered(model: nn.Module, rewrites: Sequence[Rewrite], batch: Batch) -> list[OpCall]:
     rewritten = Rewritten(model, rewrites).eval()
     args, kwargs = copy_module(batch)
     with torch.no_grad():
@@ -57,14 +62,14 @@ def _lowered(model: nn.Module, rewrites: Sequence[Rewrite], batch: Batch) -> Low
 
 def _offenders(
     target: Target,
-    lowering: Lowering,
+    lowering: Sequence[OpCall],
     sample: Sample,
     variant: Sequence[Rewrite],
     remedies: Mapping[str, Sequence[Rewrite]],
 ) -> list[Offender]:
     """Each remedy is tried together with the variant's own rewrites."""
     offenders, left = target.offenders(lowering), {}
-    sources = {call.source for call in target.offending(lowering.calls)}
+    sources = {call.source for call in target.offending(lowering)}
     suited = {
         name: entry.rewrites
         for name, entry in catalogue().items()

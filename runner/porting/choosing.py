@@ -12,7 +12,7 @@ from runner.analysis.numerics import progress
 from runner.analysis.numerics.difference import Kind
 from runner.analysis.numerics.op_calls import OpCall, is_named
 from runner.analysis.numerics.target import Target
-from runner.analysis.statistics.comparison import finite
+from runner.analysis.tensors.distances import finite
 from runner.inspection.replaying import Replay
 from runner.instrument.model_calls import ModelCall
 from runner.porting.report import Leftover, Replacement

@@ -13,7 +13,7 @@ from torch.export import Dim, ExportedProgram
 from runner.analysis.numerics.difference import ROOT
 from runner.analysis.numerics.op_calls import OpCall
 from runner.models.rewrites import whole
-from runner.runtimes.exporting import exporting
+from runner.runtimes.exporting import export, exporting, to_onnx
 from runner.runtimes.onnx_runtime import imported
 
 PRODUCER, _FORMAT = "seedtrial", "1"
@@ -82,17 +82,7 @@ def write_onnx(
 def _converted(program: ExportedProgram, names: Sequence[str], outputs: Sequence[str]) -> Any:
     optimizer, passes = imported("onnxscript.optimizer"), imported("onnx_ir.passes.common")
     with exporting():
-        exported = torch.onnx.export(
-            program,
-            (),
-            input_names=names,
-            output_names=outputs,
-            dynamo=True,
-            optimize=False,
-            verbose=False,
-        )
-        assert exported
-        model = exported.model
+        model = to_onnx(program, names, output_names=outputs, optimize=False).model
         optimizer.inline(model)
         for _ in range(2):
             optimizer.fold_constants(
@@ -122,9 +112,7 @@ def _function(op: whole.WholeOp, forms: Sequence[Any], onnx: Any, ir: Any) -> An
         for number, x in enumerate(examples)
     )
     with exporting(), torch.no_grad():
-        program = torch.export.export(
-            _Computing(op), examples, dynamic_shapes=(free,), strict=False
-        )
+        program = export(_Computing(op), examples, shapes=(free,))
     names = [f"input_{number}" for number in range(len(examples))]
     body = ir.to_proto(_converted(program, names, ["output"]))
     constants = [

@@ -1,6 +1,5 @@
 """Running a written file at sizes that it was not exported on. An exporter may assume the one."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,12 +10,13 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from runner.analysis.errors import InputError
-from runner.analysis.numerics.distances import relative_error
+from runner.analysis.tensors.distances import relative_error
+from runner.analysis.tensors.walking import tensors_in, with_tensors
 from runner.inspection.rewritten import Rewritten
 from runner.porting.assumptions import Pair, unmet_at
 from runner.porting.shapes import ExampleCall
 from runner.rewriting.rewrite import Rewrite
-from runner.runtimes.exporting import Form, by_name, inputs_by_name
+from runner.runtimes.exporting import inputs_by_name
 from runner.runtimes.own_files import OwnOnnxFile, OwnProgram
 
 _ITEMS, _SAME_OUTPUTS, _LARGEST_SIZE = 2, 0.01, 1024
@@ -110,10 +110,9 @@ class WrittenFile:
             return "refused"
 
     def _expected(self, inputs: dict[str, Tensor]) -> list[Tensor]:
-        form = Form.of(self._example.call.batch)[0]
-        args, kwargs = form.filled([x.clone() for x in inputs.values()])
+        args, kwargs = with_tensors(self._example.call.batch, (x.clone() for x in inputs.values()))
         with torch.no_grad():
-            return list(by_name(self._model(*args, **kwargs), "output").values())
+            return tensors_in(self._model(*args, **kwargs))
 
     def _outputs(self, inputs: dict[str, Tensor]) -> list[Tensor]:
         given = {name: x.clone() for name, x in inputs.items()}
@@ -121,10 +120,4 @@ class WrittenFile:
 
 
 def _same(expected: Sequence[Tensor], outputs: Sequence[Tensor]) -> bool:
-    return all(error <= _SAME_OUTPUTS for error in map(_error, expected, outputs))
-
-
-def _error(expected: Tensor, output: Tensor) -> float:
-    if expected.shape != output.shape:
-        return math.inf
-    return relative_error(expected.cpu().double(), output.cpu().double()) if expected.numel() else 0
+    return all(error <= _SAME_OUTPUTS for error in map(relative_error, expected, outputs))

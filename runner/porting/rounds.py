@@ -10,7 +10,8 @@ from runner.analysis.errors import InputError, NotApplicableError
 from runner.analysis.numerics import progress
 from runner.analysis.numerics.classing import leaving_no_trace
 from runner.analysis.numerics.op_calls import OpCall
-from runner.analysis.numerics.ops import calls_in
+from runner.analysis.tensors.walking import tensors_by_name
+from runner.inspection.lowering import calls_in
 from runner.inspection.replaying import Replay, some_items
 from runner.inspection.rewritten import Rewritten, keeping_whole
 from runner.instrument.model_calls import ModelCall, Sample
@@ -23,7 +24,7 @@ from runner.porting.question import PortQuestion
 from runner.porting.report import Ported
 from runner.porting.shapes import ExampleCall, example_of
 from runner.rewriting.rewrite import Rewrite, never_fired
-from runner.runtimes.exporting import by_name, exporting, inputs_by_name, program_of
+from runner.runtimes.exporting import exporting, inputs_by_name, program_of
 from runner.runtimes.program_files import load_program, save_program
 
 _MOST_ROUNDS, _ITEMS_TO_CHOOSE_ON = 12, 4
@@ -180,7 +181,7 @@ def _as_onnx(
         if any(str(node.target).startswith(whole.DOMAIN) for node in program.graph.nodes):
             program = _program(example, rewrites)
     spec = program.call_spec.out_spec
-    outputs = by_name(spec.unflatten([torch.empty(0)] * spec.num_leaves), "output")
+    outputs = tensors_by_name(spec.unflatten([torch.empty(0)] * spec.num_leaves), "output")
     names = [f"{name}_out" if name in example.free else name for name in outputs]
     write_onnx(program, list(example.free), names, wholes, question.path)
     return calls_in_onnx(question.path)

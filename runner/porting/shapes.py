@@ -4,11 +4,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
 from torch.export import ExportedProgram
-from torch.utils._pytree import tree_map_only
 
 from runner.analysis.errors import InputError
+from runner.analysis.tensors.walking import map_tensors
 from runner.instrument.model_calls import Batch, ModelCall
 from runner.runtimes.exporting import Form, inputs_by_name
 
@@ -68,11 +67,7 @@ def example_of(calls: Sequence[ModelCall]) -> ExampleCall:
             "from the forward of one module."
         )
     each = [inputs_by_name(one.model, *one.batch) for one in calls]
-    forms = [Form.of(one.batch)[0] for one in calls]
-    if (
-        any(form != forms[0] for form in forms)
-        or len({tuple(x.ndim for x in own.values()) for own in each}) > 1
-    ):
+    if any(Form.of(one.batch) != Form.of(first.batch) for one in calls):
         raise InputError(
             "The code calls the model with several sets of arguments, and a file takes one."
         )
@@ -88,9 +83,7 @@ def example_of(calls: Sequence[ModelCall]) -> ExampleCall:
         free[name] |= {0} if x.shape[:1] == (count,) else set()
         free[name] |= {1} if x.ndim == 2 and not x.is_floating_point() else set()
     if count == 1:  # an export fixes any size of 1
-        twice = tree_map_only(
-            Tensor, lambda x: torch.cat([x, x]) if x.shape[:1] == (1,) else x, call.batch
-        )
+        twice = map_tensors(lambda x: torch.cat([x, x]) if x.shape[:1] == (1,) else x, call.batch)
         call = replace(call, batch=twice) if _runs(call, twice) else call
     return ExampleCall(replace(call, gradients=False), free, frozenset(varied))
 

@@ -5,23 +5,24 @@ import logging
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
-from torch.utils._pytree import (
-    TreeSpec,
-    tree_flatten,
-    tree_flatten_with_path,
-    tree_leaves,
-    tree_unflatten,
-)
 
 from runner.analysis.errors import InputError
 from runner.analysis.numerics.observe import describe
 from runner.analysis.numerics.state import random_state_kept
+from runner.analysis.tensors.walking import (
+    leaves,
+    leaves_with_paths,
+    map_leaves,
+    tensors_by_name,
+    tensors_in,
+    with_tensors,
+)
 from runner.runtimes.interface import Forward
 
 _PLAIN = bool | int | float | str | torch.dtype | torch.device | None
@@ -29,66 +30,44 @@ _PLAIN = bool | int | float | str | torch.dtype | torch.device | None
 
 @dataclass(frozen=True)
 class Form:
-    """Arguments or outputs, without their tensors. Other objects, such as a cache, are left out."""
+    """Arguments or outputs, without their values. Other objects, such as a cache, are left out."""
 
-    spec: TreeSpec
-    leaves: tuple[Any, ...]
-
-    @classmethod
-    def of(cls, tree: Any) -> tuple["Form", list[Tensor]]:
-        leaves, spec = tree_flatten(tree)
-        kept = (
-            Tensor if isinstance(x, Tensor) else x if isinstance(x, _PLAIN) else None
-            for x in leaves
-        )
-        return cls(spec, tuple(kept)), [x for x in leaves if isinstance(x, Tensor)]
-
-    def filled(self, tensors: Sequence[Tensor | None]) -> Any:
-        remaining = iter(tensors)
-        return tree_unflatten(
-            [next(remaining) if x is Tensor else x for x in self.leaves], self.spec
-        )
-
-
-@dataclass(frozen=True)
-class Template:
-    """What PyTorch returns for one form of call."""
-
-    form: Form
-    names: list[str]
-    like: list[Tensor]
-    """Empty, with each tensor's dtype, device and number of axes."""
+    parts: tuple[Any, ...]
+    """Equal for calls that one export can serve."""
+    empty: Any = field(compare=False)
+    """The same structure, with empty tensors of the same dtypes, devices and numbers of axes."""
 
     @classmethod
-    def by(cls, forward: Forward, args: Any, kwargs: Any) -> "Template":
+    def of(cls, value: Any) -> "Form":
+        def emptied(leaf: Any) -> Any:
+            if isinstance(leaf, Tensor):
+                return leaf.new_empty([0] * leaf.ndim)
+            return leaf if isinstance(leaf, _PLAIN) else None
+
+        empty = map_leaves(emptied, value)
+        parts = (
+            (at, x.ndim, Tensor) if isinstance(x, Tensor) else (at, x)
+            for at, x in leaves_with_paths(empty)
+        )
+        return cls(tuple(parts), empty)
+
+    @classmethod
+    def returned_by(cls, forward: Forward, args: Any, kwargs: Any) -> "Form":
         with random_state_kept(), torch.no_grad():
             returned = forward(*args, **kwargs)
-        form, tensors = Form.of(returned)
-        if not tensors:
+        if not tensors_in(returned):
             kind = type(returned).__name__
             raise InputError(f"The model returns a {kind}, which cannot be rebuilt from tensors.")
-        return cls(
-            form, list(by_name(returned, "output")), [x.new_empty([0] * x.ndim) for x in tensors]
-        )
+        return cls.of(returned)
 
     def filled(self, tensors: Sequence[Tensor | None]) -> Any:
-        pairs = zip(tensors, self.like, strict=True)
-        return self.form.filled([None if x is None else x.to(like) for x, like in pairs])
-
-
-def by_name(tree: Any, unnamed: str) -> dict[str, Tensor]:
-    """Each tensor in order, under its key, or else under `unnamed` and a number."""
-    found: dict[str, Tensor] = {}
-    for path, leaf in tree_flatten_with_path(tree)[0]:
-        if isinstance(leaf, Tensor):
-            key = str(getattr(path[-1], "key", getattr(path[-1], "name", ""))) if path else ""
-            numbered = f"{unnamed}_{len(found)}" if found else unnamed
-            found[key if key.isidentifier() and key not in found else numbered] = leaf
-    return found
+        """With these tensors, in its own dtypes and on its own devices."""
+        pairs = zip(tensors, tensors_in(self.empty), strict=True)
+        return with_tensors(self.empty, [None if x is None else x.to(like) for x, like in pairs])
 
 
 def inputs_by_name(model: nn.Module, args: Any, kwargs: Any) -> dict[str, Tensor]:
-    for leaf in tree_leaves((args, kwargs)):
+    for leaf in leaves((args, kwargs)):
         if not isinstance(leaf, Tensor | _PLAIN):
             kind = type(leaf).__name__
             advice = " Pass use_cache=False to generate()." if "Cache" in kind else ""
@@ -98,7 +77,7 @@ def inputs_by_name(model: nn.Module, args: Any, kwargs: Any) -> dict[str, Tensor
     parameters = inspect.signature(model.forward).parameters.values()
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     given = dict(zip(names, args, strict=False)) if len(names) >= len(args) else args
-    return by_name((given, kwargs), "input")
+    return tensors_by_name((given, kwargs), "input")
 
 
 class _TensorsOnly(nn.Module):
@@ -111,11 +90,11 @@ class _TensorsOnly(nn.Module):
         signature = inspect.Signature([inspect.Parameter(name, kind) for name in names])
 
         def on_tensors(*tensors: Tensor, **named: Tensor) -> Any:
-            args, kwargs = form.filled(signature.bind(*tensors, **named).args)
+            args, kwargs = with_tensors(form.empty, signature.bind(*tensors, **named).args)
             returned = forward(*args, **kwargs)
             if isinstance(returned, Tensor):
                 return returned
-            outputs = by_name(returned, "output")
+            outputs = tensors_by_name(returned, "output")
             return outputs if isinstance(returned, Mapping) else tuple(outputs.values())
 
         vars(on_tensors)["__signature__"] = signature  # an export names its inputs by this
@@ -129,8 +108,8 @@ def program_of(
 
     The program takes by keyword what the model got by keyword. Its modules' names begin `model`.
     """
-    inputs, form = inputs_by_name(model, args, kwargs), Form.of((args, kwargs))[0]
-    keywords = list(inputs)[len(Form.of(args)[1]) :]
+    inputs, form = inputs_by_name(model, args, kwargs), Form.of((args, kwargs))
+    keywords = list(inputs)[len(tensors_in(args)) :]
     with exporting(), torch.inference_mode(False), torch.no_grad():
         examples = {name: x.detach().clone() for name, x in inputs.items()}
         shapes = {
@@ -139,13 +118,21 @@ def program_of(
         }
         named = {name: examples.pop(name) for name in keywords}
         module = _TensorsOnly(model, forward, form, list(inputs))
-        return torch.export.export(
-            module, tuple(examples.values()), named, dynamic_shapes=shapes, strict=False
-        )
+        return export(module, tuple(examples.values()), named, shapes)
+
+
+def export(module: nn.Module, args: Any, kwargs: Any = None, shapes: Any = None) -> ExportedProgram:
+    """Call it, and `to_onnx`, under `exporting`."""
+    return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
+
+
+def to_onnx(program: ExportedProgram, inputs: Sequence[str], **options: Any) -> Any:
+    return torch.onnx.export(program, (), input_names=inputs, dynamo=True, verbose=False, **options)
 
 
 @contextmanager
-def exporting() -> Iterator[None]:
+def exporting(refusal: str = "The model cannot be exported") -> Iterator[None]:
+    """Quiets the exporters, and turns their failure into an `InputError` with its first cause."""
     for name in ("torch.onnx", "torch.export", "onnxscript", "onnx_ir"):
         logging.getLogger(name).setLevel(logging.ERROR)
     try:
@@ -161,4 +148,4 @@ def exporting() -> Iterator[None]:
         why = describe(cause)
         if "data-dependent" in str(cause):
             why = f"its control flow or a shape depends on a tensor's values; {why}"
-        raise InputError(f"The model cannot be exported ({why}).") from None
+        raise InputError(f"{refusal} ({why}).") from None

@@ -15,7 +15,7 @@ from runner.analysis.numerics.observe import describe
 from runner.analysis.numerics.state import random_state_kept
 from runner.cache.recording import unrecorded
 from runner.cache.run_folder import shared_scratch
-from runner.runtimes.exporting import Form, Template, exporting, inputs_by_name, program_of
+from runner.runtimes.exporting import Form, exporting, inputs_by_name, program_of, to_onnx
 from runner.runtimes.interface import Forward, Runtime
 
 _MOST_EXPORTS = 8
@@ -68,14 +68,14 @@ class ExportedToOnnx(Runtime):
 
     def __init__(self, *, optimize: bool) -> None:
         self._optimize = optimize
-        self._files: WeakKeyDictionary[nn.Module, list[tuple[object, Session, Template]]] = (
+        self._files: WeakKeyDictionary[nn.Module, list[tuple[object, Session, Form]]] = (
             WeakKeyDictionary()
         )
 
     def __call__(self, model: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
-        inputs, (arguments, tensors) = inputs_by_name(model, args, kwargs), Form.of((args, kwargs))
+        inputs = inputs_by_name(model, args, kwargs)
         versions = sum(w._version for w in model.parameters() if not w.is_inference())
-        kind = arguments, [(x.dtype, x.ndim) for x in tensors], model.training, versions
+        kind = Form.of((args, kwargs)), [x.dtype for x in inputs.values()], model.training, versions
         files = self._files.setdefault(model, [])
         for own, session, returned in files:
             if own == kind and session.takes(inputs):
@@ -86,7 +86,7 @@ class ExportedToOnnx(Runtime):
                 "covered their shapes and options. Pad the batches to one shape."
             )
         imported("onnxscript")
-        returned = Template.by(forward, args, kwargs)
+        returned = Form.returned_by(forward, args, kwargs)
         with (
             unrecorded(),
             random_state_kept(),
@@ -95,9 +95,7 @@ class ExportedToOnnx(Runtime):
             free = {name: range(x.ndim) for name, x in inputs.items()}
             program, path = program_of(model, forward, args, kwargs, free), Path(folder, "m.onnx")
             with exporting():
-                torch.onnx.export(
-                    program, (), path, input_names=list(inputs), dynamo=True, verbose=False
-                )
+                to_onnx(program, list(inputs), f=path)
             session = Session(path, "the exported model", optimize=self._optimize)
         files.append((kind, session, returned))
         return returned.filled(session.run(inputs))

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from runner.analysis.errors import InputError
 from runner.analysis.numerics.observe import describe
-from runner.runtimes.exporting import Template, by_name, inputs_by_name
+from runner.analysis.tensors.walking import tensors_by_name
+from runner.runtimes.exporting import Form, inputs_by_name
 from runner.runtimes.interface import Forward, Runtime
 from runner.runtimes.onnx_runtime import Session
 
@@ -19,7 +20,7 @@ class _OwnFile(Runtime):
 
     def __init__(self, path: str) -> None:
         self.path, self.name = path, Path(path).name
-        self._model: tuple[nn.Module, Template] | None = None
+        self._model: tuple[nn.Module, Form] | None = None
 
     @abstractmethod
     def run(self, inputs: Mapping[str, Tensor], *, by_keyword: bool) -> dict[str, Tensor]: ...
@@ -27,7 +28,7 @@ class _OwnFile(Runtime):
     def __call__(self, model: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
         inputs = inputs_by_name(model, args, kwargs)
         if self._model is None:
-            self._model = model, Template.by(forward, args, kwargs)
+            self._model = model, Form.returned_by(forward, args, kwargs)
         own, returned = self._model
         if model is not own:
             raise InputError(
@@ -35,11 +36,12 @@ class _OwnFile(Runtime):
                 "file cannot stand for two models. Call them from the forward of one module."
             )
         outputs = self.run(inputs, by_keyword=bool(kwargs))
-        if not outputs.keys() <= set(returned.names):  # a loss is seldom exported
-            names = [n for n, like in zip(returned.names, returned.like, strict=True) if like.ndim]
-            names = returned.names if len(outputs) > len(names) else names
+        wanted = tensors_by_name(returned.empty, "output")
+        if not outputs.keys() <= wanted.keys():
+            names = [name for name, x in wanted.items() if x.ndim]  # a loss is seldom exported
+            names = list(wanted) if len(outputs) > len(names) else names
             outputs = dict(zip(names, outputs.values(), strict=False))
-        return returned.filled([outputs.get(name) for name in returned.names])
+        return returned.filled([outputs.get(name) for name in wanted])
 
     def matched(
         self, wanted: list[str], inputs: Mapping[str, Tensor], *, by_keyword: bool
@@ -78,7 +80,7 @@ class OwnProgram(_OwnFile):
         given = list(self.matched(wanted, inputs, by_keyword=by_keyword).values())
         named = dict(zip(self._keywords, given[self._positional :], strict=True))
         try:
-            return by_name(self._module(*given[: self._positional], **named), "output")
+            return tensors_by_name(self._module(*given[: self._positional], **named), "output")
         except Exception as error:
             shapes = ", ".join(str(tuple(x.shape)) for x in given)
             raise InputError(f"{self.name} cannot run on {shapes} ({describe(error)}).") from None

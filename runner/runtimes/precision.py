@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from runner.analysis.errors import InputError
-from runner.analysis.numerics.distances import dtype_name
+from runner.analysis.tensors.values import dtype_name
+from runner.analysis.tensors.walking import map_tensors, tensors_in
 from runner.runtimes.interface import Forward, Runtime
 
 
@@ -27,13 +27,12 @@ class _LowerPrecision(Runtime):
         self._is_first = False
 
     def _widened(self, output: Any) -> Any:
-        return tree_map_only(Tensor, lambda x: x.float() if x.dtype == self.dtype else x, output)
+        return map_tensors(lambda x: x.float() if x.dtype == self.dtype else x, output)
 
 
 class Autocast(_LowerPrecision):
     def __call__(self, model: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
-        tensors = (x for x in (*model.parameters(), *tree_leaves(args)) if isinstance(x, Tensor))
-        device = next((x.device.type for x in tensors), "cpu")
+        device = next((x.device.type for x in (*model.parameters(), *tensors_in(args))), "cpu")
         if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == self.dtype:
             raise InputError(
                 f"The code asks for autocast to {dtype_name(self.dtype)} already, so this would "
@@ -55,5 +54,5 @@ class Cast(_LowerPrecision):
         def narrowed(x: Tensor) -> Tensor:
             return x.to(self.dtype) if x.is_floating_point() else x
 
-        args, kwargs = tree_map_only(Tensor, narrowed, (args, kwargs))
+        args, kwargs = map_tensors(narrowed, (args, kwargs))
         return self._widened(forward(*args, **kwargs))

@@ -8,7 +8,7 @@ from torch import nn
 
 import runner
 from runner.analysis.numerics.op_calls import is_named
-from runner.analysis.numerics.ops import lower
+from runner.inspection.lowering import lower
 from runner.rewriting.catalogue import catalogue
 from tests.models.catalogue_cases import CASES, cases_of
 from tests.project import ROOT
@@ -77,7 +77,7 @@ def test_its_class_and_its_ops(name):
     # Whether two kernels agree to the last bit depends on the machine.
     assert max(1, *(kind.rank for kind in found)) == max(1, type(found[0])(entry.kind).rank)
     module, inputs = cases[0]
-    before, after = (lower(m, inputs, {}).calls for m in (module, runner.apply(module, name)))
+    before, after = (lower(m, inputs, {}) for m in (module, runner.apply(module, name)))
     core = {c.op.split(".")[1] for c in after if c.stage == "core" and not c.is_constant}
     assert core - ONLY_RESHAPE == set(entry.needs)
     assert any(is_named(call.op, f"aten.{op}") for call in before for op in entry.removes)

@@ -10,8 +10,8 @@ import yaml
 from torch import nn
 
 import runner
-from runner.analysis.numerics.ops import lower
 from runner.analysis.numerics.target import read_target
+from runner.inspection.lowering import lower
 from tests.project import QUICK, ROOT
 from tests.runner.evaluations import SCRIPT, F, set_up
 
@@ -343,7 +343,7 @@ def test_conditions_on_arguments(folder, text, places):
     pools = nn.MaxPool2d(3, 1, (0, 1)), nn.MaxPool2d(2, ceil_mode=True)
     model = nn.Sequential(*pools, nn.Upsample(scale_factor=(2, 3), mode="bilinear"), nn.SiLU(True))
     target = read_target(folder.write("t.yaml", text))
-    calls = lower(model, (torch.zeros(1, 1, 8, 8),), {}).calls
+    calls = lower(model, (torch.zeros(1, 1, 8, 8),), {})
     assert {call.place for call in target.offending(calls)} == places
 
 
@@ -353,7 +353,7 @@ def test_conditions_on_arguments(folder, text, places):
 def test_a_dim_counts_from_either_end(folder, condition, places):
     model = nn.Sequential(nn.Softmax(1), nn.Softmax(-3), nn.Softmax(3))
     target = read_target(folder.write("t.yaml", f"unsupported: [softmax if dim {condition}]"))
-    calls = lower(model, (torch.zeros(1, 2, 3, 4),), {}).calls
+    calls = lower(model, (torch.zeros(1, 2, 3, 4),), {})
     assert {call.place for call in target.offending(calls)} == places
 
 

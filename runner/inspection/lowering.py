@@ -1,58 +1,22 @@
 """The ATen ops that a model lowers to."""
 
-import logging
-import warnings
-from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..errors import InputError
-from .difference import ROOT
-from .observe import describe
-from .op_calls import SCALE, OpCall
-
-Ops = dict[str, Counter[str]]
-"""For each op, how often it comes from each module."""
-
-
-@dataclass(frozen=True)
-class Lowering:
-    calls: list[OpCall]
-
-    @property
-    def core(self) -> Ops:
-        found: Ops = defaultdict(Counter)
-        for call in (call for call in self.calls if call.stage == "core"):
-            found[call.op][call.place] += 1
-        return dict(sorted(found.items()))
+from runner.analysis.numerics.difference import ROOT
+from runner.analysis.numerics.op_calls import SCALE, OpCall
+from runner.runtimes.exporting import export, exporting
 
 
 def lower(
     model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], prefix: str = ""
-) -> Lowering:
+) -> list[OpCall]:
     """`prefix` is left off the modules' names."""
-    logging.getLogger("torch.export").setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            program = torch.export.export(model, args, kwargs, strict=False)
-            return Lowering(calls_in(program, prefix))
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(f"torch.export cannot trace the model ({describe(error)}).") from None
-
-
-def changes(baseline: Ops, variant: Ops) -> dict[str, dict[str, dict[str, int]]]:
-    def more(one: Ops, other: Ops) -> dict[str, dict[str, int]]:
-        grown = (op for op in one if one[op].total() > other.get(op, Counter()).total())
-        return {op: dict(one[op] - other.get(op, Counter())) for op in grown}
-
-    return {"added": more(variant, baseline), "removed": more(baseline, variant)}
+    with exporting("torch.export cannot trace the model"):
+        return calls_in(export(model, args, kwargs), prefix)
 
 
 def calls_in(program: torch.export.ExportedProgram, prefix: str) -> list[OpCall]:
