@@ -1,1 +1,1 @@
-"""How two computations differ, and which ops they lower to. Needs torch."""
+"""Comparing a candidate computation with a reference: the two "sides" of a `diff`."""

@@ -1,4 +1,4 @@
-"""The arguments that both sides are given."""
+"""The arguments that the reference and the candidate are both called with."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,7 +13,7 @@ from .state import copy_module, copy_values
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-class Input:
+class InputSlot:
     """Stands for one of a call's tensors among its arguments. A dataclass would be walked into."""
 
     def __init__(self, number: int) -> None:
@@ -58,7 +58,7 @@ class Call:
     seed: int = 0
     warmed: bool = False
     """A training call comes first, so that running statistics are no longer 0 and 1."""
-    situation: Literal["trained", "repeated", "updated", "twice"] | None = None
+    scenario: Literal["trained", "repeated", "updated", "twice"] | None = None
     """Weights of zero are moved; other calls come before and after; a call and then an update of
     the weights come before; it is differentiated twice."""
 
@@ -71,7 +71,7 @@ class Call:
         Its activations are then copied, since it may go on to write to them.
         """
         tensors = list({id(tensor): tensor for tensor in tensors_in((args, kwargs))}.values())
-        places = {id(tensor): Input(number) for number, tensor in enumerate(tensors)}
+        places = {id(tensor): InputSlot(number) for number, tensor in enumerate(tensors)}
         known, live = state or {}, state is not None
         arguments = map_tensors(lambda tensor: places[id(tensor)], (args, kwargs))
         return cls(
@@ -115,24 +115,27 @@ class Call:
         ]
 
     def laid_out(self, leaves: Sequence[Tensor]) -> list[Tensor]:
-        """Copies that a side may write to."""
+        """Copies of the inputs, in the call's memory layout, that a side may write to."""
         return [
             self.strides[n].of(x) if n in self.strides else x.clone() for n, x in enumerate(leaves)
         ]
 
     def filled(self, inputs: Sequence[Tensor], dtype: torch.dtype | None = None) -> Arguments:
+        """The arguments, with `inputs` in their slots and copies of any modules."""
+
         def fill(leaf: Any) -> Any:
             if isinstance(leaf, nn.Module):  # such as the self of a swapped method
                 module = in_dtype(copy_module(leaf, leaf.parameters()), dtype)
                 other_mode = self.mode and module.training != (self.mode == "train")
                 return module.train(self.mode == "train") if other_mode else module
-            return inputs[leaf.number] if isinstance(leaf, Input) else _own_copy(leaf, dtype)
+            return inputs[leaf.number] if isinstance(leaf, InputSlot) else _own_copy(leaf, dtype)
 
         arguments: Arguments = map_leaves(fill, self.arguments)
         return arguments
 
 
 def is_real(tensor: Tensor) -> bool:
+    """Whether it can have a gradient."""
     return tensor.is_floating_point() or tensor.is_complex()
 
 
@@ -160,7 +163,7 @@ def cast(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
 
 
 def in_dtype(module: nn.Module, dtype: torch.dtype | None) -> nn.Module:
-    """In place, with the tensors that it keeps as plain attributes."""
+    """Converts a module in place, with any tensors that it keeps as plain attributes."""
     if dtype:
         module.to(dtype)
         for part in module.modules():
@@ -171,12 +174,13 @@ def in_dtype(module: nn.Module, dtype: torch.dtype | None) -> nn.Module:
 
 def _own_copy(argument: Any, dtype: torch.dtype | None = None) -> Any:
     """An object that a call may add to, such as a cache of keys and values, is not shared."""
-    if isinstance(argument, Input) or callable(argument) or not hasattr(argument, "__dict__"):
+    if isinstance(argument, InputSlot) or callable(argument) or not hasattr(argument, "__dict__"):
         return argument
     return copy_values(argument, lambda tensor: cast(tensor, dtype))
 
 
 def _has_gaps(tensor: Tensor) -> bool:
+    """Whether it is a slice of a larger tensor, such as every second column."""
     if tensor.layout != torch.strided or tensor.is_nested or not tensor.numel():
         return False
     reach = 1

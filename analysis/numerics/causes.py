@@ -1,4 +1,4 @@
-"""Why two sides are different functions, where the evidence shows it."""
+"""Explaining why the reference and the candidate are different functions."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,15 +8,15 @@ import torch
 
 from ..tensors.distances import distance, relative_error, scale_of
 from ..tensors.values import dtype_name, same_values
-from . import location, patterns, probes, slips
-from .observe import BUFFER, GRADIENT, OUTPUT, Observation, cotangent_for, observe
+from . import known_mistakes, patterns, probes
+from .observe import BUFFER, CHANGED, GRADIENT, OUTPUT, Observation, cotangent_for, observe
 from .pair import SAME_FUNCTION, SIDES, Case
 
 _DRAWS = 40
 
 
 def explain(case: Case) -> str:
-    """For an ordinary call on which the sides differ."""
+    """The cause of a difference on an ordinary call. It may run both sides again."""
     if case.native.mismatch:
         return case.native.mismatch
     outputs = [name for name in case.apart if name.startswith(OUTPUT)]
@@ -27,17 +27,17 @@ def explain(case: Case) -> str:
         return f"The candidate's {name} is {found}."
     return (
         _randomness(case, name)
-        or slips.in_the_weights(case, name)
+        or known_mistakes.in_the_weights(case, name)
         or _other_weights(case, name)
         or _batch_statistics(case, name)
-        or _slip(case, name)
+        or _known_mistake(case, name)
         or _mixed_samples(case, name)
         or _plain(case, name)
     )
 
 
 def describe(case: Case) -> str:
-    """From the values alone, for sides that cannot be run again."""
+    """The difference, from its values alone: for sides that cannot be run again."""
     if case.native.mismatch:
         return case.native.mismatch
     name = case.apart[0]
@@ -47,7 +47,7 @@ def describe(case: Case) -> str:
 
 
 def exact_replacement(case: Case) -> str | None:
-    """Where one bilinear resize was made into several."""
+    """The built-in variant to use instead, where one bilinear resize was made into several."""
     old, new = (options.get("interpolate", []) for options in _options(case))
     bilinear = all(one.get("mode") == "bilinear" and not one.get("antialias") for one in old + new)
     return "matmul_interp" if len(new) > len(old) == 1 and bilinear else None
@@ -58,7 +58,7 @@ def _options(case: Case) -> list[dict[str, list[dict[str, Any]]]]:
 
 
 def _other_options(case: Case) -> str | None:
-    """A lead, and no proof."""
+    """A keyword argument that differs between the sides. It is a hint, and no proof."""
     old, new = _options(case)
     for op in old:
         if len(old[op]) == len(new.get(op, ())) == 1 and op not in ("to", "softmax", "sum", "mean"):
@@ -84,8 +84,8 @@ def _other_weights(case: Case, name: str) -> str | None:
     return None
 
 
-def _slip(case: Case, name: str) -> str | None:
-    found = slips.in_the_call(case, name, lambda ndim: _axes(case, ndim))
+def _known_mistake(case: Case, name: str) -> str | None:
+    found = known_mistakes.in_the_call(case, name, lambda ndim: _axes(case, ndim))
     return found and f"{found} The {name} differs {_size_and_place(case, name)}."
 
 
@@ -95,13 +95,13 @@ def _plain(case: Case, name: str) -> str:
         return f"{text}. {found}"
     if _place(case, name):
         return f"{text}."
-    most = location.peak(distance(*case.best.values[name]), _given(case))
+    most = patterns.peak(distance(*case.best.values[name]), _given(case))
     evenly = most or ("all over it" if case.best.values[name][0].numel() > 1 else "")
     return ", ".join(filter(None, [text, evenly, "with no pattern found in it."]))
 
 
 def _precision(case: Case, name: str) -> str | None:
-    """Where the cause is something that only one side rounds."""
+    """The cause, if only one side rounds a value to a lower precision."""
     if case.eps > 1e-4:
         wider = Case(case.pair, case.call, torch.float32)
         if wider.native.ran and not wider.native.mismatch and name not in wider.apart:
@@ -119,7 +119,7 @@ def _precision(case: Case, name: str) -> str | None:
 
 def _axes(case: Case, ndim: int, *, weight: bool = False) -> Sequence[str]:
     calls = {op: 1 for side in case.exact.sides if side.trace for op in side.trace.calls}
-    return location.axis_names(ndim, calls, weight=weight)
+    return patterns.axis_names(ndim, calls, weight=weight)
 
 
 def _given(case: Case) -> dict[str, torch.Tensor]:
@@ -133,11 +133,11 @@ def _place(case: Case, name: str) -> str | None:
     # What is far below the largest gap is rounding, such as that of a float32 constant.
     floor = min(1e-5 * float(gap.nan_to_num(0, 0).max()), 1e-6 * float(scale_of(old).max()))
     apart = gap > (level * scale_of(old) + floor) * old.is_floating_point()
-    weight = name.startswith(GRADIENT) and "input" not in name
+    weight = name.startswith(GRADIENT) and name.removeprefix(GRADIENT) not in _given(case)
     # A gap that only fades away, as an approximation's does, has no threshold in the input.
     sharp = not case.has_exact or (gap <= 1e-13 * scale_of(old))[~apart].all()
     given = _given(case) if sharp and not weight else {}
-    return location.locate(old, new, apart, _axes(case, old.ndim, weight=weight), given)
+    return patterns.locate(old, new, apart, _axes(case, old.ndim, weight=weight), given)
 
 
 def _size_and_place(case: Case, name: str) -> str:
@@ -175,7 +175,7 @@ def _beyond_the_output(case: Case) -> str:
                 case.pair.matching_names.get(name, name) in best.candidate.changed,
             ]
             if not all(wrote):
-                what = name.removesuffix(" after the call")
+                what = name.removesuffix(CHANGED)
                 return (
                     f"{agree} only the {SIDES[wrote.index(True)]} writes to "
                     f"{'the ' if what.startswith(BUFFER) else ''}{what}."

@@ -1,4 +1,4 @@
-"""A side as it is run: always a copy, in the mode and dtype that are wanted."""
+"""Copies of a module to run, in any mode and dtype, so that the user's own stays as it is."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -32,7 +32,9 @@ class Copies:
         )
 
     @contextmanager
-    def lent(self, mode: str | None, dtype: torch.dtype | None) -> Iterator[tuple[Side, nn.Module]]:
+    def borrowed(
+        self, mode: str | None, dtype: torch.dtype | None
+    ) -> Iterator[tuple[Side, nn.Module]]:
         """What to call, and the module that holds its weights."""
         if self._module is None:
             yield self._side, nn.Module()

@@ -9,9 +9,9 @@ import torch
 
 from ..errors import InputError
 from ..tensors.values import same_values
-from . import layers, opaque
+from . import layers, outside_torch
 from .call import Call
-from .classing import (
+from .classification import (
     Effort,
     NothingComparedError,
     across_modes,
@@ -20,11 +20,11 @@ from .classing import (
     with_training_aside,
 )
 from .copies import Side, module_of
-from .cutting import cut_down
-from .devices import on_the_cpu
+from .cpu_copies import on_the_cpu
 from .difference import MODES, Difference, Kind
 from .observe import as_called, observe
 from .pair import Pair
+from .shrinking import cut_down
 from .state import buffers_kept, random_state_kept, seed_everything
 from .timing import timed
 from .trace import Trace
@@ -79,7 +79,7 @@ def _diff(
     *,
     with_times: bool,
 ) -> Difference:
-    pair = Pair(reference, opaque.as_function(candidate))
+    pair = Pair(reference, outside_torch.as_function(candidate))
     if not all(map(callable, pair.sides)):
         raise InputError("reference and candidate must each be a function or a module.")
     if modes is not None and (not modes or not set(modes) <= set(MODES)):
@@ -123,13 +123,17 @@ def _opaque(pair: Pair, call: Call) -> Pair | None:
     if pair.weights[1]:
         return None
     call = cut_down(Pair(pair.reference, pair.reference), call, _GLANCE)
-    with pair.copies[0].lent(call.mode, None) as (reference, _), buffers_kept(), torch.no_grad():
+    with (
+        pair.copies[0].borrowed(call.mode, None) as (reference, _),
+        buffers_kept(),
+        torch.no_grad(),
+    ):
         args, kwargs = call.filled(call.laid_out(call.inputs))
         try:
             output = reference(*args, **kwargs)
         except Exception:
             return None
-    return opaque.adapted(pair, call, output)
+    return outside_torch.adapted(pair, call, output)
 
 
 def _in_modes(pair: Pair, call: Call, modes: Sequence[str | None], effort: Effort) -> Difference:
@@ -171,7 +175,7 @@ def _with_growth(found: Difference, pair: Pair, call: Call, modes: Sequence[Any]
         with suppress(Exception):  # the class has said that a side raises
             seen = []
             for copies in pair.copies:
-                with copies.lent(mode, None) as (side, module), as_called(call):
+                with copies.borrowed(mode, None) as (side, module), as_called(call):
                     args, kwargs = call.filled(call.laid_out(call.inputs))
                     seed_everything(0)
                     with layers.watching(module) as activations:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
-from . import account
+from . import wording
 
 FORMAT = 1
 ROOT = "(model)"
@@ -57,6 +57,8 @@ class Trigger:
     candidate: str
     reached: bool
     """The given inputs are at or near it."""
+    is_given: bool = False
+    """It is the given input itself, and no probe."""
 
 
 @dataclass(frozen=True)
@@ -143,11 +145,13 @@ class Difference:
     trains: bool = False
     """It is in a model that trains, so a whole run can be watched."""
     whole_run: WholeRun | None = None
+    unseen_ranks: int = 0
+    """How many of the run's processes were not compared. Any one fails `--require`."""
     picture: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
 
     @property
     def advice(self) -> str:
-        return account.advice(self)
+        return wording.advice(self)
 
     def within(self, kind: Kind | str) -> bool:
         return self.kind.rank <= Kind(kind).rank
@@ -157,7 +161,10 @@ class Difference:
         return {"format": FORMAT, **fields, "advice": self.advice, "text": str(self)}
 
     def __str__(self) -> str:
-        return account.text(self)
+        return wording.text(self)
+
+
+EQUAL = Difference(Kind.IDENTICAL, "Every value compared is equal, bit for bit.")
 
 
 def after_comma(sentence: str) -> str:

@@ -1,4 +1,4 @@
-"""What stands beside a class: the figures, a picture, and what was and was not compared."""
+"""The evidence for a class: measurements, a picture, and what was and was not compared."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from ..errors import listed
 from ..tensors.distances import relative_error
 from ..tensors.values import dtype_name
 from .difference import Measurement
-from .observe import BUFFER, GRADIENT, OUTPUT
+from .observe import BUFFER, GRADIENT
 from .pair import SIDES, Case
 
 _PICTURE_SIDE = 64
@@ -41,8 +41,7 @@ def _has(case: Case, kind: str) -> bool:
 def rounding(ordinary: Sequence[Case]) -> str:
     def worst(exact: bool) -> float:
         seen = (case.exact if exact else case.native for case in ordinary)
-        values = [v for both in seen for name, v in both.values.items() if name.startswith(OUTPUT)]
-        return max((relative_error(*sides) for sides in values), default=0)
+        return max((relative_error(*sides) for both in seen for sides in both.outputs), default=0)
 
     dtype = dtype_name(ordinary[0].dtype)
     text = f"the outputs differ by {worst(False):.2g} of their size in {dtype}"
@@ -115,5 +114,5 @@ def picture(ordinary: Sequence[Case]) -> dict[str, Any] | None:
                 planes = gap.reshape(-1, *gap.shape[-2:])
                 plane = planes[planes.abs().sum((1, 2)).argmax(), :_PICTURE_SIDE, :_PICTURE_SIDE]
                 rows = [[float(f"{value:.3g}") for value in row] for row in plane.tolist()]
-                return {"of": name.split("[")[0].split(" of ")[0].split()[0], "values": rows}
+                return {"of": name.split("[")[0].split()[0], "values": rows}
     return None

@@ -1,4 +1,4 @@
-"""How a difference grows on its way through a model."""
+"""Recording each layer's output, to show how a difference grows through a model."""
 
 import math
 from collections.abc import Iterator, Sequence

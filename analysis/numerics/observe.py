@@ -25,6 +25,8 @@ _WORTH_NOT_COPYING = 1 << 20
 
 @dataclass
 class Observation:
+    """All that one call of one side gave or changed."""
+
     values: dict[str, Tensor] = field(default_factory=dict)
     """Outputs, gradients, buffers and inputs after the call, by the quantity's name."""
     others: dict[str, str] = field(default_factory=dict)
@@ -53,16 +55,16 @@ def observe(
     """Run a copy of a side on copies of the inputs, in `dtype` if one is given."""
     seen = Observation(trace=trace)
     leaves = call.leaves(dtype)
-    if call.situation == "trained":
+    if call.scenario == "trained":
         _move_zeros(leaf for leaf, data in zip(leaves, call.data, strict=True) if not data)
     inputs = call.laid_out(leaves)
     args, kwargs = call.filled(inputs, dtype)
-    with copies.lent(call.mode, dtype) as (side, module), buffers_kept(), _default_dtype(dtype):
+    with copies.borrowed(call.mode, dtype) as (side, module), buffers_kept(), _default_dtype(dtype):
         if type(module) is nn.Module:  # a function's weights are those of the modules it is given
             given = (leaf for leaf in walking.leaves((args, kwargs)) if isinstance(leaf, nn.Module))
             module._modules.update({"self" + "'" * n: part for n, part in enumerate(given)})
         before = {name: buffer.clone() for name, buffer in module.named_buffers()}
-        if call.situation == "trained":
+        if call.scenario == "trained":
             _move_zeros(module.parameters())
         seed_generators_in_use(call.seed)
         drawn = _draws()
@@ -70,13 +72,13 @@ def observe(
             if call.warmed:
                 _warm(side, module, *copy_values((args, kwargs)))
             with as_called(call, autocast=dtype is None), trace or nullcontext():
-                if call.situation == "repeated":
+                if call.scenario == "repeated":
                     _other_call(side, call, leaves, inputs, (args, kwargs), 0.5)
-                if call.situation == "updated":
+                if call.scenario == "updated":
                     with _then_updated(module, call, inputs):
                         _other_call(side, call, leaves, inputs, (args, kwargs), 0.5)
                 returned = side(*args, **kwargs)
-                if call.situation == "repeated":
+                if call.scenario == "repeated":
                     _other_call(side, call, leaves, inputs, (args, kwargs), 0.75)
             outputs = dict(named(returned))
         except Exception as error:
@@ -190,7 +192,7 @@ def _differentiate(
         roots, leaves = list(wanted.values()), list(sources.values())
         versions = [given._version for given in cotangents]
         try:
-            twice = call.situation == "twice"
+            twice = call.scenario == "twice"
             gradients = torch.autograd.grad(
                 roots, leaves, cotangents, allow_unused=True, create_graph=twice
             )

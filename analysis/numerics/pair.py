@@ -1,4 +1,4 @@
-"""Both sides on one call, and whether they are further apart than rounding explains."""
+"""Running the reference and the candidate on one call, and telling rounding from a difference."""
 
 import functools
 import math
@@ -27,6 +27,8 @@ _NOISE_MULTIPLE = 16
 
 @dataclass(frozen=True)
 class Pair:
+    """The two sides: functions, modules or methods."""
+
     reference: Side
     candidate: Side
 
@@ -70,8 +72,8 @@ class Pair:
 
 
 @dataclass(frozen=True)
-class Both:
-    """The two observations of one call in one dtype."""
+class Observations:
+    """Both sides' observations of one call in one dtype."""
 
     pair: Pair
     reference: Observation
@@ -96,15 +98,19 @@ class Both:
                 name.startswith((OUTPUT, GRADIENT)) or name in old.changed or match in new.changed
             )
             absent = name in old.no_gradient and match in new.no_gradient
-            if (
-                other is not None
-                and other.shape == value.shape
-                and value.numel()
-                and given
-                and not absent
-            ):
-                found[name] = value, other
+            if given and not absent and value.numel():
+                if other is not None and other.shape == value.shape:
+                    found[name] = value, other
         return found
+
+    @functools.cached_property
+    def outputs(self) -> list[tuple[Tensor, Tensor]]:
+        return [sides for name, sides in self.values.items() if name.startswith(OUTPUT)]
+
+    @functools.cached_property
+    def is_undefined(self) -> bool:
+        """Some output is finite on neither side, so the gradients mean nothing."""
+        return any((~old.isfinite() & ~new.isfinite()).any() for old, new in self.outputs)
 
     @property
     def equal(self) -> bool:
@@ -158,11 +164,13 @@ class Case:
         self.eps = torch.finfo(self.dtype).eps
 
     @functools.cached_property
-    def native(self) -> Both:
+    def native(self) -> Observations:
+        """In the inputs' own dtype."""
         return self._both(self.call, self.cast)
 
     @functools.cached_property
-    def exact(self) -> Both:
+    def exact(self) -> Observations:
+        """In float64, with a trace of the ops."""
         return self._both(self.call, torch.float64, traced=True)
 
     @property
@@ -178,11 +186,12 @@ class Case:
         return f"it computes in {dtype_name(min(lower, key=str))}" if lower else None
 
     @property
-    def best(self) -> Both:
+    def best(self) -> Observations:
+        """In float64 if both sides can run in it."""
         return self.exact if self.has_exact else self.native
 
     @functools.cached_property
-    def perturbed(self) -> tuple[Both, Both]:
+    def perturbed(self) -> tuple[Observations, Observations]:
         """The best run, and that run with every input moved by one of its own dtype's roundings."""
         generator, moved = torch.Generator().manual_seed(0), {}
         for number, tensor in enumerate(self.call.inputs):
@@ -222,7 +231,7 @@ class Case:
         return found
 
     @functools.cached_property
-    def _single(self) -> Both:
+    def _single(self) -> Observations:
         return self.native if self.dtype == torch.float32 else self._both(self.call, torch.float32)
 
     def _apart_natively(self, name: str) -> bool:
@@ -236,12 +245,12 @@ class Case:
             noise += min(float(own.max()), 100 * float(noise.max())) / 4
         return bool((distance(old, new) > _NOISE_MULTIPLE * noise).any())
 
-    def _both(self, call: Call, dtype: torch.dtype | None, *, traced: bool = False) -> Both:
+    def _both(self, call: Call, dtype: torch.dtype | None, *, traced: bool = False) -> Observations:
         seen = (
             observe(side, call, dtype, trace=Trace() if traced else None, cotangent=self.dtype)
             for side in self.pair.copies
         )
-        return Both(self.pair, *seen)
+        return Observations(self.pair, *seen)
 
 
 def _measurement(name: str, mode: str | None, old: Tensor, new: Tensor) -> Measurement:
@@ -256,7 +265,7 @@ def _measurement(name: str, mode: str | None, old: Tensor, new: Tensor) -> Measu
     return Measurement(*about, finite(gap), finite(sums.relative), finite(gap / unit))
 
 
-def _moved(name: str, one: Both, other: Both) -> float:
+def _moved(name: str, one: Observations, other: Observations) -> float:
     """The furthest that either side's finite values of a quantity lie apart in two calls."""
     if name not in one.values or name not in other.values:
         return 0.0

@@ -17,10 +17,12 @@ Change = Callable[[Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Probe:
+    """One way to make an input unusual."""
+
     name: str
     """Completes "they part at ..."."""
     change: Change
-    near: Callable[[Tensor], bool]
+    near: Callable[[Tensor], bool] = lambda _: False
     """Whether a real input is close to being such a one."""
     size: float = 1.0
     may_raise: bool = False
@@ -29,10 +31,10 @@ class Probe:
     """What an input must still be, once shrunk, for the name to be the cause. Noise undoes it."""
     numbers: tuple[int, ...] = ()
     """The inputs that it was made on."""
+    ignores_labels: bool = False
 
 
-def given() -> Probe:
-    return Probe("the given inputs", lambda x: x, lambda _: True)
+GIVEN = Probe("the given inputs", lambda x: x, lambda _: True)
 
 
 def edge_calls(call: Call, dtype: torch.dtype, *, weights: bool) -> Iterator[tuple[Probe, Call]]:
@@ -59,12 +61,14 @@ def ignored(label: int) -> Probe:
         fourth = torch.arange(x.numel(), device=x.device).view(x.shape) % 4 == 1
         return x.masked_fill(fourth, label % 256 if x.dtype == torch.uint8 else label)
 
+    name = f"ignored labels ({label})"
     return Probe(
-        f"ignored labels ({label})", change, lambda x: bool((x == label).any()), may_raise=True
+        name, change, lambda x: bool((x == label).any()), may_raise=True, ignores_labels=True
     )
 
 
 def probed(call: Call, probes: list[Probe], numbers: list[int]) -> Iterator[tuple[Probe, Call]]:
+    """Each probe on the inputs with these `numbers`: on each alone, and on all together."""
     groups = [[n] for n in numbers[:_VARIED_ALONE]] + ([numbers] if len(numbers) > 1 else [])
     for probe in probes:
         for group in groups:
@@ -186,23 +190,13 @@ def _masks() -> list[Probe]:
 def _integers(*, indices: bool) -> list[Probe]:
     """Beside floats or weights, integers are taken for indices, and kept in their range."""
     probes = [
-        Probe("equal integers", lambda x: torch.full_like(x, int(x.min())), lambda _: False),
-        Probe("equal integers", lambda x: torch.full_like(x, int(x.max())), lambda _: False),
-        Probe("the first few integers", _counting, lambda _: False, may_raise=True),
+        Probe("equal integers", lambda x: torch.full_like(x, int(x.min()))),
+        Probe("equal integers", lambda x: torch.full_like(x, int(x.max()))),
+        Probe("the first few integers", _counting, may_raise=True),
+        Probe("negative integers", lambda x: -x if x.is_signed() else x, may_raise=True),
+        Probe("the limit of the integer type", _near_limit, may_raise=True),
     ]
-    if not indices:
-        probes.append(
-            Probe(
-                "negative integers",
-                lambda x: -x if x.is_signed() else x,
-                lambda _: False,
-                may_raise=True,
-            )
-        )
-        probes.append(
-            Probe("the limit of the integer type", _near_limit, lambda _: False, may_raise=True)
-        )
-    return probes
+    return probes[:3] if indices else probes
 
 
 def _counting(x: Tensor) -> Tensor:
@@ -212,7 +206,7 @@ def _counting(x: Tensor) -> Tensor:
 
 
 def _near_limit(x: Tensor) -> Tensor:
-    """Nobody counts to the limit of 64 bits."""
+    """Values near the largest of the dtype, but for int64, which no real count overflows."""
     return x if x.dtype == torch.int64 else torch.iinfo(x.dtype).max - x % 8
 
 

@@ -1,4 +1,4 @@
-"""Signs of life from slow comparisons. Nothing is said unless a caller asks. Imports no torch."""
+"""Progress lines from slow comparisons, shown only inside `shown`. Imports no torch."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence

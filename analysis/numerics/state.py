@@ -1,4 +1,4 @@
-"""Running other people's code without leaving a trace."""
+"""Seeding, copying and restoring state, so that running the user's code changes nothing."""
 
 import copy
 import random

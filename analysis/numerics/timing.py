@@ -22,7 +22,10 @@ _SLOW_SECONDS = 1.5
 def timed(pair: Pair, call: Call) -> Timing | None:
     """Medians of rounds in which the sides take turns to go first. None if one of them fails."""
     found: tuple[list[tuple[float, float]], ...] = [], []
-    with pair.copies[0].lent(call.mode, None) as old, pair.copies[1].lent(call.mode, None) as new:
+    with (
+        pair.copies[0].borrowed(call.mode, None) as old,
+        pair.copies[1].borrowed(call.mode, None) as new,
+    ):
         sides = [(side, [w for w in m.parameters() if w.requires_grad]) for side, m in (old, new)]
         try:
             with buffers_kept() as stop_looking:

@@ -1,4 +1,4 @@
-"""Evidence from inside a forward pass, on which a cause may be named."""
+"""Recording the ops of a forward pass, from which the cause of a difference can be named."""
 
 from collections import Counter
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""One call of a model, as test items: a key for each one's inputs, and its part of the outputs."""
+"""Splitting a model's call into test items: a hash of each one's inputs, and its outputs."""
 
 import hashlib
 import inspect
@@ -26,13 +26,15 @@ _TOKEN_DTYPES = torch.int64, torch.int32, torch.int16
 
 @dataclass(frozen=True)
 class Inputs:
+    """The tensors that a model was called with, by their arguments' names."""
+
     tensors: dict[str, Tensor]
     has_state: bool
     """A cache of earlier tokens came with them."""
 
     @classmethod
     def of(cls, model: nn.Module, args: Any, kwargs: Mapping[str, Any]) -> "Inputs":
-        """Copies, since the model may write to them."""
+        """It holds copies, since the model may write to its inputs."""
         names: list[str] = []
         with suppress(TypeError, ValueError):
             names = list(inspect.signature(model.forward).parameters)
@@ -158,7 +160,7 @@ def split(
 
 
 def is_decoder(model: nn.Module, inputs: Inputs) -> bool:
-    """Its outputs are for other positions than those of the mask."""
+    """Whether the model's outputs are for other positions than those of its mask."""
     says_so = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
     return bool(says_so) or any(name.startswith(("decoder_", "tgt")) for name in inputs.tensors)
 

@@ -1,4 +1,4 @@
-"""What a comparison of outputs finds."""
+"""The result of comparing two models' outputs."""
 
 from dataclasses import dataclass, field
 

@@ -1,4 +1,4 @@
-"""One item's output as it is stored: whole, or as all its predictions and a sample of values."""
+"""One item's stored output: all of it, or its predictions and a sample of its values."""
 
 from dataclasses import dataclass, replace
 
@@ -37,7 +37,7 @@ class Kept:
         return Kept(self.shape, positions, predictor, predictor(positions))
 
     def at_most(self, size: int, predictor: Predictor) -> "Kept":
-        """Whole positions are kept if any fits, since KL needs all the classes."""
+        """A sample of at most `size` values. It has whole positions if any fits, for KL."""
         if self.values.size <= size:
             return self
         own, steps = self.laid_out(predictor), [1, 1]
@@ -54,7 +54,7 @@ class Kept:
 
 
 def alike(old: Kept, new: Kept, predictor: Predictor) -> tuple[Kept, Kept]:
-    """Both with the same sample, where either has only that."""
+    """Both outputs, thinned to the same sample."""
     predictor = old.predictor or new.predictor or predictor
     old, new = old.laid_out(predictor), new.laid_out(predictor)
     steps = max(old.steps[0], new.steps[0]), max(old.steps[1], new.steps[1])

@@ -33,7 +33,7 @@ class _Partner:
 
 @dataclass
 class _OpenItem:
-    """It is counted once it is known that no step of generation follows."""
+    """An item that is not yet counted, since another step of generation may follow."""
 
     number: int
     key: int
@@ -44,6 +44,8 @@ class _OpenItem:
 
 
 class _ModelItems:
+    """One model's items, with the steps of a generated sequence joined into one item."""
+
     def __init__(self, tally: Tally, *, assumed: bool) -> None:
         self.tally, self.assumed = tally, assumed
         self.keys, self.changed, self.repeats = array("q"), array("b"), array("b")

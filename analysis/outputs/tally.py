@@ -18,6 +18,8 @@ _WORST_ITEMS = 10
 
 @dataclass
 class ItemMove:
+    """How far one item's outputs moved between the arms."""
+
     largest: float = 0.0
     broken: bool = False
     sampled: bool = False
@@ -28,6 +30,8 @@ class ItemMove:
 
 
 class Tally:
+    """`measure` each batch, `count` each of its items, and then read `changes`."""
+
     def __init__(self, predictors: Mapping[str, Predictor]) -> None:
         self.predictors = predictors
         self._sums = defaultdict[str, ErrorSums](lambda: ErrorSums(skips_masked=True))

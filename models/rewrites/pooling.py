@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .sizes import two
+from .resize import two
 
 Pair = int | Sequence[int]
 

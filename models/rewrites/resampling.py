@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
 
-from .resize import Scale, Size, is_cut_to
-from .sizes import two
+from .resize import Scale, Size, is_cut_to, two
 
 _aten = torch.ops.aten
 _RESIZES = {

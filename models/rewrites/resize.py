@@ -7,8 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .sizes import two
-
 Size = int | Sequence[int] | None
 Scale = float | Sequence[float] | None
 
@@ -94,3 +92,8 @@ def _weights(old: int, new: int, step: float, align_corners: bool, like: Tensor)
     distance = source[:, None] - torch.arange(old, dtype=dtype, device=like.device)
     weights: Tensor = (1 - distance.abs()).clamp(min=0)
     return weights.to(like.dtype)
+
+
+def two(value: Any) -> tuple[Any, Any]:
+    """A size for the rows and one for the columns. torch takes it either once or twice."""
+    return (value[0], value[-1]) if isinstance(value, Sequence) else (value, value)

@@ -8,17 +8,15 @@ from dataclasses import asdict
 from pathlib import Path
 
 from runner.analysis.errors import InputError
-from runner.analysis.numerics.difference import FORMAT
 from runner.analysis.outputs.wording import percent
-from runner.cli.console import answer, answer_json, say
+from runner.cli.console import answer, say
 from runner.cli.exits import Exit
-from runner.cli.inspection import heading, names, parse_with_command
+from runner.cli.inspection import answer_entries, heading, names, parse_with_command
 from runner.cli.parser import Parser
 from runner.config.inline import split_command
 from runner.config.plan import ArmPair, plan_for, with_all_threads
 from runner.execution.inspecting import Inspect
-from runner.inspection.blame_report import Blame
-from runner.inspection.questions import BlameQuestion
+from runner.inspection.questions import Blame, BlameQuestion
 from runner.instrument.model_calls import Wanted
 from runner.rewriting.rewrite import Rewrite
 from runner.rewriting.variant_files import as_variant_file, refuse_to_replace
@@ -61,7 +59,7 @@ def main(arguments: Sequence[str]) -> Exit:
         advice = _advice(arguments, options.settings, blame, repaired, singles)
         texts.append("\n".join([*_lines(pair, blame), *advice]))
     if options.json:
-        answer_json({"format": FORMAT} | (entries[0] if len(found) == 1 else {"variants": entries}))
+        answer_entries(entries)
     else:
         answer(redact("\n\n\n".join(texts)))
     return Exit.DONE

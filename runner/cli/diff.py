@@ -57,17 +57,16 @@ def main(arguments: Sequence[str]) -> Exit:
         with tempfile.TemporaryDirectory() as folder:
             requests = partial(_requests, asked, options.whole_run, Path(folder))
             found = inspect_pairs(plan, requests, say)
-    ranks = [difference.kind.rank for _, difference in found]
+    worst = max(range(len(found)), key=lambda number: found[number][1].kind.rank)
     if options.json:
         entries = [(names(pair) if pair else {}) | one.to_dict() for pair, one in found]
-        worst = entries[ranks.index(max(ranks))]
-        answer_json(worst | {"variants": entries} if len(entries) > 1 else worst)
+        answer_json(entries[worst] | ({"variants": entries} if len(entries) > 1 else {}))
     else:
         answer("\n\n\n".join(f"{heading(p)}\n{one}" if p else str(one) for p, one in found))
     if options.plot:
-        _plot(found[ranks.index(max(ranks))][1], options.plot)
-    beyond = options.require and max(ranks) > Kind(options.require).rank
-    return Exit.NOT_MET if beyond else Exit.DONE
+        _plot(found[worst][1], options.plot)
+    met = (one.within(options.require) and not one.unseen_ranks for _, one in found)
+    return Exit.NOT_MET if options.require and not all(met) else Exit.DONE
 
 
 def _requests(

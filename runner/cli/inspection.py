@@ -4,6 +4,8 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
+from runner.analysis.numerics.difference import FORMAT
+from runner.cli.console import answer_json
 from runner.cli.parser import Parser
 from runner.config.inline import split_command
 from runner.config.plan import ArmPair
@@ -38,3 +40,8 @@ def heading(pair: ArmPair) -> str:
     old, new = pair.baseline.variant.name, pair.variant.variant.name
     swept = "".join(f", {key}={value}" for key, value in pair.swept.items())
     return f"{new if old == new else f'{new} against {old}'} on {pair.variant.task.name}{swept}"
+
+
+def answer_entries(entries: Sequence[dict[str, Any]]) -> None:
+    """One JSON object, whether there is one pair or several."""
+    answer_json({"format": FORMAT} | (entries[0] if len(entries) == 1 else {"variants": entries}))

@@ -7,17 +7,15 @@ from pathlib import Path
 import yaml
 
 from runner.analysis.errors import listed
-from runner.analysis.numerics.difference import FORMAT
 from runner.analysis.numerics.target import read_target
-from runner.cli.console import answer, answer_json, say
+from runner.cli.console import answer, say
 from runner.cli.exits import Exit
-from runner.cli.inspection import heading, names, parse_with_command
+from runner.cli.inspection import answer_entries, heading, names, parse_with_command
 from runner.cli.parser import Parser
 from runner.config.plan import ArmPair, plan_for
 from runner.config.sweep import BUILT_IN
 from runner.execution.inspecting import Inspect
-from runner.inspection.ops_report import OpsReport
-from runner.inspection.questions import OpsQuestion
+from runner.inspection.questions import OpsQuestion, OpsReport, only_rank_0
 from runner.rewriting.rewrite import Rewrite
 from runner.tasks.interface import Arm
 from runner.trial.inspecting import inspect_pairs
@@ -42,8 +40,7 @@ def main(arguments: Sequence[str]) -> Exit:
 
     found: list[tuple[ArmPair, OpsReport]] = inspect_pairs(plan, requests, say)
     if options.json:
-        entries = [names(pair) | asdict(report) for pair, report in found]
-        answer_json({"format": FORMAT} | (entries[0] if len(found) == 1 else {"variants": entries}))
+        answer_entries([names(pair) | asdict(report) for pair, report in found])
     else:
         answer("\n\n\n".join("\n".join(_lines(pair, report)) for pair, report in found))
     return Exit.NOT_MET if any(report.unsupported for _, report in found) else Exit.DONE
@@ -59,7 +56,8 @@ def _remedies() -> Iterator[tuple[str, tuple[Rewrite, ...]]]:
 def _lines(pair: ArmPair, report: OpsReport) -> Iterator[str]:
     old, new = report.ops["baseline"], report.ops["variant"]
     width = max(map(len, old | new), default=0)
-    yield from (heading(pair), "", f"{'Core ATen op':<{width}}  baseline  variant  from")
+    yield heading(pair) + (f". {only_rank_0(report.ranks)}." if report.ranks > 1 else "")
+    yield from ("", f"{'Core ATen op':<{width}}  baseline  variant  from")
     for op in sorted(old | new):
         counts = [sum(arm.get(op, {}).values()) for arm in (old, new)]
         yield f"{op:<{width}}  {counts[0]:>8}  {counts[1]:>7}  {_modules(new.get(op) or old[op])}"

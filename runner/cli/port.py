@@ -25,8 +25,7 @@ from runner.config.plan import Plan, plan_for
 from runner.execution.inspecting import Inspect
 from runner.inspection.questions import DiffOptions, DiffQuestion
 from runner.instrument.model_calls import Wanted
-from runner.porting.question import PortQuestion
-from runner.porting.report import Ported, as_json, as_lines
+from runner.porting.question import Ported, PortQuestion, as_json, as_lines
 from runner.rewriting.variant_files import as_variant_file, refuse_to_replace
 from runner.store import outputs
 from runner.store.files import storing

@@ -1,4 +1,4 @@
-"""The ATen ops that a model lowers to."""
+"""Exporting a model, and listing the ATen ops that it lowers to."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from runner.analysis.numerics.difference import ROOT
-from runner.analysis.numerics.op_calls import SCALE, OpCall
+from runner.analysis.numerics.target import SCALE, OpCall
 from runner.runtimes.exporting import export, exporting
 
 

@@ -10,7 +10,7 @@ from runner.analysis.errors import InputError
 from runner.analysis.numerics.diff import diff
 from runner.analysis.numerics.difference import Difference
 from runner.analysis.numerics.observe import describe
-from runner.analysis.numerics.opaque import as_function
+from runner.analysis.numerics.outside_torch import as_function
 from runner.analysis.numerics.state import seed_everything
 from runner.inspection.questions import DiffOptions
 

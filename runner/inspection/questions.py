@@ -1,4 +1,7 @@
-"""What can be asked of a task's sample. Imports torch only when asked, in a run process."""
+"""What `diff`, `ops` and `blame` ask of a task's sample, and the last two's answers.
+
+The driver makes a question, and a run process calls it. Only that imports torch.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -6,19 +9,84 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn, Protocol
 
 from runner.analysis.errors import InputError
-from runner.analysis.numerics.account import OTHER_CODE
 from runner.analysis.numerics.difference import Difference
 from runner.analysis.numerics.target import Target
-from runner.inspection.blame_report import Blame
-from runner.inspection.ops_report import OpsReport
+from runner.analysis.numerics.wording import OTHER_CODE
 from runner.instrument.model_calls import Sample
 from runner.rewriting.rewrite import Rewrite
 from runner.tasks.interface import Arm
 
+Places = dict[str, int]
+"""How often an op comes from each module."""
+Rewrites = tuple[Rewrite, ...]
+
+
+@dataclass(frozen=True)
+class Offender:
+    """An op that the target cannot run, with the variants that would remove all or some of it."""
+
+    op: str
+    modules: Places
+    at_the_price_of: dict[str, list[str]]
+    """The other offenders that each such variant would bring."""
+    removed_by: list[str]
+    reduced_by: list[str]
+
+
+@dataclass(frozen=True)
+class OpsReport:
+    ops: dict[str, dict[str, Places]]
+    """Under baseline and variant."""
+    added: dict[str, Places]
+    removed: dict[str, Places]
+    unsupported: list[Offender] | None
+    ranks: int
+    not_covered: list[str]
+
+
+@dataclass(frozen=True)
+class SiteEffect:
+    place: str
+    rewrite: str
+    effect: float | None
+    """The outputs' relative error with this site alone. None if they break, or are not finite."""
+    calls: int
+
+
+@dataclass(frozen=True)
+class RewriteEffect:
+    rewrite: str
+    effect: float | None
+
+
+@dataclass(frozen=True)
+class ErrorLeft:
+    """On all the captured items."""
+
+    error: float | None
+    predictions_changed: float | None
+
+
+@dataclass(frozen=True)
+class Blame:
+    finding: str
+    items: int
+    tolerance: float
+    sites: list[SiteEffect]
+    rewrites: list[RewriteEffect]
+    remove: list[SiteEffect]
+    together: list[SiteEffect]
+    """Sites that do little alone, and any one of which is enough to remove."""
+    before: ErrorLeft
+    after: ErrorLeft
+    repaired: tuple[Rewrite, ...]
+    trains: bool
+    notes: list[str]
+    not_covered: list[str]
+
+
 if TYPE_CHECKING:
     from runner.rewriting.swaps import Swaps
-
-Rewrites = tuple[Rewrite, ...]
 
 
 @dataclass(frozen=True)
@@ -128,3 +196,13 @@ class OpsQuestion:
         from runner.inspection.variant_ops import variant_ops
 
         return variant_ops(sample, self)
+
+
+def only_rank_0(ranks: int) -> str:
+    """For the headline of an answer about a run of several processes."""
+    return f"Only rank 0 of {ranks} was compared"
+
+
+def other_ranks(ranks: int) -> list[str]:
+    """For its `not_covered`."""
+    return [f"every rank but rank 0, of {ranks}"] if ranks > 1 else []

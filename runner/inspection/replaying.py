@@ -24,7 +24,7 @@ _VALUES_AN_ITEM = 1 << 19
 
 
 @dataclass
-class Replayed:
+class ReplayResult:
     error: float = 0.0
     """Relative, of the output that differs most. Infinite if any is lost."""
     predictions_changed: float | None = None
@@ -37,6 +37,8 @@ class Replayed:
 
 
 class Replay:
+    """Captured calls with the baseline's outputs, to be run `under` other rewrites."""
+
     def __init__(self, calls: Sequence[ModelCall], baseline: Sequence[Rewrite]) -> None:
         self.calls, self._baseline = calls, baseline
         models = {call.model: Rewritten(call.model, baseline) for call in calls}
@@ -49,11 +51,11 @@ class Replay:
             counts[call.model, call.part] += len(items)
         return max(counts.values())
 
-    def under(self, rewrites: Sequence[Rewrite], *, predictions: bool = False) -> Replayed:
+    def under(self, rewrites: Sequence[Rewrite], *, predictions: bool = False) -> ReplayResult:
         """With the baseline's rewrites too."""
         models = dict.fromkeys(call.model for call in self.calls)
         rewritten = {model: Rewritten(model, [*self._baseline, *rewrites]) for model in models}
-        found, tallies = Replayed(), dict[object, Tally]()
+        found, tallies = ReplayResult(), dict[object, Tally]()
         for call, expected in zip(self.calls, self._expected, strict=True):
             try:
                 outputs = _outputs(rewritten[call.model], call)
@@ -84,7 +86,7 @@ class Replay:
         found.missed = [text for model in rewritten.values() for text in model.swaps.missed]
         return found
 
-    def worst_part(self, whole: Replayed, rewrites: Sequence[Rewrite], items: int) -> "Replay":
+    def worst_part(self, whole: ReplayResult, rewrites: Sequence[Rewrite], items: int) -> "Replay":
         """The few items that moved most, if they show the error by themselves; else their call."""
         number = max(range(len(self.calls)), key=lambda n: max(whole.by_item[n]))
         call, errors = self.calls[number], whole.by_item[number]

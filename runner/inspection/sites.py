@@ -1,4 +1,4 @@
-"""Each call that a rewrite takes, with the real inputs that it gets there."""
+"""Recording each call that a rewrite replaces, with the real inputs that it gets."""
 
 import functools
 from collections import Counter
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from runner.analysis.numerics.call import Call, Input
+from runner.analysis.numerics.call import Call, InputSlot
 from runner.analysis.numerics.copies import Side
 from runner.analysis.numerics.difference import ROOT
 from runner.analysis.numerics.layers import Activations, watching
@@ -31,6 +31,8 @@ _ALIKE_CALLS_KEPT = 8  # at one place; after those, only the 16th, the 32nd and 
 
 @dataclass(frozen=True)
 class Site:
+    """One call that a rewrite replaced: where, both forms of the op, and the arguments."""
+
     place: str
     rewrite: Rewrite
     pair: Pair
@@ -42,8 +44,8 @@ class Site:
     def options(self) -> str:
         """All that the call has besides its tensors."""
         args, kwargs = self.call.arguments
-        given = [*map(_shown, args), *(f"{name}={_shown(v)}" for name, v in kwargs.items())]
-        return ", ".join(text for text in given if not text.endswith("tensor"))
+        given = [*(("", value) for value in args), *((f"{k}=", v) for k, v in kwargs.items())]
+        return ", ".join(key + _shown(v) for key, v in given if not isinstance(v, InputSlot))
 
     @functools.cached_property
     def form(self) -> tuple[object, ...]:
@@ -56,8 +58,8 @@ class Site:
         return self.rewrite.target, *layout, *modules, bool(modules) and call.mode
 
 
-class Recorder:
-    """Keeps the calls that a `Swaps` shows it."""
+class SiteRecorder:
+    """Collects the sites of a forward pass."""
 
     def __init__(self, swaps: Swaps) -> None:
         self.sites: list[Site] = []
@@ -120,7 +122,7 @@ class ArmModel:
     def __init__(self, model: nn.Module, rewrites: Sequence[Rewrite]) -> None:
         self._rewritten = Rewritten(model, rewrites)
         self.swaps = self._rewritten.swaps
-        self._recorder = Recorder(self.swaps)
+        self._recorder = SiteRecorder(self.swaps)
         self.swaps.before_call = self._recorder.function
         for place, rewrite, pair, new in _module_pairs(model, self._rewritten):
             new.register_forward_pre_hook(self._hook(place, rewrite, pair), with_kwargs=True)
@@ -168,7 +170,7 @@ def _state_names(modules: Iterable[nn.Module]) -> dict[int, str]:
 
 
 def _shown(argument: Any) -> str:
-    if isinstance(argument, Input):
+    if isinstance(argument, InputSlot):
         return "tensor"
     if isinstance(argument, tuple | list):
         return f"({', '.join(map(_shown, argument))})"

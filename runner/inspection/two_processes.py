@@ -14,18 +14,30 @@ from torch import Tensor, nn
 from runner.analysis.errors import InputError, listed
 from runner.analysis.numerics import causes, evidence, layers, progress
 from runner.analysis.numerics.call import Call
-from runner.analysis.numerics.classing import across_modes, leaving_no_trace, with_training_aside
+from runner.analysis.numerics.classification import (
+    across_modes,
+    leaving_no_trace,
+    with_training_aside,
+)
 from runner.analysis.numerics.copies import Copies
-from runner.analysis.numerics.difference import MODES, ROOT, Difference, Kind, Layer, after_comma
+from runner.analysis.numerics.difference import (
+    EQUAL,
+    MODES,
+    ROOT,
+    Difference,
+    Kind,
+    Layer,
+    after_comma,
+)
 from runner.analysis.numerics.observe import Observation, describe, observe
-from runner.analysis.numerics.pair import SAME_FUNCTION, Both, Case, Pair
+from runner.analysis.numerics.pair import SAME_FUNCTION, Case, Observations, Pair
 from runner.analysis.numerics.trace import Trace
 from runner.analysis.tensors.distances import relative_error
 from runner.analysis.tensors.matching import match_by_shape
 from runner.analysis.tensors.values import dense
 from runner.inspection.questions import DiffQuestion
 from runner.inspection.rewritten import Rewritten
-from runner.inspection.variant_diff import modes_for
+from runner.inspection.variant_diff import modes_for, on_rank_0
 from runner.instrument.model_calls import Sample
 from runner.rewriting.rewrite import Rewrite
 
@@ -48,6 +60,7 @@ class _BaselineRecord:
     weights: dict[str, Tensor]
     call: Call
     passes: Passes
+    ranks: int
 
 
 class _RecordedCase(Case):
@@ -55,7 +68,7 @@ class _RecordedCase(Case):
 
     def __init__(self, call: Call, old: Sequence[_Pass], new: Sequence[_Pass]) -> None:
         super().__init__(Pair(abs, abs), call)
-        both = (Both(self.pair, a.seen, b.seen) for a, b in zip(old, new, strict=True))
+        both = (Observations(self.pair, a.seen, b.seen) for a, b in zip(old, new, strict=True))
         self.native, self.exact = both
         self._single = self.native
 
@@ -70,7 +83,8 @@ def record(sample: Sample, question: DiffQuestion, path: Path) -> None:
     few = sum(weight.numel() for weight in weights.values()) < _MANY_WEIGHTS
     call = Call.of(*sample.batch, state={})
     call = replace(call, autocast=sample.first.autocast, gradients="all" if few else "some")
-    torch.save(_BaselineRecord(weights, call, _passes(model, question.baseline, call)), path)
+    passes = _passes(model, question.baseline, call)
+    torch.save(_BaselineRecord(weights, call, passes, sample.ranks), path)
 
 
 @leaving_no_trace()
@@ -94,12 +108,13 @@ def against(sample: Sample, question: DiffQuestion, path: Path) -> Difference:
     if only_infers and (training := each["train"]):
         found = with_training_aside(found, training, str(sample.never_trained))
     left_out = ["unusual values and other shapes", "later calls of this or another model"]
-    return replace(
+    found = replace(
         found,
         notes=(*notes, *found.notes),
         not_covered=(*left_out, *(f"{mode} mode" for mode in MODES if mode not in compared)),
         also_changes=question.also_changes,
     )
+    return on_rank_0(found, max(sample.ranks, old.ranks))
 
 
 def _passes(
@@ -156,7 +171,7 @@ def _compared(call: Call, old: Passes, new: Passes) -> Difference | None:
         cause = causes.describe(case)
         found = Difference(Kind.DIFFERENT, f"{start}, and {after_comma(cause)}" if start else cause)
     elif case.native.equal:
-        found = Difference(Kind.IDENTICAL, "Every value compared is equal, bit for bit.")
+        found = EQUAL
     else:
         start = _first_above(native, 0)
         found = Difference(

@@ -1,19 +1,29 @@
 """`blame`: each rewrite's and each call site's effect on the outputs, and which to remove."""
 
+import bisect
+import functools
 import glob
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 from runner.analysis.errors import InputError, NotApplicableError, listed
 from runner.analysis.numerics import progress
-from runner.analysis.numerics.classing import leaving_no_trace
+from runner.analysis.numerics.classification import leaving_no_trace
 from runner.analysis.outputs.figures import ROUNDING
 from runner.analysis.outputs.wording import percent
 from runner.analysis.tensors.distances import finite
-from runner.inspection.blame_report import Blame, Remaining, RewriteEffect, SiteEffect
-from runner.inspection.blame_search import Culprits, find_culprits
-from runner.inspection.questions import BlameQuestion
-from runner.inspection.replaying import Replay, Replayed, lowest_precision, some_items
+from runner.inspection.questions import (
+    Blame,
+    BlameQuestion,
+    ErrorLeft,
+    RewriteEffect,
+    SiteEffect,
+    only_rank_0,
+    other_ranks,
+)
+from runner.inspection.replaying import Replay, ReplayResult, lowest_precision, some_items
 from runner.instrument.model_calls import ModelCall, Sample
 from runner.rewriting.rewrite import Rewrite, never_fired
 
@@ -22,6 +32,7 @@ CallSite = tuple[int, str]
 _ITEMS_TO_RANK, _PASSES_TO_RANK = 4, 128
 _RESTORED, _SHARE_LEFT = 0.01, 0.1
 _FEW = 3
+S = TypeVar("S", bound=Hashable)
 
 
 @leaving_no_trace()
@@ -78,19 +89,21 @@ def variant_blame(sample: Sample, question: BlameQuestion) -> Blame:
         if own and all((n, p) in culprits.remove for p in own)
     }
     left = [(n, place) for n in gone for place in places[n]]
+    finding = _finding(whole, after, tolerance, remove, together)
     return Blame(
-        finding=_finding(whole, after, tolerance, remove, together),
+        finding=f"{only_rank_0(sample.ranks)}. {finding}" if sample.ranks > 1 else finding,
         items=everything.items,
         tolerance=tolerance,
         sites=list(sites.values()),
         rewrites=[RewriteEffect(one.label, finite(found.error)) for one, found in ranked],
         remove=remove,
         together=together,
-        before=Remaining(finite(whole.error), whole.predictions_changed),
-        after=Remaining(finite(after.error), after.predictions_changed),
+        before=ErrorLeft(finite(whole.error), whole.predictions_changed),
+        after=ErrorLeft(finite(after.error), after.predictions_changed),
         repaired=(*question.baseline, *without([*culprits.remove, *left])),
         trains=not sample.never_trained,
         notes=list(_notes(sample, rewrites, whole, few)),
+        not_covered=other_ranks(sample.ranks),
     )
 
 
@@ -114,8 +127,8 @@ def _without(
 
 
 def _finding(
-    whole: Replayed,
-    after: Replayed,
+    whole: ReplayResult,
+    after: ReplayResult,
     tolerance: float,
     remove: Sequence[SiteEffect],
     together: Sequence[SiteEffect],
@@ -126,8 +139,8 @@ def _finding(
             f"No site is at fault on these items: the outputs {size}, which is within the "
             f"tolerance ({percent(tolerance)})."
         )
-    checked = f"The outputs {size}, and without {'it' if len(remove) == 1 else 'those'} by "
-    checked = checked if math.isfinite(whole.error) else checked.replace(" by ", " they differ by ")
+    verb = "" if math.isfinite(whole.error) else " they differ"
+    checked = f"The outputs {size}, and without {'it' if len(remove) == 1 else 'those'}{verb} by "
     checked += f"{percent(after.error)}." if math.isfinite(after.error) else "as much."
     if after.error > tolerance:
         return f"No set of sites was found whose removal restores the outputs. {checked}"
@@ -150,7 +163,7 @@ def _finding(
 
 
 def _notes(
-    sample: Sample, rewrites: Sequence[Rewrite], whole: Replayed, few: Replay
+    sample: Sample, rewrites: Sequence[Rewrite], whole: ReplayResult, few: Replay
 ) -> Iterator[str]:
     yield (
         f"Effects are the outputs' relative error with that site or rewrite alone, on the "
@@ -165,3 +178,42 @@ def _notes(
         if not fired:
             yield f"{rewrite.label} did not fire in these calls, so it is not judged."
     yield from dict.fromkeys(whole.missed)
+
+
+@dataclass(frozen=True)
+class Culprits(Generic[S]):
+    remove: Sequence[S]
+    together: Sequence[S] = ()
+    saved: Mapping[S, float] = field(default_factory=dict)
+    """By how much removing each site alone lowers the error, where that was measured."""
+
+
+def find_culprits(
+    alone: Mapping[S, float], without: Callable[[frozenset[S]], float], tolerance: float
+) -> Culprits[S]:
+    """`alone` is each site's error by itself, and `without` measures the error of all the others.
+
+    No site of the answer can be put back. Trying every set would be the only proof of more.
+    """
+    without = functools.cache(without)
+    whole, by_own_error = without(frozenset()), sorted(alone, key=lambda site: -alone[site])
+
+    def restores(sites: Sequence[S]) -> bool:
+        return len(sites) == len(alone) or without(frozenset(sites)) <= tolerance
+
+    if alone[by_own_error[0]] >= whole / 2 and restores(by_own_error[:1]):
+        return Culprits(by_own_error[:1])
+    left = {s: without(frozenset([s])) for s in progress.over(by_own_error, "Without each site")}
+    by_what_is_left = sorted(by_own_error, key=left.__getitem__)
+    if enough := [site for site in by_what_is_left if left[site] <= tolerance]:
+        together = enough if len(enough) > 1 and all(alone[s] < whole / 2 for s in enough) else []
+        return Culprits(enough[:1], together, {site: whole - left[site] for site in enough})
+    found = []
+    for order in dict.fromkeys(map(tuple, (by_own_error, by_what_is_left))):
+        sizes = range(len(order) + 1)
+        removed = list(order[: bisect.bisect_left(sizes, True, key=lambda n: restores(order[:n]))])
+        for site in progress.over(removed[::-1], "Putting sites back"):
+            if restores(fewer := [other for other in removed if other != site]):
+                removed = fewer
+        found.append(removed)
+    return Culprits(min(found, key=len))

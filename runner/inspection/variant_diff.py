@@ -9,7 +9,7 @@ from torch import nn
 from runner.analysis.errors import InputError, NotApplicableError
 from runner.analysis.numerics import layers, progress
 from runner.analysis.numerics.call import Call, is_mask, is_real
-from runner.analysis.numerics.classing import (
+from runner.analysis.numerics.classification import (
     Effort,
     across_modes,
     classify,
@@ -17,12 +17,11 @@ from runner.analysis.numerics.classing import (
     with_training_aside,
 )
 from runner.analysis.numerics.difference import MODES, ROOT, Difference, Kind, Layer, Place, Timing
-from runner.analysis.numerics.observe import describe
+from runner.analysis.numerics.observe import BUFFER, OUTPUT, describe
 from runner.analysis.numerics.pair import Pair
 from runner.analysis.numerics.timing import timed
-from runner.inspection.examining import Examiner, Finding
-from runner.inspection.questions import DiffOptions, DiffQuestion
-from runner.inspection.ranking import Placed, by_place, combined
+from runner.inspection.call_findings import CallClassifier, Finding, PlaceResult, by_place, combined
+from runner.inspection.questions import DiffOptions, DiffQuestion, only_rank_0, other_ranks
 from runner.inspection.sites import ArmModel, Site
 from runner.instrument.model_calls import ModelCall, Sample
 from runner.rewriting.rewrite import Rewrite, never_fired
@@ -41,19 +40,21 @@ def variant_diff(sample: Sample, question: DiffQuestion) -> Difference:
         raise InputError("diff compares rewrites. For another runtime, use seedtrial evaluate.")
     if not placed:
         raise InputError(
-            next(iter(passes.examiner.not_compared), None)
+            next(iter(passes.classifier.not_compared), None)
             or "The variant leaves the model's forward as it is, so only a trial can judge it."
         )
     found = layers.with_layers(combined(placed), passes.layers)
     if only_infers:
-        training = by_place(Examiner(Effort(probes=False)).examine(passes.as_if_training()))
+        training = by_place(
+            CallClassifier(Effort(probes=False)).classify_all(passes.as_if_training())
+        )
         why = str(sample.never_trained)
         found = with_training_aside(found, combined(training) if training else found, why)
     left_out = [*found.not_covered, *(f"{mode} mode" for mode in MODES if mode not in modes)]
-    left_out += [*passes.examiner.not_compared][:2] + passes.failed[:1]
+    left_out += [*passes.classifier.not_compared][:2] + passes.failed[:1]
     trains = question.trains and not sample.never_trained
     calls = f"{len(passes.findings)} calls at {len(placed)} places"
-    return replace(
+    found = replace(
         found,
         notes=(*found.notes, *passes.missed),
         covered=(calls, *found.covered) if len(passes.findings) > 1 else found.covered,
@@ -62,6 +63,18 @@ def variant_diff(sample: Sample, question: DiffQuestion) -> Difference:
         timings=() if question.options.brief else times(passes.largest.values()),
         trains=trains and not question.baseline,
     )
+    return on_rank_0(found, sample.ranks)
+
+
+def on_rank_0(found: Difference, ranks: int) -> Difference:
+    """A sample comes from the first of a run's `ranks` processes."""
+    if ranks == 1:
+        return found
+    cause, left_out = (
+        f"{only_rank_0(ranks)}. {found.cause}",
+        (*other_ranks(ranks), *found.not_covered),
+    )
+    return replace(found, cause=cause, not_covered=left_out, unseen_ranks=ranks - 1)
 
 
 def modes_for(sample: Sample, options: DiffOptions) -> tuple[Sequence[str], bool]:
@@ -111,7 +124,7 @@ class _Passes:
         self._arms: dict[nn.Module, tuple[ArmModel, ArmModel]] = {}
         self._kinds: dict[object, Site] = {}
         effort = effort_for(question.options, modes, twice=sample.differentiates_twice)
-        self.examiner = Examiner(effort)
+        self.classifier = CallClassifier(effort)
         self.findings: list[Finding] = []
         self.layers: list[Sequence[Layer]] = []
         self.largest: dict[Rewrite, Site] = {}
@@ -138,7 +151,7 @@ class _Passes:
         sites = list(_between(old.sites, new.sites))
         if model is not self._sample.baseline:
             sites = [replace(s, place=_within(type(model).__name__, s.place)) for s in sites]
-        self.findings += self.examiner.examine(sites)
+        self.findings += self.classifier.classify_all(sites)
         for site in sites:
             if self._only_infers:
                 self._kinds.setdefault(
@@ -153,7 +166,7 @@ class _Passes:
         for site in self._kinds.values():
             floats = tuple(is_real(x) and not is_mask(x) for x in site.call.inputs)
             own = zip(floats, site.call.names, strict=True)
-            wanted = tuple(real and not name.startswith("buffer") for real, name in own)
+            wanted = tuple(real and not name.startswith(BUFFER) for real, name in own)
             call = replace(site.call, mode="train", gradients="some", differentiable=wanted)
             sites.append(replace(site, call=call))
         return sites
@@ -202,12 +215,12 @@ def _within(model: str, place: str) -> str:
     return model if place == ROOT else f"{model}.{place}"
 
 
-def _by_settings(sample: Sample, modes: Sequence[str]) -> Iterator[Placed]:
+def _by_settings(sample: Sample, modes: Sequence[str]) -> Iterator[PlaceResult]:
     if sample.baseline is not sample.variant:
         pair, call = Pair(sample.baseline, sample.variant), Call.of(*sample.batch)
         effort = Effort(probes=False, warm="train" in modes)
         whole = across_modes({m: classify(pair, replace(call, mode=m), effort) for m in modes})
-        sizes = [m.relative for m in whole.measurements if m.quantity.startswith("output")]
+        sizes = [m.relative for m in whole.measurements if m.quantity.startswith(OUTPUT)]
         size = None if None in sizes else max(filter(None, sizes), default=0)
         if whole.kind is not Kind.IDENTICAL:
             yield Place(ROOT, "its settings", whole.kind, whole.cause, False, size), whole

@@ -9,12 +9,10 @@ from torch import nn
 
 from runner.analysis.errors import InputError, NotApplicableError
 from runner.analysis.numerics import progress
-from runner.analysis.numerics.op_calls import OpCall, Ops, counted, is_named
 from runner.analysis.numerics.state import copy_module
-from runner.analysis.numerics.target import Target
+from runner.analysis.numerics.target import OpCall, Ops, Target, counted, is_named
 from runner.inspection.lowering import lower
-from runner.inspection.ops_report import Offender, OpsReport
-from runner.inspection.questions import OpsQuestion
+from runner.inspection.questions import Offender, OpsQuestion, OpsReport, other_ranks
 from runner.inspection.rewritten import Rewritten, keeping_whole
 from runner.instrument.model_calls import Batch, Sample
 from runner.rewriting.catalogue import catalogue
@@ -42,6 +40,8 @@ def variant_ops(sample: Sample, question: OpsQuestion) -> OpsReport:
         added=_more(after, before),
         removed=_more(before, after),
         unsupported=_offenders(target, new, sample, variant, question.remedies) if target else None,
+        ranks=sample.ranks,
+        not_covered=other_ranks(sample.ranks),
     )
 
 

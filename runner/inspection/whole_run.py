@@ -5,30 +5,38 @@ sides run on those copies at the start of a later step, with the random state pu
 """
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial, wraps
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from runner.analysis.errors import InputError
-from runner.analysis.numerics.classing import leaving_no_trace
+from runner.analysis.errors import InputError, NotApplicableError
+from runner.analysis.numerics import probes, progress
+from runner.analysis.numerics.classification import Effort, leaving_no_trace
+from runner.analysis.numerics.difference import MODES, Kind, WholeRun, after_comma
 from runner.analysis.numerics.observe import named
 from runner.analysis.numerics.pair import Pair
 from runner.analysis.numerics.state import copy_module
+from runner.inspection.call_findings import CallClassifier, Finding, by_place, combined
 from runner.inspection.questions import DiffQuestion, Report
-from runner.inspection.sites import Recorder, Site
-from runner.inspection.watched import Watched
+from runner.inspection.sites import Site, SiteRecorder
+from runner.inspection.variant_diff import effort_for, times
 from runner.rewriting.in_force import inside_the_model, recomputing, running
 from runner.rewriting.replacements import replacement_for
 from runner.rewriting.resolved import Swap
+from runner.rewriting.rewrite import Rewrite, never_fired
 from runner.rewriting.swaps import Computation, Swaps
 
 _FREE_SECONDS, _SHARE_OF_THE_RUN = 3, 0.25
 _STEPS_TO_WAIT = 8  # for a gradient: other models may be called before the backward pass
+_SECONDS_A_LINE = 15
+_STEPS_TO_FIRE = 64
+Key = tuple[str, Rewrite, str | None]
+"""A place, its rewrite and a mode."""
 
 
 @dataclass
@@ -43,7 +51,7 @@ class Shadow(Swaps):
 
     def __init__(self, question: DiffQuestion, report: Report, *, look_up: bool) -> None:
         super().__init__(question.variant, look_up=look_up)
-        self._watched, self._recorder = Watched(question, report), Recorder(self)
+        self._findings, self._recorder = StepFindings(question, report), SiteRecorder(self)
         self._step: _Step | None = None
         self._waiting: list[_Step] = []
         self._steps, self._began, self._spent = 0, 0.0, 0.0
@@ -89,10 +97,10 @@ class Shadow(Swaps):
             self._step = None
             self._compare(everything=True)
             with self._aside():
-                self._watched.report(self._steps, self)
+                self._findings.report(self._steps, self)
 
     def _grad(self, native: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self._watched.twice |= bool(kwargs.get("create_graph")) and not self.paused
+        self._findings.twice |= bool(kwargs.get("create_graph")) and not self.paused
         return native(*args, **kwargs)
 
     def _next_step(self) -> None:
@@ -100,7 +108,7 @@ class Shadow(Swaps):
         self._began = self._began or time.monotonic()
         self._compare(everything=False)
         if self._steps % _STEPS_TO_WAIT == 0:
-            self._watched.so_far(self._steps, self)
+            self._findings.so_far(self._steps, self)
         own = time.monotonic() - self._began - self._spent
         allowed = _FREE_SECONDS + _SHARE_OF_THE_RUN * own
         gradients = torch.is_grad_enabled()
@@ -119,7 +127,7 @@ class Shadow(Swaps):
             if late or not step.awaited or any(step.awaited):
                 self._waiting.remove(step)
                 with self._aside():
-                    self._watched.compare(step.number, step.sites)
+                    self._findings.compare(step.number, step.sites)
 
     def _before_function(self, *call: Any) -> Callable[[], None]:
         recording = self._step and not (self.paused or recomputing())
@@ -174,7 +182,7 @@ class Shadow(Swaps):
             with leaving_no_trace(), _without_autocast(), torch._C._EnableTorchFunction():
                 yield
         except InputError as error:
-            self._watched.refuse(error)
+            self._findings.refuse(error)
         finally:
             self.paused = False
             self._spent += time.monotonic() - began
@@ -195,3 +203,97 @@ def _without_autocast() -> Iterator[None]:
 def _keep_gradient(kept: dict[str, Tensor], name: str, gradient: Tensor | None) -> None:
     if gradient is not None:
         kept[name] = gradient.detach().clone()
+
+
+class StepFindings:
+    """What the compared steps of a whole run add up to."""
+
+    def __init__(self, question: DiffQuestion, report: Report) -> None:
+        self._question, self._report = question, report
+        self._classifier = CallClassifier(Effort(probes=False))
+        self.twice = False
+        """The run has asked for a gradient's own graph."""
+        self._compared: set[int] = set()
+        self._apart: set[int] = set()
+        self._agreed: set[tuple[str, Rewrite]] = set()
+        self._first_apart: dict[Key, Finding] = {}
+        self._latest: dict[Key, Site] = {}
+        self._next_line = time.monotonic() + _SECONDS_A_LINE / 3
+
+    def compare(self, step: int, sites: Sequence[Site]) -> None:
+        sites = [
+            site for site in sites if site.call.mode in (self._question.options.modes or MODES)
+        ]
+        findings = self._classifier.classify_all(sites)
+        self._compared |= {step} if findings else set()
+        self._latest |= {(site.place, site.rewrite, site.call.mode): site for site in sites}
+        for found in (finding for finding in findings if finding.apart_here):
+            if not self._apart:
+                self._report.say(f"Step {step}: the sides part at {found.place}. The run goes on.")
+            self._apart.add(step)
+            key = found.place, found.rewrite, found.mode
+            self._first_apart.setdefault(key, self._dated(found, step))
+        self._agreed |= {(one.call, one.rewrite) for one in findings if not one.apart_here}
+
+    def so_far(self, step: int, swaps: Swaps) -> None:
+        if step == _STEPS_TO_FIRE and not any(swaps.fired.values()):  # the run may take a day
+            self._refuse_idle_rewrites(swaps)
+        if time.monotonic() > self._next_line:
+            self._next_line = time.monotonic() + _SECONDS_A_LINE
+            counts = f"{len(self._compared)} compared, {len(self._apart)} apart"
+            self._report.say(f"Step {step}: {counts}")
+
+    def report(self, steps: int, swaps: Swaps) -> None:
+        """The probes are made from the last calls, which have the trained weights."""
+        self._refuse_idle_rewrites(swaps)
+        latest, options = list(self._latest.values()), self._question.options
+        with progress.shown(self._report.say):
+            sites = [replace(site, call=replace(site.call, cotangents={})) for site in latest]
+            probed = CallClassifier(effort_for(options, (), twice=self.twice)).classify_all(sites)
+            largest = {s.rewrite: s for s in sorted(sites, key=lambda site: site.call.size)}
+            timings = times(list(largest.values()))
+        if not (probed or self._first_apart):
+            raise InputError(
+                next(iter(self._classifier.not_compared), "No call could be compared.")
+            )
+        parted = {key[:2] for key in self._first_apart}
+        others = [one for one in probed if (one.place, one.rewrite) not in parted]
+        found = combined(by_place([*self._first_apart.values(), *others]))
+        leads = [
+            f"A probe may show why: {after_comma(one.difference.cause)}"
+            for one in probed
+            if (one.place, one.rewrite) in parted and one.difference.trigger and not one.apart_here
+        ]
+        skipped = steps - len(self._compared)
+        self._report.found(
+            replace(
+                found,
+                notes=(*leads[:1], *found.notes, *swaps.missed),
+                not_covered=(*found.not_covered, *([f"{skipped} steps"] if skipped else [])),
+                also_changes=self._question.also_changes,
+                timings=timings,
+                whole_run=WholeRun(
+                    steps=steps,
+                    compared_steps=len(self._compared),
+                    last_compared_step=max(self._compared),
+                    reached_at=min(self._apart, default=None),
+                    steps_apart=len(self._apart),
+                ),
+            )
+        )
+
+    def refuse(self, error: InputError) -> NoReturn:
+        self._report.refuse(error)
+
+    def _dated(self, finding: Finding, step: int) -> Finding:
+        """Where such calls used to agree, it is the values that have changed: an edge."""
+        found = finding.difference
+        if (finding.call, finding.rewrite) in self._agreed:
+            found = replace(found, kind=Kind.EDGE)
+        cause = found.cause.replace(probes.GIVEN.name, "the real ones")
+        dated = replace(found, cause=f"At step {step}, {after_comma(cause)}")
+        return replace(finding, difference=dated, probed=True, same_as=None)
+
+    def _refuse_idle_rewrites(self, swaps: Swaps) -> None:
+        if reason := never_fired(swaps.fired, swaps.missed):
+            self.refuse(NotApplicableError(reason))

@@ -10,12 +10,11 @@ from dataclasses import dataclass
 from runner.analysis.errors import listed
 from runner.analysis.numerics import progress
 from runner.analysis.numerics.difference import Kind
-from runner.analysis.numerics.op_calls import OpCall, is_named
-from runner.analysis.numerics.target import Target
+from runner.analysis.numerics.target import OpCall, Target, is_named
 from runner.analysis.tensors.distances import finite
 from runner.inspection.replaying import Replay
 from runner.instrument.model_calls import ModelCall
-from runner.porting.report import Leftover, Replacement
+from runner.porting.question import Leftover, Replacement
 from runner.rewriting.catalogue import CatalogueEntry, catalogue
 from runner.rewriting.rewrite import Rewrite
 
@@ -143,7 +142,7 @@ class Chooser:
         return any(self._target.lacks(f"aten.{op}") for op in needs)
 
     def _restricted(self) -> tuple[Rewrite, ...]:
-        """Each leaves alone the places where the target had no quarrel with the op."""
+        """The chosen rewrites, each left out of the call sites that the target supports."""
         wanted: dict[str, set[str]] = defaultdict(set)
         for choice in self._choices:
             for entry in choice.chain:

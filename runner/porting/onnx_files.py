@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
 from runner.analysis.numerics.difference import ROOT
-from runner.analysis.numerics.op_calls import OpCall
+from runner.analysis.numerics.target import OpCall
 from runner.models.rewrites import whole
 from runner.runtimes.exporting import export, exporting, to_onnx
 from runner.runtimes.onnx_runtime import imported

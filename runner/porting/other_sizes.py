@@ -1,39 +1,45 @@
-"""Running a written file at sizes that it was not exported on. An exporter may assume the one."""
+"""Checking a written file at sizes other than its example's, which an exporter may assume."""
 
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
+from torch.utils._sympy.printers import PythonPrinter
 
 from runner.analysis.errors import InputError
 from runner.analysis.tensors.distances import relative_error
 from runner.analysis.tensors.walking import tensors_in, with_tensors
 from runner.inspection.rewritten import Rewritten
-from runner.porting.assumptions import Pair, unmet_at
-from runner.porting.shapes import ExampleCall
+from runner.porting.example_call import ExampleCall
 from runner.rewriting.rewrite import Rewrite
 from runner.runtimes.exporting import inputs_by_name
 from runner.runtimes.own_files import OwnOnnxFile, OwnProgram
 
 _ITEMS, _SAME_OUTPUTS, _LARGEST_SIZE = 2, 0.01, 1024
+InputAxis = tuple[str, int]
+"""An input's name and one of its axes."""
 
 
 @dataclass(frozen=True)
 class Axes:
-    """Of inputs, by name. They have one size, and vary together."""
+    """Axes of the inputs that have one size, and vary together."""
 
-    pairs: tuple[Pair, ...]
+    pairs: tuple[InputAxis, ...]
 
     def __str__(self) -> str:
         return " and ".join(f"axis {axis} of {name}" for name, axis in self.pairs)
 
 
 @dataclass(frozen=True)
-class Tried:
+class SizeCheck:
+    """How the file did at other sizes along some axes."""
+
     agrees: bool | None
     """At two ordinary sizes. None if the model or the file ran at neither."""
     wrong_at: list[int]
@@ -42,7 +48,7 @@ class Tried:
 
 
 class WrittenFile:
-    """Is held against the rewritten model that it was made from."""
+    """A written file, to be checked against the rewritten model that it was made from."""
 
     def __init__(self, example: ExampleCall, rewrites: Sequence[Rewrite], path: Path) -> None:
         self._example, self._model = example, Rewritten(example.call.model, rewrites)
@@ -60,7 +66,7 @@ class WrittenFile:
             expected, self._outputs(self._inputs)
         )
 
-    def at_other_sizes(self, program: ExportedProgram) -> dict[Axes, Tried]:
+    def at_other_sizes(self, program: ExportedProgram) -> dict[Axes, SizeCheck]:
         shapes, groups = self._example.shapes_in(program), defaultdict(list)
         for name, axes in self._example.free.items():
             for axis in (axis for axis in axes if shapes[name][axis] is None):
@@ -73,8 +79,8 @@ class WrittenFile:
         }
 
     def _along(
-        self, pairs: tuple[Pair, ...], inputs: dict[str, Tensor], program: ExportedProgram
-    ) -> Tried:
+        self, pairs: tuple[InputAxis, ...], inputs: dict[str, Tensor], program: ExportedProgram
+    ) -> SizeCheck:
         name, axis = pairs[0]
         size, outcomes = inputs[name].shape[axis], dict[int, str]()
 
@@ -87,17 +93,19 @@ class WrittenFile:
 
         ordinary = {outcome(other) for other in ((size + 1, 2 * size) if axis else (1, 3))}
         if "wrong" in ordinary:
-            return Tried(False, [], [])
+            return SizeCheck(False, [], [])
         least, most = self._example.limits_in(program).get(pairs[0], (1, None))
         sizes = range(max(least, 2), min(most or 1 << 62, max(_LARGEST_SIZE, 4 * size)) + 1)
-        suspects = unmet_at(self._example, program, pairs, sizes)
+        suspects = _sizes_that_break_guards(self._example, program, pairs, sizes)
         suspects += [[1]] if least == 1 else []  # an export assumes 2 or more without saying so
         found: dict[str, set[int]] = defaultdict(set)
         for broken in suspects:
             nearest = min(broken, key=lambda other: abs(other - size))
             for result in {outcome(other) for other in (*broken[:2], nearest)}:
                 found[result].update(n for n in broken if outcomes.get(n, result) == result)
-        return Tried("same" in ordinary or None, sorted(found["wrong"]), sorted(found["refused"]))
+        return SizeCheck(
+            "same" in ordinary or None, sorted(found["wrong"]), sorted(found["refused"])
+        )
 
     def _outcome(self, inputs: dict[str, Tensor]) -> str:
         try:
@@ -121,3 +129,34 @@ class WrittenFile:
 
 def _same(expected: Sequence[Tensor], outputs: Sequence[Tensor]) -> bool:
     return all(error <= _SAME_OUTPUTS for error in map(relative_error, expected, outputs))
+
+
+def _sizes_that_break_guards(
+    example: ExampleCall, program: ExportedProgram, pairs: tuple[InputAxis, ...], sizes: range
+) -> list[list[int]]:
+    """For each assumption, the `sizes` of these axes that break it, if any do.
+
+    Most are harmless, as one on memory layout is. Only a run of the file can tell.
+    """
+    free: Mapping[InputAxis, Any] = {
+        (name, axis): size.node
+        for name, shape in example.sizes_in(program).items()
+        for axis, size in enumerate(shape)
+        if isinstance(size, torch.SymInt)
+    }
+    known = {str(node.expr): node.hint for node in free.values()}
+    own, shapes = {str(free[pair].expr) for pair in pairs}, free[pairs[0]].shape_env
+    found = []
+    for guard in dict.fromkeys(shapes.replace(guard.expr) for guard in shapes.guards):
+        names = set(map(str, guard.free_symbols))
+        if names & own and names <= known.keys():
+            holds = compile(PythonPrinter().doprint(guard), "an assumption", "eval")
+            found.append([n for n in sizes if not _met(holds, known | dict.fromkeys(own, n))])
+    return [broken for broken in found if broken]
+
+
+def _met(holds: Any, sizes: Mapping[str, int]) -> bool:
+    try:
+        return bool(eval(holds, {"math": math, "torch": torch}, sizes))
+    except ZeroDivisionError:
+        return False

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import runner
-from runner.analysis.numerics.op_calls import is_named
+from runner.analysis.numerics.target import is_named
 from runner.inspection.lowering import lower
 from runner.rewriting.catalogue import catalogue
 from tests.models.catalogue_cases import CASES, cases_of

@@ -1,4 +1,4 @@
-"""A difference in words, in about a screenful. Imports no torch."""
+"""A `Difference` as text, in about a screenful. Imports no torch."""
 
 from __future__ import annotations
 
@@ -12,12 +12,16 @@ if TYPE_CHECKING:
 
 _PLACES, _LAYERS, _QUANTITIES, _NOTES = 6, 5, 3, 6
 OTHER_CODE = "the code outside the model's forward"
+THE_CALL = "the call"
+"""In place of a quantity, where a side raises or returns another form."""
+_OTHER_RANKS = "The other ranks may differ. --whole-run or a trial covers them all."
+_ROUNDING = (
+    "A trial is seldom worth it: rounding acts like another seed. If you need evidence, {} with "
+    "the control ulp_noise beside it."
+)
 _ADVICE = {
     "identical": "No trial is needed: on this device both arms compute the same numbers.",
-    "rounding": (
-        "A trial is seldom worth it: rounding acts like another seed. If you need evidence, run "
-        "one with the control ulp_noise beside it."
-    ),
+    "rounding": _ROUNDING.format("run one"),
     "edge": "Guard that case, or check that your inputs stay clear of it.",
     "different": "If that is not a bug, a trial is worth running: only it can say what this costs.",
 }
@@ -42,7 +46,9 @@ def advice(found: Difference) -> str:
             "Before a trial, add --whole-run: one run says whether training ever gets there."
         )
     elif kind == "rounding" and found.trains and not (run or found.also_changes):
-        parts[0] = parts[0].replace("run one with", "add --whole-run, or then run a trial with")
+        parts[0] = _ROUNDING.format("add --whole-run, or then run a trial")
+    if harmless and found.unseen_ranks:
+        parts = [_OTHER_RANKS, *(parts if found.also_changes else ())]
     parts += found.provisos if harmless else ()
     if found.replacement:
         parts.append(f"The variant {found.replacement} is an exact replacement.")
@@ -84,7 +90,7 @@ def _trigger(found: Difference) -> list[str]:
     if not (trigger := found.trigger):
         return []
     lines = list(trigger.inputs)
-    if trigger.quantity != "the call":
+    if trigger.quantity != THE_CALL:
         sides = f"reference {trigger.reference}, candidate {trigger.candidate}"
         if trigger.quantity.startswith("gradient") and not found.whole_run:
             sides += " (for a random gradient of the output)"

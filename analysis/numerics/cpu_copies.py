@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from .call import Call
 from .copies import Side, module_of
-from .cutting import Errors
 from .observe import observe
 from .pair import Pair
+from .shrinking import CallErrors
 from .state import copy_module
 from .trace import Trace
 
@@ -27,7 +27,7 @@ def on_the_cpu(pair: Pair, call: Call) -> tuple[Pair, Call, str | None]:
     forward, on_cpu = replace(call, gradients="none"), replace(copied, gradients="none")
     there, here = _ops(pair, forward), _ops(copies, on_cpu)
     if there == here and None not in here:
-        if not Errors.of(pair, forward).exceed(Errors.of(copies, on_cpu), _OTHER_KERNELS):
+        if not CallErrors.of(pair, forward).exceed(CallErrors.of(copies, on_cpu), _OTHER_KERNELS):
             note = (
                 f"It was compared on CPU copies, which run the same ops. On {devices[0]}, only the "
                 "outputs for the given inputs were checked, and their last bits may differ."

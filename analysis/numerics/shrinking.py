@@ -1,4 +1,4 @@
-"""Smaller calls that stand for a large one."""
+"""Shrinking large inputs, so that probes and float64 runs are quick."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -16,21 +16,21 @@ _SHORTEST_SIDE = 6
 
 
 @dataclass(frozen=True)
-class Errors:
+class CallErrors:
     """How far apart the sides are on one call, at its real size and in its own dtype."""
 
     mismatch: str | None
     measurements: Sequence[Measurement]
 
     @classmethod
-    def of(cls, pair: Pair, call: Call) -> "Errors":
+    def of(cls, pair: Pair, call: Call) -> "CallErrors":
         if call.size > _TOO_LARGE_FOR_GRADIENTS:
             call = replace(call, gradients="none")
         both = Case(pair, call).native
         return cls(both.mismatch, list(both.measurements(call.mode)))
 
-    def exceed(self, others: "Errors", times: float = 4) -> bool:
-        """Whether any is larger than the `others` and a few roundings explain."""
+    def exceed(self, others: "CallErrors", times: float = 4) -> bool:
+        """Whether any error is larger than those of `others`, beyond a few roundings."""
         known = {m.quantity: m for m in others.measurements}
         return self.mismatch != others.mismatch or any(
             _exceeds(m, known.get(m.quantity), times) for m in self.measurements
@@ -53,21 +53,21 @@ def _exceeds(own: Measurement, other: Measurement | None, times: float) -> bool:
     return own.relative > times * relative + 2 * eps or own.ulps > times * ulps + 16
 
 
-def standing_in(pair: Pair, call: Call, real: Errors | None) -> tuple[Call, Errors | None]:
-    """The smallest cut that is as far apart as the whole call; and if it is cut, the whole's."""
+def smaller_call(pair: Pair, call: Call, real: CallErrors | None) -> tuple[Call, CallErrors | None]:
+    """The smallest part of a call that shows its errors; and the whole call's, if it was cut."""
     if call.size <= _TAKEN_WHOLE:
         return call, None
     progress.doing("Comparing the sides at the inputs' real size")
-    real, limit = real or Errors.of(pair, call), _CUT_TO
+    real, limit = real or CallErrors.of(pair, call), _CUT_TO
     while not real.mismatch and (small := cut_down(pair, call, limit)) is not call:
-        if not real.exceed(Errors.of(pair, small)):
+        if not real.exceed(CallErrors.of(pair, small)):
             return small, real
         limit *= 16
     return call, None
 
 
 def cut_down(pair: Pair, call: Call, limit: int) -> Call:
-    """With about `limit` values, where the sides allow it. Samples go first, and features last."""
+    """The call with about `limit` values, if both sides take it. Batches are cut first."""
     done: set[tuple[int, int]] = set()
     while call.size > limit and (axes := [a for a in _axes(call) if a not in done]):
         axis, size = min(axes)

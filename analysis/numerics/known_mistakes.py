@@ -1,6 +1,7 @@
-"""Usual slips, each tried on the reference to see whether it then computes what the candidate does.
+"""Common mistakes in a rewrite, such as a wrong axis or an inverted mask.
 
-A slip is named only if it accounts for the whole difference.
+Each is made in the reference, to see whether that then computes what the candidate does. A mistake
+is named only if it accounts for the whole difference.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -9,12 +10,12 @@ from itertools import combinations, islice
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..tensors.distances import distance
-from .call import Call, Input, is_mask
+from .call import Call, InputSlot, is_mask
 from .copies import Copies, module_of
-from .observe import GRADIENT, observe
+from .observe import observe
 from .pair import Case
 from .state import copy_module
 
@@ -28,7 +29,7 @@ _OTHER_WORDS = {
 
 
 @dataclass(frozen=True)
-class _Slip:
+class _Mistake:
     words: str
     """Completes "The candidate computes what the reference does ..."."""
     call: Call
@@ -36,38 +37,36 @@ class _Slip:
 
 
 def in_the_call(case: Case, name: str, axes: Callable[[int], Sequence[str]]) -> str | None:
-    """`axes` names those of a tensor with so many."""
+    """A mistake in the arguments. `axes` names the axes of a tensor, given their number."""
     if case.call.size > _MOST_VALUES:
         return None
     call = replace(case.call, gradients="none")
     found = (*_arguments(call), *_values(call), *_orders(call, case.best.values[name][0], axes))
-    for slip in islice(found, _MOST_TRIED):
-        if _fits(case, name, case.pair.copies[0], slip, 1):
-            return f"The candidate computes what the reference does {slip.words}."
+    for mistake in islice(found, _MOST_TRIED):
+        if _fits(case, name, case.pair.copies[0], mistake, 1):
+            return f"The candidate computes what the reference does {mistake.words}."
     return None
 
 
 def in_the_weights(case: Case, name: str) -> str | None:
+    """A weight of the candidate that is transposed, mirrored or scaled along the wrong axis."""
     module = module_of(case.pair.candidate)
     if module is None or module is not case.pair.candidate:
         return None
-    own, others = (
-        {n.removeprefix(GRADIENT): w.detach() for n, w in state.items() if n.startswith(GRADIENT)}
-        for state in case.pair.state
-    )
+    own, others = case.pair.weights
     alike = (
         (old, new)
         for new, weight in others.items()
-        if weight.ndim > 1
+        if weight.ndim > 1 and type(weight) is nn.Parameter
         for old in own
-        if own[old].shape == weight.shape
+        if own[old].shape == weight.shape and type(own[old]) is nn.Parameter
     )
-    slip = _Slip("", replace(case.call, gradients="none"))
+    mistake = _Mistake("", replace(case.call, gradients="none"))
     for old, new in islice(alike, 6):
-        for words, weight in _mended(own[old], others[new], old):
+        for words, weight in _mended(own[old].detach(), others[new].detach(), old):
             mended = copy_module(module)
             mended.get_parameter(new).data = weight.contiguous()
-            if _fits(case, name, Copies(mended), slip, 0):
+            if _fits(case, name, Copies(mended), mistake, 0):
                 return f"The candidate's {new} {words}, and the two agree."
     return None
 
@@ -89,17 +88,17 @@ def _mended(old: Tensor, new: Tensor, name: str) -> Iterator[tuple[str, Tensor]]
         yield "is mirrored. Flip the kernel", new.flip(list(range(2, new.ndim)))
 
 
-def _fits(case: Case, name: str, copies: Copies, slip: _Slip, side: int) -> bool:
+def _fits(case: Case, name: str, copies: Copies, mistake: _Mistake, side: int) -> bool:
     values = case.best.values[name]
-    output = observe(copies, slip.call, torch.float64 if case.has_exact else case.cast).values
+    output = observe(copies, mistake.call, torch.float64 if case.has_exact else case.cast).values
     if name not in output or output[name].shape != values[side].shape:
         return False
     allowed = float(distance(*values).nan_to_num(0, 0).max())
     allowed *= 1e-3 if case.has_exact or case.eps < 1e-4 else 0.05
-    return float(distance(slip.undo(output[name]), values[side]).max()) <= allowed
+    return float(distance(mistake.undo(output[name]), values[side]).max()) <= allowed
 
 
-def _arguments(call: Call) -> Iterator[_Slip]:
+def _arguments(call: Call) -> Iterator[_Mistake]:
     args, kwargs = call.arguments
     ndim = max((x.ndim for x in call.inputs), default=0)
     for key, value in [*enumerate(args), *kwargs.items()]:
@@ -112,21 +111,21 @@ def _arguments(call: Call) -> Iterator[_Slip]:
             others = [0.0, 1.0, *((1e-5, 1e-6, 1e-8, 1e-12) if value < 1e-2 else ())]
         elif isinstance(value, str):
             others = _OTHER_WORDS.get(value, ())
-        elif isinstance(value, Input) and value.number:
+        elif isinstance(value, InputSlot) and value.number:
             others = [None]
         for other in others:
             name = key if isinstance(key, str) else f"argument {key}"
             words = f"with {name}={other!r}, where it was given {value!r}"
-            if isinstance(value, Input):
+            if isinstance(value, InputSlot):
                 words = f"without {key if isinstance(key, str) else call.names[value.number]}"
             changed = tuple(other if n == key else arg for n, arg in enumerate(args))
             keywords = {n: other if n == key else arg for n, arg in kwargs.items()}
-            yield _Slip(words, replace(call, arguments=(changed, keywords)))
+            yield _Mistake(words, replace(call, arguments=(changed, keywords)))
 
 
-def _values(call: Call) -> Iterator[_Slip]:
-    def having(words: str, number: int, changed: Tensor) -> _Slip:
-        return _Slip(f"with {call.names[number]}{words}", call.with_inputs({number: changed}))
+def _values(call: Call) -> Iterator[_Mistake]:
+    def having(words: str, number: int, changed: Tensor) -> _Mistake:
+        return _Mistake(f"with {call.names[number]}{words}", call.with_inputs({number: changed}))
 
     for n, x in enumerate(call.inputs):
         if not x.numel() or not x.ndim or x.is_complex():
@@ -155,10 +154,12 @@ def _values(call: Call) -> Iterator[_Slip]:
     for (n, x), (m, y) in combinations(call.varied.items(), 2):
         if (x.shape, x.dtype) == (y.shape, y.dtype):
             words = f"with {call.names[n]} and {call.names[m]} swapped"
-            yield _Slip(words, call.with_inputs({n: y, m: x}))
+            yield _Mistake(words, call.with_inputs({n: y, m: x}))
 
 
-def _orders(call: Call, output: Tensor, names: Callable[[int], Sequence[str]]) -> Iterator[_Slip]:
+def _orders(
+    call: Call, output: Tensor, names: Callable[[int], Sequence[str]]
+) -> Iterator[_Mistake]:
     """An axis that is split into groups one way, where it should be the other."""
     places = dict.fromkeys(
         (a - x.ndim, size) for x in call.varied.values() for a, size in enumerate(x.shape)
@@ -172,9 +173,9 @@ def _orders(call: Call, output: Tensor, names: Callable[[int], Sequence[str]]) -
             moved = call.with_inputs({n: _taken(x, axis, order) for n, x in inputs.items()})
             shown = f"[{', '.join(map(str, order[:6].tolist()))}{', ...' if size > 6 else ''}]"
             words = f"with {where} in the order {shown}: {_grouping(call, axis, size, groups)}"
-            yield _Slip(words, moved)
+            yield _Mistake(words, moved)
             if output.ndim >= -axis and output.shape[axis] == size:
-                yield _Slip(words, moved, _putting_back(axis, order))
+                yield _Mistake(words, moved, _putting_back(axis, order))
 
 
 def _grouping(call: Call, axis: int, size: int, groups: int) -> str:

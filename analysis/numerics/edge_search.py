@@ -1,4 +1,4 @@
-"""Looking for inputs on which two forms of one function differ."""
+"""Looking for edge cases: inputs on which two forms of one function differ."""
 
 import functools
 import math
@@ -13,12 +13,13 @@ from ..tensors.distances import distance, scale_of, typical
 from ..tensors.values import dtype_name
 from . import probes, progress
 from .call import Call, cast
-from .cutting import cut_down, halves
-from .difference import Trigger
+from .difference import Trigger, after_comma
 from .observe import GRADIENT, OUTPUT, observe
 from .pair import SIDES, Case
 from .probes import Probe
+from .shrinking import cut_down, halves
 from .trace import Trace
+from .wording import THE_CALL
 
 _PROBED_VALUES = 1 << 14
 _IGNORED_LABELS = {-100: -101, -1: -2, 255: 254}
@@ -30,6 +31,8 @@ _HALF_SIZES = (100, 1e3, 1e-3, 1e-4)
 
 @dataclass(frozen=True)
 class Disagreement:
+    """A value on which the sides differ, under one probe."""
+
     probe: Probe
     case: Case
     quantity: str | None
@@ -47,8 +50,7 @@ class Disagreement:
     def sentence(self) -> str:
         """Completes "At ..., "."""
         if not self.quantity:
-            mismatch = str(self.case.native.mismatch)
-            return mismatch[0].lower() + mismatch[1:]
+            return after_comma(str(self.case.native.mismatch))
         old, new = (f"{value:.6g}" for value in self.values)
         text = f"the {self.quantity} is {old} in the reference and {new} in the candidate"
         if self.wrong is not None:
@@ -58,11 +60,12 @@ class Disagreement:
         fractional = self.quantity == OUTPUT and self.values[0] % 1
         if simple in (0, 1) or abs(simple / ratio - 1) > 1e-5 or not fractional:
             return f"{text}."
-        if self.probe.name.startswith("ignored"):
+        if self.probe.ignores_labels:
             return f"{text}: {simple} of it, as when one side's mean counts the ignored ones."
         return f"{text}: exactly {simple} of it."
 
     def fault(self) -> str | None:
+        """What goes wrong in the side that strays from float64, and in which op."""
         if self.wrong is None:
             return None
         trace = Trace(values=True)
@@ -91,8 +94,8 @@ class Disagreement:
         return hidden or all(map(math.isfinite, self.values))
 
 
-class Search:
-    """Probes around one ordinary call."""
+class EdgeSearch:
+    """Tries probes around one ordinary call."""
 
     def __init__(self, ordinary: Case) -> None:
         self._pair, self._given, self._dtype = ordinary.pair, ordinary.call, ordinary.dtype
@@ -102,12 +105,12 @@ class Search:
 
     @functools.cached_property
     def call(self) -> Call:
-        """The given one, made quick to run."""
+        """The ordinary call, cut down so that it is quick to run."""
         small = cut_down(self._pair, self._given, _PROBED_VALUES)
         return replace(small, gradients="some") if small.gradients == "all" else small
 
     def edge(self) -> Disagreement | None:
-        """One in an output if there is any; else in a gradient, and there too in float64."""
+        """A disagreement in an output, or else in a gradient: best of all, one in float64 too."""
         weights, disagreements = any(self._pair.state), []
         calls = [*self._labels(), *probes.edge_calls(self.call, self._dtype, weights=weights)]
         for probe, call in progress.over(calls, "Trying unusual values"):
@@ -141,12 +144,8 @@ class Search:
         noisy = probes.generic(call)
         values = torch.cat([noisy.inputs[n].double().flatten() for n in probe.numbers])
         low, high = float(values.min()), float(values.max())
-        span = Probe(
-            f"values outside the given range (from {low:.2g} to {high:.2g})",
-            probe.change,
-            lambda _: False,
-            numbers=probe.numbers,
-        )
+        name = f"values outside the given range (from {low:.2g} to {high:.2g})"
+        span = Probe(name, probe.change, numbers=probe.numbers)
         again = self.disagreement(span, Case(self._pair, noisy))
         return again if again and again.quantity == found.quantity else found
 
@@ -160,7 +159,7 @@ class Search:
 
     def hazard(self, dtype: torch.dtype) -> Disagreement | None:
         """Where a side that is right in the inputs' dtype goes wrong in a lower one."""
-        for probe, call in [(probes.given(), self.call), *self._sized(_HALF_SIZES, self.call)]:
+        for probe, call in [(probes.GIVEN, self.call), *self._sized(_HALF_SIZES, self.call)]:
             rounded = call.with_inputs({n: cast(x, dtype) for n, x in enumerate(call.inputs)})
             case = Case(self._pair, rounded, dtype)
             if not case.native.ran:
@@ -177,16 +176,14 @@ class Search:
             return None  # outside the function's domain
         if native.mismatch:
             return Disagreement(probe, case, None)
-        outputs = [values for name, values in native.values.items() if name.startswith(OUTPUT)]
-        undefined = any((~old.isfinite() & ~new.isfinite()).any() for old, new in outputs)
         for name in native.values:
-            if name.startswith(OUTPUT) or not (outputs_only or undefined):
+            if name.startswith(OUTPUT) or not (outputs_only or native.is_undefined):
                 if found := self._in(name, probe, case):
                     return found
         return None
 
     def smallest(self, found: Disagreement) -> Disagreement:
-        """The same, on the smallest part of the input that shows it for the same cause."""
+        """The disagreement, on the smallest part of the input that shows it for the same cause."""
         probe, fault = found.probe, found.fault()
         control = probes.generic(self.call if probe.numbers else found.case.call)
 
@@ -202,7 +199,7 @@ class Search:
                 if not smaller or kind(smaller) != kind(found) or smaller.fault() != fault:
                     continue
                 # The smaller shape must not be a cause of its own.
-                if not self.disagreement(probes.given(), Case(self._pair, ordinary)):
+                if not self.disagreement(probes.GIVEN, Case(self._pair, ordinary)):
                     found, control = smaller, ordinary
                     break
             else:
@@ -215,13 +212,14 @@ class Search:
             (f"{value:.6g}" for value in found.values) if found.quantity else ("runs", "fails")
         )
         suited = [given.inputs[n] for n in probe.numbers or given.varied]
-        reached = any(map(probe.near, suited))
-        return Trigger(probe.name, tuple(shown), found.quantity or "the call", old, new, reached)
+        reached, quantity = any(map(probe.near, suited)), found.quantity or THE_CALL
+        return Trigger(probe.name, tuple(shown), quantity, old, new, reached, probe is probes.GIVEN)
 
     def _sized(self, sizes: tuple[float, ...], call: Call) -> Iterator[tuple[Probe, Call]]:
         return probes.probed(call, [probes.sized(size) for size in sizes], probes.floats(call)[:1])
 
     def _in(self, name: str, probe: Probe, case: Case) -> Disagreement | None:
+        """The disagreement in one quantity, if it is more than rounding."""
         old, new = case.native.values[name]
         if torch.equal(old, new):
             return None

@@ -1,15 +1,17 @@
-"""Exporting, finding what the target lacks and replacing it, until the written file is clean."""
+"""`port`: export, replace the ops that the target lacks, and repeat until none is left."""
 
+import operator
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import fx
 from torch.export import ExportedProgram
 
 from runner.analysis.errors import InputError, NotApplicableError
 from runner.analysis.numerics import progress
-from runner.analysis.numerics.classing import leaving_no_trace
-from runner.analysis.numerics.op_calls import OpCall
+from runner.analysis.numerics.classification import leaving_no_trace
+from runner.analysis.numerics.target import OpCall
 from runner.analysis.tensors.walking import tensors_by_name
 from runner.inspection.lowering import calls_in
 from runner.inspection.replaying import Replay, some_items
@@ -17,12 +19,10 @@ from runner.inspection.rewritten import Rewritten, keeping_whole
 from runner.instrument.model_calls import ModelCall, Sample
 from runner.models.rewrites import whole
 from runner.porting.choosing import Chooser
-from runner.porting.constants import fold_constants
+from runner.porting.example_call import ExampleCall, example_of
 from runner.porting.onnx_files import calls_in_onnx, write_onnx
-from runner.porting.other_sizes import Axes, Tried, WrittenFile
-from runner.porting.question import PortQuestion
-from runner.porting.report import Ported
-from runner.porting.shapes import ExampleCall, example_of
+from runner.porting.other_sizes import Axes, SizeCheck, WrittenFile
+from runner.porting.question import Ported, PortQuestion
 from runner.rewriting.rewrite import Rewrite, never_fired
 from runner.runtimes.exporting import exporting, inputs_by_name, program_of
 from runner.runtimes.program_files import load_program, save_program
@@ -80,7 +80,7 @@ def _try_file(
     program: ExportedProgram,
     rewrites: Sequence[Rewrite],
     question: PortQuestion,
-) -> dict[Axes, Tried]:
+) -> dict[Axes, SizeCheck]:
     file = WrittenFile(example, rewrites, question.path)
     tried = file.at_other_sizes(program)
     if not any(found.agrees for found in tried.values()) and file.is_another_model():
@@ -111,7 +111,7 @@ def _sizes_taken(
     example: ExampleCall,
     program: ExportedProgram,
     wanted: Mapping[str, Collection[int]],
-    tried: Mapping[Axes, Tried],
+    tried: Mapping[Axes, SizeCheck],
     *,
     is_onnx: bool,
 ) -> tuple[dict[str, list[Any]], list[str]]:
@@ -201,9 +201,32 @@ def _as_program(
 
 def _with_constants_folded(program: ExportedProgram, example: ExampleCall) -> ExportedProgram:
     module = program.run_decompositions({}).module(check_guards=False)
-    fold_constants(module)
+    _fold_constants(module)
     args, kwargs = program.example_inputs
     names = [*list(example.free)[: len(args)], *kwargs]
     given = inputs_by_name(module, args, kwargs)
     free = {new: example.free[old] for new, old in zip(given, names, strict=True)}
     return program_of(module, module, args, kwargs, free)
+
+
+def _fold_constants(module: fx.GraphModule) -> None:
+    """Computes, in place, what depends on no input. No op of the graph may write to a tensor."""
+    values: dict[fx.Node, Any] = {}
+    for node in module.graph.nodes:
+        if node.op == "get_attr":
+            values[node] = operator.attrgetter(node.target)(module)
+        elif node.op == "call_function" and values.keys() >= set(node.all_input_nodes):
+            if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+                args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+                values[node] = node.target(*args, **kwargs)
+    for node in [node for node in values if "_assert" in str(node.target)]:
+        module.graph.erase_node(node)  # it has just passed, and would keep its inputs alive
+        del values[node]
+    for node, value in values.items():
+        is_needed = not values.keys() >= node.users.keys()
+        if node.op == "call_function" and is_needed and isinstance(value, torch.Tensor):
+            module.register_buffer(name := f"folded_{node.name}", value.detach().clone())
+            with module.graph.inserting_before(node):
+                node.replace_all_uses_with(module.graph.get_attr(name))
+    module.graph.eliminate_dead_code()
+    module.recompile()

@@ -1,4 +1,4 @@
-"""Faults that one call on the first weights hides: in later calls, or with other gradients."""
+"""Faults that one call on the initial weights hides: stale caches, fast paths and the like."""
 
 from dataclasses import replace
 from typing import Any
@@ -16,7 +16,7 @@ def with_trained_weights(pair: Pair, call: Call) -> Difference | None:
     """A weight that starts at zero, as LoRA's does, hides all that it multiplies."""
     if call.gradients == "none" or not _have_the_same_weights(pair):
         return None
-    if not (case := _apart(pair, call, situation="trained")):
+    if not (case := _apart(pair, call, scenario="trained")):
         return None
     cause = f"Once weights that start at zero have moved, {after_comma(causes.explain(case))}"
     return Difference(Kind.DIFFERENT, cause)
@@ -35,7 +35,7 @@ def after_an_update(pair: Pair, call: Call) -> Difference | None:
     has_weights = any(pair.state) or not all(call.data)
     if not (has_weights and _have_the_same_weights(pair)):
         return None
-    if not (case := _apart(pair, call, situation="updated", gradients="none")):
+    if not (case := _apart(pair, call, scenario="updated", gradients="none")):
         return None
     return Difference(
         Kind.DIFFERENT,
@@ -45,7 +45,7 @@ def after_an_update(pair: Pair, call: Call) -> Difference | None:
 
 
 def among_other_calls(pair: Pair, call: Call) -> Difference | None:
-    if not (case := _apart(pair, call, situation="repeated")):
+    if not (case := _apart(pair, call, scenario="repeated")):
         return None
     cause = after_comma(causes.explain(case))
     if all(name.startswith(BUFFER) for name in case.apart):
@@ -59,7 +59,7 @@ def among_other_calls(pair: Pair, call: Call) -> Difference | None:
 
 def second_derivative(pair: Pair, call: Call) -> str | None:
     """Completes "... , but", if the two differ."""
-    if call.gradients == "none" or not (case := _apart(pair, call, situation="twice")):
+    if call.gradients == "none" or not (case := _apart(pair, call, scenario="twice")):
         return None
     return (
         f"the second derivative (create_graph=True) differs, in the {case.apart[0]}. A backward "
@@ -68,7 +68,7 @@ def second_derivative(pair: Pair, call: Call) -> str | None:
 
 
 def _have_the_same_weights(pair: Pair) -> bool:
-    old, new = ({n for n in state if n.startswith(GRADIENT)} for state in pair.state)
+    old, new = ({GRADIENT + name for name in weights} for weights in pair.weights)
     return old == new and all(pair.matching_names.get(name) == name for name in old)
 
 

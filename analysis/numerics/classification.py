@@ -1,4 +1,4 @@
-"""The class of a pair on one call, and over its modes."""
+"""Deciding whether two computations are identical, rounding, edge or different."""
 
 import math
 import re
@@ -12,25 +12,32 @@ import torch
 
 from ..errors import InputError
 from ..tensors.values import dtype_name
-from . import causes, evidence, probes, situations
+from . import causes, evidence, hidden_faults, probes
 from .call import Call
-from .cutting import Errors, standing_in
-from .difference import Difference, Kind, after_comma, without_repeats
-from .edges import Disagreement, Search, hazard_sentence
+from .difference import EQUAL, Difference, Kind, after_comma, without_repeats
+from .edge_search import Disagreement, EdgeSearch, hazard_sentence
 from .observe import GRADIENT
 from .pair import Case, Pair
 from .shape_search import ShapeFault, ShapeSearch
+from .shrinking import CallErrors, smaller_call
 from .state import random_state_kept
 
 _PROBED = ("unusual values", "repeated calls")
 
 
 class NothingComparedError(InputError):
-    pass
+    def __init__(self, why: str) -> None:
+        super().__init__(why)
+        self.finding = f"Nothing could be compared: {why}."
+
+    def __str__(self) -> str:
+        return f"{self.finding} Check the inputs."
 
 
 @dataclass(frozen=True)
 class Effort:
+    """How far to search for a difference."""
+
     probes: bool = True
     """Without them only the given call is tried, so no edge can be found beyond it."""
     other_shapes: Literal["edge", "hazard"] | None = "edge"
@@ -45,6 +52,7 @@ class Effort:
 
 @contextmanager
 def leaving_no_trace() -> Iterator[None]:
+    """Restores the random state afterwards. Meanwhile gradients are on, and warnings off."""
     with (
         random_state_kept(),
         torch.inference_mode(False),
@@ -55,15 +63,15 @@ def leaving_no_trace() -> Iterator[None]:
         yield
 
 
-def classify(pair: Pair, given: Call, effort: Effort, real: Errors | None = None) -> Difference:
-    """`real` may be given if it is known."""
-    call, real = standing_in(pair, given, real)
+def classify(pair: Pair, given: Call, effort: Effort, real: CallErrors | None = None) -> Difference:
+    """The class of a pair on one call. `real` has its errors at full size, if they are known."""
+    call, real = smaller_call(pair, given, real)
     everything = [Case(pair, one) for one in (call, probes.varied(call)) if one]
     ordinary = [case for case in everything if case.native.mismatch or _compares(case)]
     if not ordinary:
         error = everything[0].native.reference.error
         why = f"both sides raise ({error})" if error else "neither side gives a finite number"
-        raise NothingComparedError(f"Nothing could be compared: {why}. Check the inputs.")
+        raise NothingComparedError(why)
     found = _different(ordinary, effort) or _edge_or_less(ordinary, effort, not real or real.none)
     nearer, sentence = None, None
     if found.kind in (Kind.ROUNDING, Kind.EDGE):
@@ -112,7 +120,7 @@ def across_modes(found: Mapping[str | None, Difference]) -> Difference:
 
 
 def with_training_aside(found: Difference, training: Difference, why: str) -> Difference:
-    """`why` completes "... because"."""
+    """Classed by eval mode, with a note on train mode. `why` completes "... because"."""
     if training.within(Kind.ROUNDING) or training.kind.rank <= found.kind.rank:
         return replace(found, notes=(*found.notes, f"It is classed by eval mode, because {why}."))
     note = (
@@ -124,6 +132,7 @@ def with_training_aside(found: Difference, training: Difference, why: str) -> Di
 
 
 def _compares(case: Case) -> bool:
+    """Whether any output or buffer has a finite value to compare."""
     given = (v for name, v in case.native.values.items() if not name.startswith(GRADIENT))
     return any(side.isfinite().any() for values in given for side in values)
 
@@ -149,36 +158,34 @@ def _different(ordinary: Sequence[Case], effort: Effort) -> Difference | None:
 
 
 def _edge_or_less(ordinary: Sequence[Case], effort: Effort, equal: bool) -> Difference:
-    searches = [Search(case) for case in ordinary]
+    searches = [EdgeSearch(case) for case in ordinary]
     for search, case in zip(searches, ordinary, strict=True):
-        found = search.disagreement(probes.given(), case)
+        found = search.disagreement(probes.GIVEN, case)
         if not found and case.apart:
             old, new = case.best.values[case.apart[0]]
             where = int((old.double() - new.double()).abs().nan_to_num(math.inf).argmax())
-            found = Disagreement(probes.given(), case, case.apart[0], where)
+            found = Disagreement(probes.GIVEN, case, case.apart[0], where)
         if found:
-            return _edge(search, found)
-    result = Difference(Kind.IDENTICAL, "Every value compared is equal, bit for bit.")
+            return _edge(search, search.smallest(found))
+    result = EQUAL
     equal &= all(case.native.equal for case in ordinary)
     if effort.probes:
-        result, equal_on_probes = _probed(searches[-1], ordinary[-1], effort, result)
+        result, equal_on_probes = _probed(searches[-1], ordinary[-1], effort)
         equal &= equal_on_probes
     if equal or not result.within(Kind.ROUNDING):
         return result
     return replace(result, kind=Kind.ROUNDING, cause=evidence.rounding(ordinary))
 
 
-def _probed(
-    search: Search, case: Case, effort: Effort, harmless: Difference
-) -> tuple[Difference, bool]:
-    """An edge, or `harmless` with what was tried; and whether every probe gave equal values."""
-    checks = [situations.without_gradients, situations.among_other_calls]
+def _probed(search: EdgeSearch, case: Case, effort: Effort) -> tuple[Difference, bool]:
+    """An edge, or else what was tried; and whether every probe gave equal values."""
+    checks = [hidden_faults.without_gradients, hidden_faults.among_other_calls]
     if effort.trains:
-        checks = [situations.with_trained_weights, *checks, situations.after_an_update]
+        checks = [hidden_faults.with_trained_weights, *checks, hidden_faults.after_an_update]
     for check in checks:
         if later := check(case.pair, search.call):
             return later, False
-    second = situations.second_derivative(case.pair, search.call)
+    second = hidden_faults.second_derivative(case.pair, search.call)
     if second and effort.differentiates_twice:
         cause = f"The outputs and gradients agree, but the code differentiates twice, and {second}"
         return Difference(Kind.DIFFERENT, cause), False
@@ -189,7 +196,8 @@ def _probed(
             break
         hazards.append(hazard_sentence(extreme))
     hazards += [hazard_sentence(search.magnified)] if search.magnified else []
-    result = _edge(search, found) if found else replace(harmless, covered=_PROBED)
+    found = found and search.smallest(found)
+    result = _edge(search, found) if found else replace(EQUAL, covered=_PROBED)
     if second:
         result = replace(result, provisos=("That does not hold if you differentiate it twice.",))
     if case.native.candidate.returns_an_input and not case.native.reference.returns_an_input:
@@ -202,7 +210,7 @@ def _probed(
     shapes = ShapeSearch(case.pair, search.call, search.usual)
     faults = [one for one in (shapes.other_shapes(), shapes.other_layouts()) if one]
     if faults and effort.other_shapes == "edge":
-        result = _with_shape_faults(result, faults)
+        result = _with_shape_faults(result, faults, found)
     elif faults:
         hazards[:0] = map(str, faults)
         proviso = "That is for the shapes and layouts that were seen: the first hazard has another."
@@ -216,26 +224,30 @@ def _probed(
     return replace(result, notes=(*result.notes, *shapes.notes)), equal
 
 
-def _with_shape_faults(found: Difference, faults: Sequence[ShapeFault]) -> Difference:
+def _with_shape_faults(
+    found: Difference, faults: Sequence[ShapeFault], edge: Disagreement | None
+) -> Difference:
     """A fault at another shape is met sooner than one at an unusual value, so it leads."""
     first, *others = faults
-    if first.degenerate and found.kind is Kind.EDGE:
+    if first.degenerate and edge:
         return replace(found, notes=tuple(f"Also, {fault}" for fault in faults))
-    notes = [f"Also, {fault}" for fault in others]
-    notes += [f"Also, {found.cause.partition(', but ')[2]}"] if found.kind is Kind.EDGE else []
+    notes = [f"Also, {fault}" for fault in (*others, *([_at_edge(edge)] if edge else ()))]
     cause = f"They agree on the given inputs, but {first}"
     return Difference(Kind.EDGE, cause, trigger=first.trigger, notes=tuple(notes))
 
 
-def _edge(search: Search, found: Disagreement) -> Difference:
-    found = search.smallest(found)
-    where = found.place + ("" if found.wrong is None else f" in {dtype_name(found.case.dtype)}")
-    usual = "nearby inputs" if found.probe.name == probes.given().name else "ordinary input"
-    cause = f"They agree on {usual}, but at {where}, {found.sentence()}"
+def _edge(search: EdgeSearch, found: Disagreement) -> Difference:
+    usual = "nearby inputs" if found.probe is probes.GIVEN else "ordinary input"
+    cause = f"They agree on {usual}, but {_at_edge(found)}"
     return Difference(Kind.EDGE, cause, trigger=search.trigger(found))
 
 
-def _in_lower_precision(search: Search, case: Case) -> Iterator[str]:
+def _at_edge(found: Disagreement) -> str:
+    dtype = "" if found.wrong is None else f" in {dtype_name(found.case.dtype)}"
+    return f"at {found.place}{dtype}, {found.sentence()}"
+
+
+def _in_lower_precision(search: EdgeSearch, case: Case) -> Iterator[str]:
     for dtype in (torch.float16, torch.bfloat16):
         if case.eps < 1e-4 and case.has_exact and (found := search.hazard(dtype)):
             yield hazard_sentence(found)
