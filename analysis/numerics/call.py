@@ -83,15 +83,18 @@ class Call:
                 for t in tensors
             ),
             tuple(known.get(id(tensor), f"input {n}") for n, tensor in enumerate(tensors)),
-            tuple(id(tensor) not in known for tensor in tensors),
-            tuple(is_real(t) and (not live or t.requires_grad) and not is_mask(t) for t in tensors),
+            tuple(id(t) not in known and not is_packed(t) for t in tensors),
+            tuple(
+                is_continuous(t) and (not live or t.requires_grad) and not is_mask(t)
+                for t in tensors
+            ),
             {n: Strides(tuple(t.shape), t.stride()) for n, t in enumerate(tensors) if _has_gaps(t)},
         )
 
     @property
     def dtype(self) -> torch.dtype | None:
         """The coarsest floating-point type that it computes in."""
-        found = [tensor.dtype.to_real() for tensor in self.inputs if is_real(tensor)]
+        found = [tensor.dtype.to_real() for tensor in self.inputs if is_continuous(tensor)]
         found += [self.autocast] if self.autocast else []
         return max(found, key=lambda dtype: torch.finfo(dtype).eps, default=None)
 
@@ -134,18 +137,23 @@ class Call:
         return arguments
 
 
-def is_real(tensor: Tensor) -> bool:
-    """Whether it can have a gradient."""
-    return tensor.is_floating_point() or tensor.is_complex()
+def is_packed(tensor: Tensor) -> bool:
+    """A subclass that stores its values in another form, as torchao's do. It supports few ops."""
+    return hasattr(tensor, "__tensor_flatten__") and not tensor.is_nested
+
+
+def is_continuous(tensor: Tensor) -> bool:
+    """Whether it can be cast and differentiated."""
+    return (tensor.is_floating_point() or tensor.is_complex()) and not is_packed(tensor)
 
 
 def is_integer(tensor: Tensor) -> bool:
-    return not (is_real(tensor) or tensor.dtype == torch.bool)
+    return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
 
 
 def is_mask(tensor: Tensor) -> bool:
     """Booleans, or floats that are all 0 or 1, or all 0 or hugely negative."""
-    if not tensor.is_floating_point() or tensor.is_sparse:
+    if not tensor.is_floating_point() or tensor.is_sparse or is_packed(tensor):
         return tensor.dtype == torch.bool
     corner = tensor.detach()[(slice(4),) * tensor.ndim]
     if ((corner != 0) & (corner != 1) & (corner > -1e4)).any():
@@ -157,7 +165,7 @@ def is_mask(tensor: Tensor) -> bool:
 
 
 def cast(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
-    if dtype is None or not is_real(tensor):
+    if dtype is None or not is_continuous(tensor):
         return tensor
     return tensor.to(torch.promote_types(dtype, torch.complex64) if tensor.is_complex() else dtype)
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..tensors.distances import distance
-from .call import Call, InputSlot, is_mask
+from .call import Call, InputSlot, is_mask, is_packed
 from .copies import Copies, module_of
 from .observe import observe
 from .pair import Case
@@ -128,7 +128,7 @@ def _values(call: Call) -> Iterator[_Mistake]:
         return _Mistake(f"with {call.names[number]}{words}", call.with_inputs({number: changed}))
 
     for n, x in enumerate(call.inputs):
-        if not x.numel() or not x.ndim or x.is_complex():
+        if not x.numel() or not x.ndim or x.is_complex() or is_packed(x):
             continue
         if is_mask(x) or (not x.is_floating_point() and x.min() == 0 and x.max() == 1):
             low, high = x.min(), x.max()

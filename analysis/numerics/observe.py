@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..tensors import walking
 from ..tensors.values import dense, same_values
-from .call import Call, is_mask, is_real
+from .call import Call, is_continuous, is_mask
 from .copies import Copies, Side
 from .state import buffers_kept, copy_values, seed_generators_in_use
 from .trace import Trace
@@ -134,7 +134,7 @@ def _other_call(
 ) -> None:
     """On the same weights and buffers, with the data scaled."""
     data = {
-        id(given): value * factor if is_real(value) and not is_mask(value) else value.clone()
+        id(given): value * factor if is_continuous(value) and not is_mask(value) else value.clone()
         for given, value, is_data in zip(inputs, values, call.data, strict=True)
         if is_data
     }

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..tensors.distances import ErrorSums, distance, finite, scale_of
 from ..tensors.matching import match_by_value
 from ..tensors.values import dtype_name, same_values
-from .call import Call, is_mask
+from .call import Call, is_mask, is_packed
 from .copies import Copies, Side, module_of
 from .difference import Measurement
 from .observe import BUFFER, GRADIENT, OUTPUT, Observation, observe
@@ -195,7 +195,7 @@ class Case:
         """The best run, and that run with every input moved by one of its own dtype's roundings."""
         generator, moved = torch.Generator().manual_seed(0), {}
         for number, tensor in enumerate(self.call.inputs):
-            if tensor.is_floating_point() and not is_mask(tensor):
+            if tensor.is_floating_point() and not (is_mask(tensor) or is_packed(tensor)):
                 signs = torch.randint(3, tensor.shape, generator=generator, device="cpu") - 1
                 wide = tensor.to(torch.promote_types(tensor.dtype, torch.float64))
                 moved[number] = wide * (1 + self.eps * signs.to(tensor.device, torch.float64))

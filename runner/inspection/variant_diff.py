@@ -8,7 +8,7 @@ from torch import nn
 
 from runner.analysis.errors import InputError, NotApplicableError
 from runner.analysis.numerics import layers, progress
-from runner.analysis.numerics.call import Call, is_mask, is_real
+from runner.analysis.numerics.call import Call, is_continuous, is_mask
 from runner.analysis.numerics.classification import (
     Effort,
     across_modes,
@@ -164,7 +164,7 @@ class _Passes:
         """A call of each kind, in train mode and with gradients."""
         sites = []
         for site in self._kinds.values():
-            floats = tuple(is_real(x) and not is_mask(x) for x in site.call.inputs)
+            floats = tuple(is_continuous(x) and not is_mask(x) for x in site.call.inputs)
             own = zip(floats, site.call.names, strict=True)
             wanted = tuple(real and not name.startswith(BUFFER) for real, name in own)
             call = replace(site.call, mode="train", gradients="some", differentiable=wanted)
