@@ -7,8 +7,7 @@ eval mode, and atomic sums change from one call to the next.
 from dataclasses import replace
 
 from .call import Call
-from .copies import Side, module_of
-from .observe import observe
+from .observe import Side, module_of, observe
 from .pair import Pair
 from .shrinking import CallErrors
 from .state import copy_module

@@ -19,10 +19,9 @@ from .classification import (
     leaving_no_trace,
     with_training_aside,
 )
-from .copies import Side, module_of
 from .cpu_copies import on_the_cpu
 from .difference import MODES, Difference, Kind
-from .observe import as_called, observe
+from .observe import Side, as_called, module_of, observe
 from .pair import Pair
 from .shrinking import cut_down
 from .state import buffers_kept, random_state_kept, seed_everything

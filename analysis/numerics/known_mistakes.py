@@ -14,8 +14,7 @@ from torch import Tensor, nn
 
 from ..tensors.distances import distance
 from .call import Call, InputSlot, is_mask, is_packed
-from .copies import Copies, module_of
-from .observe import observe
+from .observe import Copies, module_of, observe
 from .pair import Case
 from .state import copy_module
 

@@ -1,7 +1,7 @@
-"""Calling one side once, and recording all that the call gives or changes."""
+"""Calling a copy of one side once, and recording all that the call gives or changes."""
 
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from numbers import Number
@@ -13,14 +13,68 @@ from torch import Tensor, nn
 
 from ..tensors import walking
 from ..tensors.values import dense, same_values
-from .call import Call, is_continuous, is_mask
-from .copies import Copies, Side
-from .state import buffers_kept, copy_values, seed_generators_in_use
+from .call import Call, in_dtype, is_continuous, is_mask
+from .state import buffers_kept, copy_module, copy_values, seed_generators_in_use
 from .trace import Trace
 
+Side = Callable[..., Any]
+_COSTLY_MODULES, _COSTLY_WEIGHTS = 40, 1 << 20
 OUTPUT, GRADIENT, BUFFER, CHANGED = "output", "gradient of ", "buffer ", " after the call"
 _SOME_WEIGHTS, _SMALL_WEIGHT = 16, 1 << 17
 _WORTH_NOT_COPYING = 1 << 20
+
+
+def module_of(side: Side) -> nn.Module | None:
+    owner = getattr(side, "__self__", side)
+    return owner if isinstance(owner, nn.Module) else None
+
+
+class Copies:
+    """Copies of a side to run, so that the user's own module stays as it is.
+
+    The copy of a large module is used again, once what a call changed has been put back.
+    """
+
+    def __init__(self, side: Side, *, is_a_copy: bool = False) -> None:
+        """One that `is_a_copy` already is used as it is, and only once."""
+        self._side, self._module, self._is_a_copy = side, module_of(side), is_a_copy
+        self._kept: dict[torch.dtype | None, nn.Module] = {}
+        self._costly = self._module is not None and (
+            len(list(self._module.modules())) > _COSTLY_MODULES
+            or sum(weight.numel() for weight in self._module.parameters()) > _COSTLY_WEIGHTS
+        )
+
+    @contextmanager
+    def borrowed(
+        self, mode: str | None, dtype: torch.dtype | None
+    ) -> Iterator[tuple[Side, nn.Module]]:
+        """What to call, and the module that holds its weights."""
+        if self._module is None:
+            yield self._side, nn.Module()
+            return
+        if (module := self._kept.pop(dtype, None)) is None:
+            module = in_dtype(self._module if self._is_a_copy else copy_module(self._module), dtype)
+        parts = list(module.modules()) if self._costly else []
+        attributes, versions = [_attributes(part) for part in parts], _versions(parts)
+        if mode:
+            module.train(mode == "train")
+        is_whole = self._side is self._module
+        yield module if is_whole else getattr(module, self._side.__name__), module
+        if self._costly and _versions(parts) == versions:
+            for part, before in zip(parts, attributes, strict=True):
+                vars(part).clear()
+                vars(part).update(before)
+            self._kept[dtype] = module
+
+
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    found = {k: v.copy() if type(v) in (list, dict) else v for k, v in vars(module).items()}
+    found["_buffers"] = {k: v if v is None else v.clone() for k, v in module._buffers.items()}
+    return found
+
+
+def _versions(modules: list[nn.Module]) -> list[int]:
+    return [w._version for m in modules for w in m._parameters.values() if w is not None]
 
 
 @dataclass

@@ -9,8 +9,7 @@ import torch
 from ..tensors.values import dtype_name
 from ..tensors.walking import map_tensors, tensors_in, with_tensors
 from .call import Call
-from .copies import Copies, Side
-from .observe import GRADIENT, named, observe
+from .observe import GRADIENT, Copies, Side, named, observe
 from .pair import Pair
 from .trace import Trace
 

@@ -12,9 +12,8 @@ from ..tensors.distances import ErrorSums, distance, finite, scale_of
 from ..tensors.matching import match_by_value
 from ..tensors.values import dtype_name, same_values
 from .call import Call, is_mask, is_packed
-from .copies import Copies, Side, module_of
 from .difference import Measurement
-from .observe import BUFFER, GRADIENT, OUTPUT, Observation, observe
+from .observe import BUFFER, GRADIENT, OUTPUT, Copies, Observation, Side, module_of, observe
 from .trace import Trace
 
 SIDES = ("reference", "candidate")

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from . import progress
 from .call import Call
-from .copies import Side
 from .difference import Timing
-from .observe import as_called, named
+from .observe import Side, as_called, named
 from .pair import Pair
 from .state import buffers_kept
 

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from runner.analysis.numerics.call import Call, InputSlot
-from runner.analysis.numerics.copies import Side
 from runner.analysis.numerics.difference import ROOT
 from runner.analysis.numerics.layers import Activations, watching
-from runner.analysis.numerics.observe import BUFFER
+from runner.analysis.numerics.observe import BUFFER, Side
 from runner.analysis.numerics.pair import Pair
 from runner.analysis.numerics.state import copy_module, copy_values, seed_everything
 from runner.analysis.tensors.walking import leaves

@@ -19,7 +19,6 @@ from runner.analysis.numerics.classification import (
     leaving_no_trace,
     with_training_aside,
 )
-from runner.analysis.numerics.copies import Copies
 from runner.analysis.numerics.difference import (
     EQUAL,
     MODES,
@@ -29,7 +28,7 @@ from runner.analysis.numerics.difference import (
     Layer,
     after_comma,
 )
-from runner.analysis.numerics.observe import Observation, describe, observe
+from runner.analysis.numerics.observe import Copies, Observation, describe, observe
 from runner.analysis.numerics.pair import SAME_FUNCTION, Case, Observations, Pair
 from runner.analysis.numerics.trace import Trace
 from runner.analysis.tensors.distances import relative_error

@@ -4,9 +4,8 @@ import bisect
 import functools
 import glob
 import math
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
 
 from runner.analysis.errors import InputError, NotApplicableError, listed
 from runner.analysis.numerics import progress
@@ -32,7 +31,6 @@ CallSite = tuple[int, str]
 _ITEMS_TO_RANK, _PASSES_TO_RANK = 4, 128
 _RESTORED, _SHARE_LEFT = 0.01, 0.1
 _FEW = 3
-S = TypeVar("S", bound=Hashable)
 
 
 @leaving_no_trace()
@@ -65,7 +63,7 @@ def variant_blame(sample: Sample, question: BlameQuestion) -> Blame:
         site: few.under(without([other for other in known if other != site])).error
         for site in progress.over(list(calls), "Each site alone")
     }
-    culprits, after = Culprits[CallSite]([]), whole
+    culprits, after = Culprits([]), whole
     if whole.error > tolerance:
         scale = few.under(rewrites).error / whole.error if math.isfinite(whole.error) else 1
         for replay, limit in ((few, tolerance * min(scale, 3)), (everything, tolerance)):
@@ -181,24 +179,27 @@ def _notes(
 
 
 @dataclass(frozen=True)
-class Culprits(Generic[S]):
-    remove: Sequence[S]
-    together: Sequence[S] = ()
-    saved: Mapping[S, float] = field(default_factory=dict)
+class Culprits:
+    remove: Sequence[CallSite]
+    together: Sequence[CallSite] = ()
+    saved: Mapping[CallSite, float] = field(default_factory=dict)
     """By how much removing each site alone lowers the error, where that was measured."""
 
 
 def find_culprits(
-    alone: Mapping[S, float], without: Callable[[frozenset[S]], float], tolerance: float
-) -> Culprits[S]:
-    """`alone` is each site's error by itself, and `without` measures the error of all the others.
+    alone: Mapping[CallSite, float],
+    without: Callable[[frozenset[CallSite]], float],
+    tolerance: float,
+) -> Culprits:
+    """The smallest set of sites found whose removal restores the outputs.
 
-    No site of the answer can be put back. Trying every set would be the only proof of more.
+    `alone` is each site's error by itself, and `without` measures the error of all the others. No
+    site of the answer can be put back. Trying every set would be the only proof of more.
     """
     without = functools.cache(without)
     whole, by_own_error = without(frozenset()), sorted(alone, key=lambda site: -alone[site])
 
-    def restores(sites: Sequence[S]) -> bool:
+    def restores(sites: Sequence[CallSite]) -> bool:
         return len(sites) == len(alone) or without(frozenset(sites)) <= tolerance
 
     if alone[by_own_error[0]] >= whole / 2 and restores(by_own_error[:1]):
