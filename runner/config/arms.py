@@ -14,7 +14,7 @@ from runner.analysis.errors import InputError, suggest
 from runner.changes import CHANGES, Tree, Variant
 from runner.config.arguments import literal
 from runner.config.settings import Settings
-from runner.modes import Mode, mode_for
+from runner.modes import Mode
 from runner.rewriting import catalogue
 from runner.settings import SectionT, flatten, parse
 from runner.tasks.interface import Arm, Resources, Task
@@ -120,7 +120,7 @@ def _typed(tree: Tree, name: str, kind: type[Task]) -> Arm:
     return Arm(
         task=parse(kind, settings, masked, kind.config_key),
         variant=Variant(name, changes),
-        mode=mode_for(section(Mode, values)),
+        mode=section(Mode, values),
         resources=section(Resources, values),
         masked=masked,
     )

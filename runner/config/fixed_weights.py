@@ -12,7 +12,7 @@ def refuse_what_needs_fixed_weights(plan: Plan) -> None:
                 "its own. For a trained model, use seedtrial evaluate."
             )
         trained = (
-            (pair.baseline, pair.mode.trains_baseline),
+            (pair.baseline, not pair.mode.is_evaluation),
             (pair.variant, pair.mode.trains_variant),
         )
         for arm, trains in trained:

@@ -16,7 +16,6 @@ from omegaconf import ListConfig
 
 from hydra_plugins.seedtrial_sweeper import Sweep
 from runner.analysis.errors import InputError, NotApplicableError
-from runner.analysis.statistics.unit import Unit
 from runner.cache.fingerprints import file_fingerprint
 from runner.config.arguments import literal
 from runner.config.arms import build_arm, compose, own_task, task_sections
@@ -183,7 +182,7 @@ def _make_plan(
     skips = [one for one in found if isinstance(one, Skip)]
     refuse_skips(skips, pairs)
     _refuse_unused(given, pairs)
-    if any(pair.mode.unit is not Unit.SEED for pair in pairs):
+    if any(pair.mode.is_evaluation for pair in pairs):
         seeds = seeds[:1]
     return Plan(tuple(pairs), seeds, settings, tuple(skips), command, sweep, config_files, inline)
 
@@ -253,7 +252,7 @@ def _refuse_unused(given: dict[str, Override], pairs: list[ArmPair]) -> None:
                 f"{given[key].input_line} would do nothing: task={pairs[0].variant.task.name} "
                 "has its own model, data and recipe."
             )
-    if len({pair.mode.unit for pair in pairs}) > 1:
+    if len({pair.mode.is_evaluation for pair in pairs}) > 1:
         raise InputError("weights= holds for a whole trial; it cannot be swept with null.")
 
 

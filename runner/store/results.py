@@ -1,7 +1,6 @@
 """Result files: one for each run that ended, never overwritten."""
 
 import os
-import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from enum import Enum
@@ -132,11 +131,15 @@ def trial_of(result_id: str) -> str:
     return result_id.split(".")[1]
 
 
+def outputs_fingerprint(attachments: Path) -> str:
+    return fingerprint(list(map(file_fingerprint, sorted(attachments.glob(f"{MODEL_OUTPUTS}/*")))))
+
+
 class Results:
     """The result files in a results folder."""
 
     def __init__(self, folder: Path, on_damage: Callable[[str], None] = lambda _: None) -> None:
-        self._folder = folder / "results"
+        self.root, self._folder = folder, folder / "results"
         self._on_damage = on_damage
 
     def path(self, result_id: str) -> Path:
@@ -145,13 +148,6 @@ class Results:
     def attachments(self, result_id: str) -> Path:
         """The folder for a run's output and weights."""
         return self._folder / f"{result_id}.files"
-
-    def outputs_fingerprint(self, result_id: str) -> str:
-        files = sorted((self.attachments(result_id) / MODEL_OUTPUTS).glob("*"))
-        return fingerprint(list(map(file_fingerprint, files)))
-
-    def drop_outputs(self, result_id: str) -> None:
-        shutil.rmtree(self.attachments(result_id) / MODEL_OUTPUTS, ignore_errors=True)
 
     def save(self, result: Result) -> None:
         files.save(self.path(result.id), result)

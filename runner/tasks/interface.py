@@ -266,6 +266,8 @@ class Review:
     top1: Top1 | None = None
     draws: str | None = None
     """How an evaluation draws random numbers, if it does."""
+    samples: bool = False
+    """It samples from the model's outputs, which need not show that."""
     same_start: bool = True
     """Both arms are meant to begin each seed from the same weights."""
     refusal: InputError | None = None

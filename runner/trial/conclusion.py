@@ -8,8 +8,7 @@ import numpy as np
 import runner
 from runner.analysis.errors import listed
 from runner.analysis.report.findings import Cost, Evidence, FailedRun, Findings, ScoreRow
-from runner.analysis.statistics.compare import judge
-from runner.analysis.statistics.comparison import Labels, Support
+from runner.analysis.statistics.comparison import Labels
 from runner.analysis.statistics.design import Design
 from runner.config.settings import Settings
 from runner.secrets import redact
@@ -17,8 +16,9 @@ from runner.store.results import Result, Status
 from runner.store.trials import State, TrialRecord
 from runner.tasks.interface import PairedRuns, Review
 from runner.trial.closing import StoredDiff
-from runner.trial.evaluated import judge_evaluation
+from runner.trial.item_scores import Judged
 from runner.trial.pairs import CheckedPair
+from runner.trial.procedures import procedure_for
 from runner.trial.review import review
 from runner.trial.runs import RunTable
 from runner.trial.schedule import Schedule
@@ -35,8 +35,9 @@ def conclude(
     """The findings, and the results that they rest on."""
     planned = ((c, seed) for p in table.pairs for c in p.arms for seed in schedule.seeds(p))
     used = {result.id: result for run in planned if (result := table.get(*run))}
-    for baseline in [r for r in used.values() if r.saved_outputs]:
-        used |= {repeat.id: repeat for repeat in table.repeats_of(baseline)}
+    for pair in table.pairs:
+        runs, _ = table.paired(pair, table.seeds)
+        used |= {r.id: r for r in procedure_for(pair.planned.mode, table).follow_ups(runs)}
     same = same_runs(earlier, record, list(used))
     evidence, rows = [], {}
     for number, pair in enumerate(table.pairs):
@@ -59,10 +60,11 @@ def conclude(
             test_items=found.test_items,
             doubt=found.doubt,
         )
-        diff = diffs.get(pair.keys, StoredDiff())
         support = same.comparisons[number].support if same else None
-        repeats = table.repeats_of(runs.baseline[0]) if runs.baseline else []
-        evidence.append(_evidence(pair, runs, found, design, diff, support, repeats))
+        procedure = procedure_for(pair.planned.mode, table)
+        labels = _labels(pair, found.metric, procedure.subject)
+        judged = procedure.judge(runs, found, design, labels, support)
+        evidence.append(_evidence(judged, runs, found, design, diffs.get(pair.keys, StoredDiff())))
         for checked in pair.arms:
             for seed in seeds:
                 result = table.get(checked, seed) or table.crashes.get((checked.key, seed))
@@ -100,24 +102,9 @@ def same_runs(
 
 
 def _evidence(
-    pair: CheckedPair,
-    runs: PairedRuns,
-    found: Review,
-    design: Design,
-    diff: StoredDiff,
-    support: Support | None,
-    repeats: Sequence[Result],
+    judged: Judged, runs: PairedRuns, found: Review, design: Design, diff: StoredDiff
 ) -> Evidence:
-    mode, labels = pair.planned.mode, _labels(pair, found.metric)
-    if mode.is_evaluation:
-        design = replace(design, step=None, precision=0, test_items=None, extends_seeds=0)
-        comparison, scores = judge_evaluation(runs, found, design, labels, repeats)
-    else:
-        scores = mode.scores(runs.baseline, runs.variant)
-        comparison = judge(scores.baseline, scores.variant, design, labels, support)
-        shares = (result.metrics.get("predictions_changed") for result in runs.variant)
-        if not mode.trains_variant and (changed := [s for s in shares if s is not None]):
-            comparison = replace(comparison, predictions_changed=float(np.mean(changed)))
+    (comparison, scores), old, new = judged, runs.baseline, runs.variant
     return Evidence(
         comparison=replace(
             comparison,
@@ -129,14 +116,11 @@ def _evidence(
         seeds=scores.names,
         baseline=scores.baseline,
         variant=scores.variant,
-        curves=([r.curve for r in runs.baseline], [r.curve for r in runs.variant]),
-        score_curves=(
-            [r.score_curve for r in runs.baseline],
-            [r.score_curve for r in runs.variant],
-        ),
-        costs=(_cost(runs.baseline), _cost(runs.variant)) if runs.baseline else None,
+        curves=([r.curve for r in old], [r.curve for r in new]),
+        score_curves=([r.score_curve for r in old], [r.score_curve for r in new]),
+        costs=(_cost(old), _cost(new)) if old else None,
         examples=found.examples,
-        fired=runs.baseline[0].fired | runs.variant[0].fired if runs.baseline else {},
+        fired=old[0].fired | new[0].fired if old else {},
         diff=diff.difference,
         why_no_diff=diff.why_not,
     )
@@ -152,15 +136,14 @@ def _cost(results: Sequence[Result]) -> Cost:
     )
 
 
-def _labels(pair: CheckedPair, metric: str) -> Labels:
+def _labels(pair: CheckedPair, metric: str, how: str) -> Labels:
     arm, swept = pair.baseline.arm, pair.planned.swept
     shown = {key: redact(text) for key, text in arm.shown().items()}
     subject, settings = arm.task.describe(shown)
     if arm.mode.weights:
         subject += f", with the weights in {shown['weights']}"
         settings["weights"] = shown["weights"]
-    elif arm.mode.trains_baseline and not arm.mode.trains_variant:
-        subject += ", rewritten after training"
+    subject += how
     if swept:
         subject += f" ({', '.join(f'{key}={value}' for key, value in swept.items())})"
     return Labels(

@@ -26,8 +26,8 @@ from runner.trial.budget import fit_note, seeds_that_fit
 from runner.trial.closing import Closing
 from runner.trial.conclusion import conclude, same_runs
 from runner.trial.listener import Listener
-from runner.trial.old_outputs import drop_old_outputs
 from runner.trial.pairs import CheckedPair, checked_pairs, checks
+from runner.trial.procedures import procedure_for
 from runner.trial.rereading import reread
 from runner.trial.resume import begin
 from runner.trial.runs import RunTable
@@ -66,15 +66,7 @@ def run_trial(plan: Plan, listener: Listener | None = None) -> Findings:
             )
             outputs.clear(Path(record.out))  # a resumed trial has a partial verdict there
             table = RunTable(pairs, plan.seeds, results, record.id, hashes)
-            reasons = list(table.reuse(fresh=settings.fresh))
-            for result in () if settings.fresh else reread(table, context.attempt):
-                if result.score_line and not table.reread:
-                    listener.note(f"Read {result.score} from: {result.score_line}")
-                table.add_reread(result)
-            if table.reread:
-                reasons = [f"Read {len(table.reread)} stored runs again, and did not retrain them."]
-            for reason in reasons:
-                listener.note(reason)
+            _reuse(table, context.attempt, listener, fresh=settings.fresh)
             schedule, closing, stopped = Schedule(table, settings), Closing(), False
             training = Training(pool, table, schedule, listener, lambda r: logger.add(r, record))
             try:
@@ -85,8 +77,7 @@ def run_trial(plan: Plan, listener: Listener | None = None) -> Findings:
                     schedule.plan_looks()
                 training.open()
                 logger.begin(record)
-                training.finish()
-                training.repeat_baselines(settings.margin)
+                training.finish(settings.margin)
                 closing.start(table, pool)
                 for slow in ("scipy.stats", "runner.analysis.report.plots") if table.new else ():
                     importlib.import_module(slow)  # while the workers are busy
@@ -112,8 +103,21 @@ def run_trial(plan: Plan, listener: Listener | None = None) -> Findings:
         listener.note(f"{verb} {findings.trained} runs and reused {findings.reused}.")
         listener.note(f"Report: {Path(record.out, 'report.html')}")
         logger.end(record)
-        drop_old_outputs(table, record, earlier)
+        for mode in {pair.mode for pair in plan.pairs}:
+            procedure_for(mode, table).clean_up(record, earlier)
     return findings
+
+
+def _reuse(table: RunTable, attempt: str, listener: Listener, *, fresh: bool) -> None:
+    """Enter the stored results that still hold, and say why others do not."""
+    reasons = list(table.reuse(fresh=fresh))
+    for count, result in enumerate(() if fresh else reread(table, attempt), 1):
+        if result.score_line and count == 1:
+            listener.note(f"Read {result.score} from: {result.score_line}")
+        table.enter(result)
+        reasons = [f"Read {count} stored runs again, and did not retrain them."]
+    for reason in reasons:
+        listener.note(reason)
 
 
 def _fit(

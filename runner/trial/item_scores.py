@@ -1,7 +1,7 @@
 """An evaluation's verdict over test items, from scores by item or from changed predictions."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,12 +12,20 @@ from runner.analysis.statistics.derived import FORMULAS, MEAN, PERCENTAGE, Formu
 from runner.analysis.statistics.design import Design
 from runner.analysis.statistics.rows import Floats, mean_of
 from runner.analysis.statistics.unlabelled import shares
-from runner.modes import PairedScores
 from runner.store.results import Result
 from runner.tasks.interface import Top1
 
 _NEARLY = 0.05
 """As near as a mean of batches' means may be expected to come to the mean of the items."""
+
+
+@dataclass(frozen=True)
+class PairedScores:
+    """A score in each arm for each seed or test item. NaN is one that is not finite."""
+
+    names: list[str]
+    baseline: Floats
+    variant: Floats
 
 
 Judged = tuple[Comparison, PairedScores]

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from runner.analysis.errors import listed
-from runner.cache.fingerprints import FileHashes, file_fingerprint
+from runner.cache.fingerprints import FileHashes
 from runner.cache.reads import ChangeDetector
 from runner.execution.requests import CheckedArm
-from runner.store.results import WEIGHTS, Result, Results, Status
+from runner.store.results import Result, Results, Status
 from runner.tasks.interface import PairedRuns
 from runner.trial.pairs import CheckedPair
 
@@ -32,8 +32,6 @@ class RunTable:
         """This command's only: an earlier crash is trained again."""
         self.new: dict[str, Result] = {}
         """All that this command's workers gave, by id."""
-        self.reread: set[str] = set()
-        """The ids of the results that were scored from an earlier run's stored output."""
         self.retried: set[RunId] = set()
         """Those that were ended from outside, and started again."""
         self.edited: set[str] = set()
@@ -59,14 +57,14 @@ class RunTable:
                     if reason := self._unusable(result, checked, sources.get(key)):
                         refused[result.seed] = reason
                     else:
-                        self._enter(result)
+                        self.enter(result)
             reasons = Counter(why for seed, why in refused.items() if not self.get(checked, seed))
             if not fresh and not self.stored.ids(key):
                 if old := self.stored.nearest(checked.identity):
                     since = _changed(checked.identity.changes_since(old))
                     yield f"{checked} has no stored runs that fit: since the nearest, {since}."
             for reason, _ in reasons.most_common(1):
-                trains = checked.arm.mode.trains_baseline and key not in sources
+                trains = not checked.arm.mode.is_evaluation and key not in sources
                 yield f"{checked} is {'trained' if trains else 'evaluated'} again because {reason}."
 
     def get(self, checked: CheckedArm, seed: int) -> Result | None:
@@ -90,50 +88,38 @@ class RunTable:
         return key not in self.working and self.crash_counts[key] >= _CRASHES_TO_GIVE_UP
 
     def add(self, result: Result) -> None:
-        result = self.new[result.id] = self._sharing_its_identity(result)
+        """Enter a result that a worker has just given."""
+        self.new[result.id] = self.enter(result)
         if result.status is Status.CRASHED:
-            self.crashes[result.identity.key, result.seed] = result
             self.crash_counts[result.identity.key] += 1
         else:
             self.edited.update(self._detector.changed(result.reads))
-            self._enter(result)
 
-    def add_reread(self, result: Result) -> None:
-        self.reread.add(result.id)
+    def enter(self, result: Result) -> Result:
+        key = result.identity.key
+        # An identity is larger than the rest of a result, and the same for a whole arm.
+        result = result.model_copy(update={"identity": self.arms[key].identity})
         if result.status is Status.CRASHED:
-            self.crashes[result.identity.key, result.seed] = result
+            self.crashes[key, result.seed] = result
         else:
-            self._enter(result)
+            self.results[key, result.seed] = result
+            self.working.add(key)
+        return result
+
+    def missing(self, checked: CheckedArm, seed: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The seeds that lack a result and would be run together with this one, and their stack."""
+        stack = self.stack(checked, seed)
+        seeds = dict.fromkeys(stack or (seed,))
+        return tuple(s for s in seeds if not self.has_ended(checked, s)), stack
 
     def stack(self, checked: CheckedArm, seed: int) -> tuple[int, ...]:
         """The fixed block of planned seeds that holds `seed`, padded with its last."""
         width = checked.arm.needs.stack
-        if width == 1 or not checked.arm.mode.trains_baseline:
+        if width == 1 or checked.arm.mode.is_evaluation:
             return ()
         first = self._positions[seed] // width * width
         block = self.seeds[first : first + width]
         return (*block, *[block[-1]] * (width - len(block)))
-
-    def has_weights(self, result: Result) -> bool:
-        path = self.stored.attachments(result.id) / WEIGHTS
-        return result.saved_weights is not None and file_fingerprint(path) == result.saved_weights
-
-    def can_be_evaluated_on(self, result: Result) -> bool:
-        """Whether what its variants need of a baseline's run is still there."""
-        if result.saved_outputs is None:
-            return self.has_weights(result)
-        return self.stored.outputs_fingerprint(result.id) == result.saved_outputs
-
-    def repeats_of(self, baseline: Result) -> list[Result]:
-        """The same evaluation on other seeds."""
-        key = baseline.identity.key
-        return [r for (own, _), r in self.results.items() if (own, r.source) == (key, baseline.id)]
-
-    def reuse_repeats(self, baseline: Result) -> None:
-        for result in self.stored.under(baseline.identity.key):
-            if result.source == baseline.id and result.status is not Status.CRASHED:
-                if self.is_current(result):
-                    self._enter(result)
 
     def discard(self, result: Result) -> list[CheckedArm]:
         """Discard a result and every result evaluated from its weights. Returns their arms."""
@@ -150,15 +136,6 @@ class RunTable:
             if changes := detector.changed(result.reads) + edits.get(result.identity.key, []):
                 self.edited.update(changes)
                 self.discard(result)
-
-    def _enter(self, result: Result) -> None:
-        result = self._sharing_its_identity(result)
-        self.results[result.identity.key, result.seed] = result
-        self.working.add(result.identity.key)
-
-    def _sharing_its_identity(self, result: Result) -> Result:
-        """An identity is larger than the rest of a result, and the same for a whole arm."""
-        return result.model_copy(update={"identity": self.arms[result.identity.key].identity})
 
     def _unusable(self, result: Result, checked: CheckedArm, source_key: str | None) -> str | None:
         if changes := self._detector.changed(result.reads):

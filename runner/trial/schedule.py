@@ -1,14 +1,15 @@
 """What to run next, and when a variant has had enough seeds."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from runner.analysis.statistics.stopping import Look, looks, stops_at
-from runner.analysis.statistics.unit import Unit
 from runner.config.settings import Settings
-from runner.execution.requests import CheckedArm, Train
+from runner.execution.run_requests import RunSeeds
 from runner.trial.pairs import CheckedPair
+from runner.trial.procedures import procedure_for
 from runner.trial.runs import RunId, RunTable
 
 
@@ -21,7 +22,7 @@ class Schedule:
         """For the table's seeds as they are now."""
         table, settings = self._table, self._settings
         level = settings.alpha / len(table.pairs)
-        early = settings.stop == "early" and table.pairs[0].planned.mode.unit is Unit.SEED
+        early = settings.stop == "early" and not table.pairs[0].planned.mode.is_evaluation
         self._looks = looks(len(table.seeds), level) if early else ()
         self._passed = {pair.keys: 0 for pair in table.pairs}
         self._stopped: set[tuple[str, str]] = set()
@@ -46,7 +47,7 @@ class Schedule:
                 if missing:
                     break
                 review = pair.baseline.arm.task.review(runs)
-                scores = pair.planned.mode.scores(runs.baseline, runs.variant)
+                scores = procedure_for(pair.planned.mode, self._table).scores(runs)
                 sign = -1 if review.lower_is_better else 1
                 if not review.doubt and stops_at(
                     sign * scores.baseline,
@@ -66,11 +67,11 @@ class Schedule:
         table = self._table
         return sum(not table.has_ended(arm, seed) for arm in arms.values() for seed in table.seeds)
 
-    def requests(self, seeds: int | None = None) -> list[Train]:
+    def requests(self, seeds: int | None = None) -> list[RunSeeds]:
         """All that is left to run for the first so many seeds."""
         return list(self._requests(self._table.seeds[:seeds]))
 
-    def wave(self, workers: int) -> list[Train]:
+    def wave(self, workers: int) -> list[RunSeeds]:
         """Up to the next look that can be taken, and on until every worker has as much to do."""
         for seeds in sorted({look.seeds for p in self._undecided() if (look := self.look(p))}):
             if needed := len(self.requests(seeds)):
@@ -85,30 +86,14 @@ class Schedule:
             if not (self.stopped(pair) or any(map(self._table.always_crashes, pair.keys)))
         ]
 
-    def _requests(self, seeds: Sequence[int]) -> Iterator[Train]:
-        table = self._table
-        trained: dict[str, tuple[CheckedArm, dict[str, CheckedArm]]] = {}
+    def _requests(self, seeds: Sequence[int]) -> Iterator[RunSeeds]:
+        by_mode = defaultdict(list)
         for pair in self._undecided():
-            _, evaluated = trained.setdefault(pair.baseline.key, (pair.baseline, {}))
-            if pair.planned.mode.trains_variant:
-                trained[pair.variant.key] = pair.variant, {}
-            else:
-                evaluated[pair.variant.key] = pair.variant
+            by_mode[pair.planned.mode].append(pair)
         requested: set[RunId] = set()
         for seed in seeds:
-            for checked, evaluated in trained.values():
-                if (checked.key, seed) in requested:
-                    continue
-                others = dict(evaluated)
-                wanted = tuple(arm for arm in others.values() if not table.has_ended(arm, seed))
-                if wanted and (stored := table.get(checked, seed)):
-                    if table.can_be_evaluated_on(stored):
-                        yield Train(table.trial, checked, (seed,), (), wanted, stored.id)
-                    else:
-                        others |= {arm.key: arm for arm in table.discard(stored)}
-                if not table.has_ended(checked, seed):
-                    stack = table.stack(checked, seed)
-                    block = dict.fromkeys(stack or (seed,))
-                    missing = tuple(s for s in block if not table.has_ended(checked, s))
-                    requested.update((checked.key, s) for s in missing)
-                    yield Train(table.trial, checked, missing, stack, tuple(others.values()))
+            for mode, pairs in by_mode.items():
+                for request in procedure_for(mode, self._table).requests(pairs, seed):
+                    if (request.checked.key, seed) not in requested:  # as part of a stack
+                        requested.update((request.checked.key, s) for s in request.seeds)
+                        yield request

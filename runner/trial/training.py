@@ -8,12 +8,13 @@ from runner.analysis.errors import InputError
 from runner.execution.journal import Stage
 from runner.execution.messages import Cause, Failure, Note
 from runner.execution.pool import TRIES, Pool
-from runner.execution.requests import CheckedArm, Train
+from runner.execution.requests import CheckedArm
+from runner.execution.run_requests import RunSeeds
 from runner.store.results import Result, Status
 from runner.tasks.interface import ContaminatedError
 from runner.trial.budget import duration, seconds_by_seed
 from runner.trial.listener import Listener
-from runner.trial.repeats import needs_another, why_repeat
+from runner.trial.procedures import procedure_for
 from runner.trial.review import review, used_other_runs
 from runner.trial.runs import RunId, RunTable
 from runner.trial.schedule import Schedule
@@ -80,28 +81,17 @@ class Training:
             self._run(requests, first=any(request.first for request in requests))
         self._refuse_unsound()
 
-    def finish(self) -> None:
+    def finish(self, margin: float | None) -> None:
+        """Run the rest of the plan, and then any further runs that its results call for."""
         while requests := self._schedule.wave(self._pool.workers):
             self._run(requests)
             self._take_looks()
         self._refuse_unsound()
-
-    def repeat_baselines(self, margin: float | None) -> None:
-        """Run an evaluation's baseline on another seed, where that might change its score."""
-        table = self._table
-        for pair in (pair for pair in table.pairs if pair.planned.mode.is_evaluation):
-            runs, _ = table.paired(pair, table.seeds)
-            if not (why := why_repeat(runs, review(runs))):
-                continue
-            [baseline], checked = runs.baseline, pair.baseline
-            table.reuse_repeats(baseline)
-            while needs_another(baseline, repeats := table.repeats_of(baseline), why, margin):
-                seed = (baseline.seed + 1 + len(repeats)) % 2**32
-                if table.has_ended(checked, seed) or not table.can_be_evaluated_on(baseline):
-                    break
-                self._listener.note(f"{checked} runs on seed {seed} too, because {why}.")
-                self._total = len(table.new) + 1
-                self._run([Train(table.trial, checked, (seed,), (), (checked,), baseline.id)])
+        for pair in self._table.pairs:
+            procedure = procedure_for(pair.planned.mode, self._table)
+            for request in procedure.follow_up(pair, margin, self._listener.note):
+                self._total = len(self._table.new) + 1
+                self._run([request])
 
     def _refuse_unsound(self) -> None:
         for pair in self._table.pairs:
@@ -115,7 +105,7 @@ class Training:
         self._total = len(self._table.new) + self._schedule.runs_left()
         self._listener.progress(len(self._table.new), self._total)
 
-    def _run(self, requests: Sequence[Train], *, first: bool = False) -> None:
+    def _run(self, requests: Sequence[RunSeeds], *, first: bool = False) -> None:
         """With `first`, these are an arm's first runs, and one crash ends the trial."""
         table = self._table
         if again := [r for r in requests if any((c.key, s) in table.retried for c, s in r.runs)]:
@@ -149,7 +139,7 @@ class Training:
             ended = f"Jobs keep being ended before a run is. {advice} " if unfinished else ""
             raise StoppedError(f"{ended}The launcher finishes no run: {wave.problem}")
 
-    def _try_again(self, request: Train, failure: Failure | None) -> None:
+    def _try_again(self, request: RunSeeds, failure: Failure | None) -> None:
         """A job that was stopped is never held against a run. A run killed twice has crashed."""
         lost = [run for run in request.runs if not self._table.has_ended(*run)]
         lost = [(checked, seed) for checked, seed in lost if checked.key == lost[0][0].key]

@@ -10,7 +10,8 @@ from runner.execution.context import Context
 from runner.execution.launchers import Local
 from runner.execution.messages import Failure
 from runner.execution.pool import Pool, open_pool
-from runner.execution.requests import Check, Request, Train
+from runner.execution.requests import Check, Request
+from runner.execution.run_requests import TrainAndShare
 from runner.store.results import WEIGHTS, Results
 from runner.store.trials import new_id
 
@@ -27,7 +28,7 @@ def weights_to_port(arguments: Sequence[str], say: Callable[[str], None]) -> lis
     folder = Path(plan.settings.results).absolute()
     with open_pool(Local(), Context.here(folder, folder / "scratch")) as pool:
         checked = _answer(pool, Check(plan.pairs[0].baseline))
-        answer = _answer(pool, Train(new_id(), checked, plan.seeds[:1]))
+        answer = _answer(pool, TrainAndShare(new_id(), checked, plan.seeds[:1]))
     results = Results(folder)
     if (result := results.load(answer)) and result.error:
         raise ChildProcessError(result.error)

@@ -78,7 +78,7 @@ def evaluate(run: Run) -> Outcome:
 
 def loaded(arm: Arm, weights: Weights, run: Run, batches: Batches) -> Learner:
     """Weights that we trained have the baseline's rewrites in them. The user's have none."""
-    ours = run.baseline.variant.rewrites if run.baseline and arm.mode.trains_baseline else ()
+    ours = run.baseline.variant.rewrites if run.baseline and not arm.mode.weights else ()
     model = build_model(LoopSettings.of(arm), batches, run.seeds[0])
     model = load_trained(model, weights, ours, arm.variant.rewrites, load_weights)
     return Learner(arm, batches, run.seeds[0], model)

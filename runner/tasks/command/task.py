@@ -14,6 +14,7 @@ from runner.analysis.statistics.direction import usual_direction
 from runner.cache.recording import unrecorded
 from runner.changes import Variant
 from runner.instrument.model_calls import Sample
+from runner.instrument.spec import SAMPLES
 from runner.modes import Mode
 from runner.secrets import redact
 from runner.settings import Text
@@ -188,6 +189,7 @@ class UsersTask(Task):
         )
         totals = {observed(result).out_of for result in scored_runs}
         items = totals.pop() if len(totals) == 1 else None
+        draws = next(filter(None, (observed(r).draws for r in runs.baseline + runs.variant)), None)
         variant = runs.arms[1].task
         assert isinstance(variant, UsersTask)
         if runs.arms[0].mode.is_evaluation:
@@ -203,9 +205,8 @@ class UsersTask(Task):
             test_items=items,
             same_start=not self.against,
             top1=top1_of(scored_runs) if self.items == TOP1 and scored_runs else None,
-            draws=next(
-                filter(None, (observed(r).draws for r in runs.baseline + runs.variant)), None
-            ),
+            draws=draws,
+            samples=SAMPLES in (draws or ""),
             refusal=soundness.idle_runtime(runs) or refusal,
             doubt=soundness.doubt(runs),
             caveats=self._caveats(runs, variant, metric, direction.lower_is_better),
