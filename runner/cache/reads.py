@@ -65,6 +65,10 @@ class Reads(BaseModel):
     complete: bool = True
     """If not, other trials do not reuse the run."""
 
+    def lacked(self, path: str) -> bool:
+        """Whether the run looked for this file and found none."""
+        return self.files.get(path, "") is None or self.paths.get(path) == "no file"
+
 
 class ChangeDetector:
     """Tells what has changed since a run. It looks at each file once."""

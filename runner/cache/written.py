@@ -11,7 +11,6 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from runner.cache.run_folder import RunFolder, append_line, read_lines
 
@@ -27,6 +26,29 @@ class Writer:
     name: str
     source: str = ""
     """Which form of the user's code it runs. Data that one form prepared cannot serve another."""
+
+
+@dataclass(frozen=True)
+class Write:
+    """One line of a run's list."""
+
+    writer: Writer
+    ended_ns: int
+    path: str
+    began_ns: int
+    how: str
+    computed: bool
+
+    def left(self, modified_ns: int) -> bool:
+        """Whether a file of this age is as that run left it."""
+        return self.began_ns - _CLOCK_TICK_NS <= modified_ns <= self.ended_ns
+
+    @property
+    def is_latest(self) -> bool:
+        try:
+            return self.left(os.stat(self.path).st_mtime_ns)
+        except OSError:
+            return False
 
 
 class WrittenFiles:
@@ -71,7 +93,7 @@ class WrittenFiles:
         `read` and `looked_at` have the time at which each file had last been modified.
         """
         writes = list(_writes(self._lists, self.path)) if read or looked_at else []
-        names = {os.path.basename(line[0]) for _, line, _ in writes}
+        names = {os.path.basename(write.path) for write in writes}
         used = {
             os.path.realpath(path): path
             for path in (*looked_at, *read)
@@ -80,13 +102,15 @@ class WrittenFiles:
             and (os.path.basename(path) in names or os.path.islink(path))
         }
         found: dict[str, str] = {}
-        for head, (real, began_ns, how, computed), ended_ns in writes:
-            path = used.get(real)
+        for write in writes:
+            real, how, path = write.path, write.how, used.get(write.path)
             if path is None or real in self._declared or (path not in read and how != _UNSEEN):
                 continue
-            if not began_ns - _CLOCK_TICK_NS <= (read.get(path) or looked_at[path]) <= ended_ns:
+            if not write.left(read.get(path) or looked_at[path]):
                 continue
-            if how == "download" or not (computed or head["source"] != self._writer.source):
+            if how == "download" or not (
+                write.computed or write.writer.source != self._writer.source
+            ):
                 continue
             text = how != "tensors" and _is_text(real)
             # Each run adds its entry to the others'. A large file that stays the same is a cache.
@@ -97,31 +121,29 @@ class WrittenFiles:
             )
             librarys_own = how == "library" and (text or not Path(real).is_relative_to(Path.cwd()))
             if not (a_log or librarys_own):
-                found[os.path.relpath(path)] = head["name"]
+                found[os.path.relpath(path)] = write.writer.name
         return dict(sorted(found.items())[:_MOST_NAMED])
 
 
 def made_by_runs(results: Path) -> set[str]:
     """The files that are as some run left them, downloads aside."""
-    found = set()
-    for _, (path, began_ns, how, _), ended_ns in _writes(results / "written"):
-        with suppress(OSError):
-            if (
-                how != "download"
-                and began_ns - _CLOCK_TICK_NS <= os.stat(path).st_mtime_ns <= ended_ns
-            ):
-                found.add(path)
-    return found
+    return {w.path for w in _writes(results / "written") if w.how != "download" and w.is_latest}
 
 
-def _writes(folder: Path, but: Path | None = None) -> Iterator[tuple[Any, list[Any], int]]:
+def written_since(results: Path, seconds: float) -> dict[str, Write]:
+    """The last write of each file that a run has written since that time, by its real path."""
+    writes = sorted(_writes(results / "written"), key=lambda write: write.began_ns)
+    return {w.path: w for w in writes if w.began_ns >= 1e9 * seconds - _CLOCK_TICK_NS}
+
+
+def _writes(folder: Path, but: Path | None = None) -> Iterator[Write]:
     for path in (path for path in folder.glob("*.jsonl") if path != but):
         with suppress(OSError, ValueError):  # its run has just removed it
             head, *lines = read_lines(path)
-            ended_ns = path.stat().st_mtime_ns
+            writer, ended_ns = Writer(head["name"], head["source"]), path.stat().st_mtime_ns
             if lines and lines[-1] != "ended":  # it is running, or was killed between two touches
                 ended_ns = min(ended_ns + _CLOCK_TICK_NS, time.time_ns())
-            yield from ((head, line, ended_ns) for line in lines if line != "ended")
+            yield from (Write(writer, ended_ns, *line) for line in lines if line != "ended")
 
 
 def _is_text(path: str) -> bool:

@@ -1,6 +1,6 @@
 """From a trial's results to its findings."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +15,7 @@ from runner.secrets import redact
 from runner.store.results import Result, Status
 from runner.store.trials import State, TrialRecord
 from runner.tasks.interface import PairedRuns, Review
-from runner.trial.closing import StoredDiff
+from runner.trial.final_checks import Diffs, StoredDiff
 from runner.trial.item_scores import Judged
 from runner.trial.pairs import CheckedPair
 from runner.trial.procedures import procedure_for
@@ -30,7 +30,7 @@ def conclude(
     settings: Settings,
     record: TrialRecord,
     earlier: Sequence[TrialRecord],
-    diffs: Mapping[tuple[str, str], StoredDiff],
+    diffs: Diffs,
 ) -> tuple[Findings, list[Result]]:
     """The findings, and the results that they rest on."""
     planned = ((c, seed) for p in table.pairs for c in p.arms for seed in schedule.seeds(p))

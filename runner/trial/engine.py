@@ -1,10 +1,9 @@
 """A trial, as a function from a plan to its findings."""
 
-import importlib
 import json
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,8 +22,8 @@ from runner.store.tracking.logger import MlflowLogger
 from runner.store.trials import State, TrialRecord, Trials
 from runner.tasks.interface import ContaminatedError
 from runner.trial.budget import fit_note, seeds_that_fit
-from runner.trial.closing import Closing
 from runner.trial.conclusion import conclude, same_runs
+from runner.trial.final_checks import Diffs, final_checks
 from runner.trial.listener import Listener
 from runner.trial.pairs import CheckedPair, checked_pairs, checks
 from runner.trial.procedures import procedure_for
@@ -51,7 +50,9 @@ def run_trial(plan: Plan, listener: Listener | None = None) -> Findings:
     trials, results = Trials(folder), Results(folder, on_damage=listener.note)
     context = Context.here(folder, folder / "scratch")
     launcher = launcher_for(plan.sweep, context.scratch, {a.resources.device for a in plan.arms})
-    with ExitStack() as claim:
+    diffs: Diffs = {}
+    edits: dict[str, list[str]] = {}
+    with ExitStack() as claim, ExitStack() as refusals:
         with open_pool(launcher, context, listener.interrupted) as pool:
             if not launcher.local:
                 listener.note("Checking the arms on the launcher's first job.")
@@ -67,8 +68,9 @@ def run_trial(plan: Plan, listener: Listener | None = None) -> Findings:
             outputs.clear(Path(record.out))  # a resumed trial has a partial verdict there
             table = RunTable(pairs, plan.seeds, results, record.id, hashes)
             _reuse(table, context.attempt, listener, fresh=settings.fresh)
-            schedule, closing, stopped = Schedule(table, settings), Closing(), False
+            schedule, stopped = Schedule(table, settings), False
             training = Training(pool, table, schedule, listener, lambda r: logger.add(r, record))
+            refusals.enter_context(_recording_refusal(table, trials, logger))
             try:
                 training.first_seed(budgeted=settings.budget is not None)
                 if settings.budget:
@@ -78,24 +80,15 @@ def run_trial(plan: Plan, listener: Listener | None = None) -> Findings:
                 training.open()
                 logger.begin(record)
                 training.finish(settings.margin)
-                closing.start(table, pool)
-                for slow in ("scipy.stats", "runner.analysis.report.plots") if table.new else ():
-                    importlib.import_module(slow)  # while the workers are busy
-                closing.wait(pool)
+                diffs, edits = final_checks(table, pool)
             except (StoppedError, KeyboardInterrupt) as reason:
                 stopped = True
                 if str(reason):
                     listener.note(str(reason))
-            except InputError as error:
-                _refuse(error, table, record, trials, logger)
-                raise
-            _discard_edited(plan, table, closing.edits, listener)
+            _discard_edited(plan, table, edits, listener)
         earlier = [trial for trial in trials.all() if trial.started < record.started]
-        try:
-            findings, used = conclude(table, schedule, settings, record, earlier, closing.diffs)
-        except InputError as error:
-            _refuse(error, table, record, trials, logger)
-            raise
+        findings, used = conclude(table, schedule, settings, record, earlier, diffs)
+        refusals.close()
         findings = replace(findings, troubled=bool(stopped or table.crashes or table.edited))
         listener.concluded(findings)
         record = _store(findings, used, record, trials, earlier, plan.files)
@@ -162,16 +155,19 @@ def _discard_edited(
         listener.note(f"Changed while the trial ran: {changes}. Runs from before are left out.")
 
 
-def _refuse(
-    error: InputError, table: RunTable, record: TrialRecord, trials: Trials, logger: MlflowLogger
-) -> None:
-    if isinstance(error, ContaminatedError):
-        table.stored.set_aside(
-            name for key in table.arms for name in table.stored.ids(key, having=record.id)
-        )
-    record = record.model_copy(update={"state": State.REFUSED, "ended": time.time()})
-    trials.save(record)
-    logger.refuse(record)
+@contextmanager
+def _recording_refusal(table: RunTable, trials: Trials, logger: MlflowLogger) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        if isinstance(error, ContaminatedError):
+            own = (name for key in table.arms for name in table.stored.ids(key, having=table.trial))
+            table.stored.set_aside(own)
+        if record := trials.load(table.trial):
+            record = record.model_copy(update={"state": State.REFUSED, "ended": time.time()})
+            trials.save(record)
+            logger.refuse(record)
+        raise
 
 
 def _store(

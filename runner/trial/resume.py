@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from runner.cache.fingerprints import FileHashes, fingerprint
-from runner.cache.reads import ChangeDetector
 from runner.config.plan import Plan
 from runner.secrets import redact
 from runner.store.results import Results
 from runner.store.trials import State, TrialRecord, Trials, new_id
+from runner.trial.edits import EditDetector
 from runner.trial.pairs import CheckedPair
 
 
@@ -46,7 +46,7 @@ def begin(
 
     for last in [record for record in trials.all() if record.plan == planned][-1:]:
         unfinished = last.state in (State.UNFINISHED, State.PARTIAL)
-        if unfinished and not _edited_since(last, results, ChangeDetector(hashes)):
+        if unfinished and not _edited_since(last, results, EditDetector(hashes, results.root)):
             with trials.claim(last.id) as mine:
                 if mine:
                     say(f"Resuming the unfinished trial {last.id}.")
@@ -57,9 +57,9 @@ def begin(
         yield saved(trial, time.time())
 
 
-def _edited_since(record: TrialRecord, results: Results, detector: ChangeDetector) -> bool:
+def _edited_since(record: TrialRecord, results: Results, detector: EditDetector) -> bool:
     own = (result for key in record.keys for result in results.under(key, having=record.id))
-    return any(detector.changed(result.reads) for result in own)
+    return any(map(detector.edits, own))
 
 
 def _title(pairs: Sequence[CheckedPair]) -> str:

@@ -21,17 +21,6 @@ def review(runs: PairedRuns) -> Review:
     )
 
 
-def used_other_runs(name: str, result: Result) -> str | None:
-    for path, other in result.reads.from_other_runs.items() if result.reads else ():
-        return (
-            f"{name} used {path}, which another run computed ({other}), so its score is not its "
-            "own. Remove that file, and give each run its own folder, with {run_dir} in the "
-            "arguments or a temporary folder. If it is data that no rewrite affects, name that "
-            "very file in task.inputs."
-        )
-    return None
-
-
 def _worded(result: Result) -> list[str]:
     return [*result.warnings, *map(word, result.notes)]
 

@@ -5,15 +5,16 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from runner.analysis.errors import listed
 from runner.cache.fingerprints import FileHashes
-from runner.cache.reads import ChangeDetector
 from runner.execution.requests import CheckedArm
 from runner.store.results import Result, Results, Status
-from runner.tasks.interface import PairedRuns
+from runner.tasks.interface import ContaminatedError, PairedRuns
+from runner.trial.edits import EditDetector
 from runner.trial.pairs import CheckedPair
 
 RunId = tuple[str, int]
 """An arm's key, and a seed."""
 _CRASHES_TO_GIVE_UP = 2
+_OWN_FOLDER = "each run its own folder, with {run_dir} in the arguments or a temporary folder."
 
 
 class RunTable:
@@ -40,7 +41,7 @@ class RunTable:
         """The keys of the arms that have given a result."""
         self.crash_counts: Counter[str] = Counter()
         self._positions = {seed: position for position, seed in enumerate(seeds)}
-        self._hashes, self._detector = hashes, ChangeDetector(hashes)
+        self._hashes, self._detector = hashes, EditDetector(hashes, stored.root)
 
     def reuse(self, *, fresh: bool) -> Iterator[str]:
         """Enter the stored results that are still valid, and say why others are not."""
@@ -90,10 +91,19 @@ class RunTable:
     def add(self, result: Result) -> None:
         """Enter a result that a worker has just given."""
         self.new[result.id] = self.enter(result)
+        for path, other in result.reads.from_other_runs.items() if result.reads else ():
+            raise ContaminatedError(
+                f"{self.name_of(result)} used {path}, which another run computed ({other}), so its "
+                f"score is not its own. Remove that file, and give {_OWN_FOLDER} If it is data "
+                "that no rewrite affects, name that very file in task.inputs."
+            )
         if result.status is Status.CRASHED:
             self.crash_counts[result.identity.key] += 1
         else:
-            self.edited.update(self._detector.changed(result.reads))
+            self.edited.update(self._edits(result, self._detector, runs_going=True))
+
+    def name_of(self, result: Result) -> str:
+        return f"{self.arms[result.identity.key]}, seed {result.seed}"
 
     def enter(self, result: Result) -> Result:
         key = result.identity.key
@@ -131,15 +141,27 @@ class RunTable:
 
     def discard_stale(self, edits: Mapping[str, list[str]]) -> None:
         """Check what each run read once more. `edits` has what else has changed, by arm's key."""
-        detector = ChangeDetector(self._hashes)
+        detector = EditDetector(self._hashes, self.stored.root)
         for result in list(self.results.values()):
-            if changes := detector.changed(result.reads) + edits.get(result.identity.key, []):
+            if changes := self._edits(result, detector) + edits.get(result.identity.key, []):
                 self.edited.update(changes)
                 self.discard(result)
 
+    def _edits(
+        self, result: Result, detector: EditDetector, *, runs_going: bool = False
+    ) -> list[str]:
+        edits = detector.edits(result, runs_going=runs_going)
+        for path in filter(edits.get, edits):
+            raise ContaminatedError(
+                f"{self.name_of(result)} used {path}, and then another run computed that file anew "
+                f"({edits[path]}), so runs affect one another. Give {_OWN_FOLDER}"
+            )
+        return list(edits)
+
     def _unusable(self, result: Result, checked: CheckedArm, source_key: str | None) -> str | None:
-        if changes := self._detector.changed(result.reads):
-            return _changed(changes)
+        own = result.trial == self.trial
+        if changes := self._detector.edits(result) if own else self._detector.changed(result.reads):
+            return _changed(list(changes))
         if result.reads and result.reads.from_other_runs:
             return "it used files that another run computed"
         if source_key:
@@ -149,7 +171,7 @@ class RunTable:
             return "its stored run was only a repeat"
         if tuple(result.stack) != self.stack(checked, result.seed):
             return "its stack holds other seeds"
-        if result.trial == self.trial:
+        if own:
             return None
         if result.reads and not result.reads.complete and not checked.arm.needs.no_reuse:
             return "it read files that could not be tracked; add them to task.inputs"

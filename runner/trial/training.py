@@ -11,11 +11,10 @@ from runner.execution.pool import TRIES, Pool
 from runner.execution.requests import CheckedArm
 from runner.execution.run_requests import RunSeeds
 from runner.store.results import Result, Status
-from runner.tasks.interface import ContaminatedError
 from runner.trial.budget import duration, seconds_by_seed
 from runner.trial.listener import Listener
 from runner.trial.procedures import procedure_for
-from runner.trial.review import review, used_other_runs
+from runner.trial.review import review
 from runner.trial.runs import RunId, RunTable
 from runner.trial.schedule import Schedule
 
@@ -152,7 +151,7 @@ class Training:
             self._table.retried |= ids
             self._killed |= ids if killed else set()
             how = "was killed" if killed else "lost its job"
-            self._listener.note(f"{_name(*lost[0])} {how}, and is tried again alone.")
+            self._listener.note(f"{lost[0][0]}, seed {lost[0][1]} {how}, and is tried again alone.")
 
     def _store_crash(self, checked: CheckedArm, seed: int, error: str) -> None:
         crash = Result(
@@ -170,10 +169,8 @@ class Training:
 
     def _add(self, result: Result) -> None:
         table, key, note = self._table, result.identity.key, self._listener.note
-        name = _name(table.arms[key], result.seed)
+        name = table.name_of(result)
         table.add(result)
-        if reason := used_other_runs(name, result):
-            raise ContaminatedError(reason)
         self._listener.progress(len(table.new), max(self._total, len(table.new)))
         if result.score_line and key not in self._echoed:
             self._echoed.add(key)
@@ -188,8 +185,8 @@ class Training:
         return key not in self._table.working and self._table.arms[key].arm.needs.opening_seeds > 0
 
     def _stop_if_futile(self, first: bool) -> None:
-        for (key, seed), crash in self._table.crashes.items():
-            name = _name(self._table.arms[key], seed)
+        for (key, _), crash in self._table.crashes.items():
+            name = self._table.name_of(crash)
             if crash.outdated:
                 raise StoppedError(crash.error)
             if first and self._is_opening(key):
@@ -199,7 +196,3 @@ class Training:
                 raise StoppedError(f"Stopped, since the first run of {name} crashed.")
         if self._table.edited:
             raise StoppedError("Stopped, since runs before and after an edit cannot be compared.")
-
-
-def _name(checked: CheckedArm, seed: int) -> str:
-    return f"{checked}, seed {seed}"
