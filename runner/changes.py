@@ -21,8 +21,8 @@ class Change(Section):
     """The keys of a variant file that belong to this kind."""
 
     @classmethod
-    def configure(cls, variant: Tree, config: Tree, sections: Collection[str]) -> None:
-        """Edit `config` before the task is built from its `sections`. May refuse."""
+    def configure(cls, variant: Tree, config: Tree, known: Collection[str]) -> None:
+        """Edit `config` before the task is built. It reads the `known` keys and sections."""
 
     def model_rewrites(self) -> tuple[Rewrite, ...]:
         """What must be in force in the model while it runs."""
@@ -62,7 +62,7 @@ class RuntimeChange(Change):
     optimize: bool = True
 
     @classmethod
-    def configure(cls, variant: Tree, config: Tree, sections: Collection[str]) -> None:
+    def configure(cls, variant: Tree, config: Tree, known: Collection[str]) -> None:
         runtime, file = variant.get("runtime"), variant.get("file")
         if runtime != "onnxruntime" and (
             "optimize" in variant or bool(file) != (runtime == "exported")
@@ -99,10 +99,25 @@ class Arguments(Change):
     args: ShellWords = ""
 
     @classmethod
-    def configure(cls, variant: Tree, config: Tree, sections: Collection[str]) -> None:
-        if variant.get("args") and "variant_args" not in sections:
+    def configure(cls, variant: Tree, config: Tree, known: Collection[str]) -> None:
+        if variant.get("args") and "variant_args" not in known:
             raise NotApplicableError("adds args, which only task=script takes.")
         config["variant_args"] = variant.get("args") or ""
+
+
+class Revision(Change):
+    """The user's code at a git commit, or in the working tree. It is a setting of the task."""
+
+    keys = ()  # only --against makes one
+
+    @classmethod
+    def configure(cls, variant: Tree, config: Tree, known: Collection[str]) -> None:
+        if commit := variant.get("against"):
+            if "task.against" not in known:
+                raise InputError(
+                    "--against compares your own code. Give its command: -- python train.py"
+                )
+            config["task"] |= {"against": commit, "checkout": variant["checkout"]}
 
 
 class TaskSettings(Change):
@@ -111,7 +126,7 @@ class TaskSettings(Change):
     keys = ("task", "data", "model", "train")
 
     @classmethod
-    def configure(cls, variant: Tree, config: Tree, sections: Collection[str]) -> None:
+    def configure(cls, variant: Tree, config: Tree, known: Collection[str]) -> None:
         from omegaconf import OmegaConf  # run processes have no use for it
 
         for key in cls.keys:
@@ -120,7 +135,7 @@ class TaskSettings(Change):
                 raise InputError(f"has {key}: {new!r}, where keys and values belong.")
             if not new:
                 continue
-            if key not in ("task", *sections):
+            if key not in ("task", *known):
                 task = config["task"]["name"]
                 raise NotApplicableError(f"sets {key}, which task={task} does not use.")
             if new.get("_target_", old.get("_target_")) != old.get("_target_"):
@@ -128,7 +143,7 @@ class TaskSettings(Change):
             config[key] = OmegaConf.to_container(OmegaConf.merge(old, new))
 
 
-CHANGES: tuple[type[Change], ...] = (Rewrites, RuntimeChange, Arguments, TaskSettings)
+CHANGES: tuple[type[Change], ...] = (Rewrites, RuntimeChange, Arguments, Revision, TaskSettings)
 
 
 @dataclass(frozen=True)

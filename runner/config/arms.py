@@ -65,15 +65,15 @@ def build_arm(config: DictConfig, name: str, added: Tree) -> Arm:
     if own_task(config):
         del variant["task"]
     kind = _kind_of(tree)
-    if added["rewrites"]:
-        variant["rewrites"] = [*(variant.get("rewrites") or []), *added["rewrites"]]
-    if not added.get("task", {}).keys() <= kind.model_fields.keys():
-        raise InputError("--against compares your own code. Give its command: -- python train.py")
-    tree["task"] |= added.get("task", {})
+    for key, value in added.items():
+        variant[key] = [*(variant.get(key) or []), *value] if isinstance(value, list) else value
+    read = {*kind.sections, *map(kind.config_key, kind.model_fields)}
     for change in CHANGES:
         try:
-            change.configure(variant, tree, kind.sections)
+            change.configure(variant, tree, read)
         except InputError as error:
+            if not change.keys:  # it is from a flag, and not from the variant's file
+                raise
             raise type(error)(f"variant={name} {error}") from None
     tree["variant"] = {k: variant[k] for k in _ONLY_IN_A_VARIANT if variant.get(k) is not None}
     for key, usual in _USUAL.items():

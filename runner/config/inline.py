@@ -37,10 +37,8 @@ class Inline:
 
     def variant_file(self, *, is_baseline: bool) -> dict[str, Any]:
         """What the flags add to an arm's variant file."""
-        added: dict[str, Any] = {"rewrites": [] if is_baseline else list(self.rewrites)}
-        return added | (
-            {"task": {"against": self.commit, "checkout": is_baseline}} if self.commit else {}
-        )
+        rewrites = {"rewrites": list(self.rewrites)} if self.rewrites and not is_baseline else {}
+        return rewrites | {"against": self.commit, "checkout": is_baseline}
 
 
 def split_inline(arguments: Sequence[str]) -> tuple[list[str], Inline]:

@@ -60,11 +60,11 @@ def final_checks(table: RunTable, pool: Pool) -> tuple[Diffs, dict[str, list[str
         importlib.import_module(slow)  # while the workers are busy
     answers, edits = iter(pool.answers(wave)), {}
     for (keys, (path, _)), answer in zip(lacking.items(), answers, strict=False):
-        failed = isinstance(answer, Failure)
-        diffs[keys] = (
-            StoredDiff(why_not=answer.message) if failed else StoredDiff(difference=answer)
-        )
-        if not failed or answer.refused:
+        if isinstance(answer, Failure):
+            diffs[keys] = StoredDiff(why_not=answer.message)
+        else:
+            diffs[keys] = StoredDiff(difference=answer)
+        if not isinstance(answer, Failure) or answer.refused:
             files.save(path, diffs[keys])
     for key, answer in zip(arms, answers, strict=True):
         if isinstance(answer, Failure) and answer.cause is Cause.STOPPED:
