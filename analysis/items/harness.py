@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -34,8 +33,9 @@ def metrics_of(table: Table) -> list[str]:
     ]
 
 
-def whole_set_score(metric: str, cells: Sequence[str]) -> tuple[Floats, Statistic] | None:
+def whole_set_score(table: Table, column: int) -> tuple[Floats, Statistic] | None:
     """A row for each item and the score of such rows, where the metric is no mean of items."""
+    metric, cells = table.header[column], list(table.cells[column])
     if metric == "perplexity":  # each item has its log-likelihood
         return np.array([[float(cell), 1] for cell in cells]), _perplexity
     if not cells[0].startswith("["):
@@ -46,7 +46,7 @@ def whole_set_score(metric: str, cells: Sequence[str]) -> tuple[Floats, Statisti
     if metric not in _STATISTICS:
         raise InputError(
             f"{metric} has no number for each item, and is not one of {', '.join(_STATISTICS)}. "
-            "Choose another with --metric, or use runner.compare with a statistic."
+            f"Choose another with {table.flag('--metric')}, or use runner.compare with a statistic."
         )
     return np.array(rows, float), _STATISTICS[metric]
 

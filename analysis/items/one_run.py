@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,10 +16,11 @@ from ..tables.table import bare
 from .reading import WEIGHTS, ItemColumns, read_items, table_of_items
 
 _SETTINGS = {
-    "--metric ": "task.item_score=", "--metric": "task.item_score",
-    "--id-column": "task.item_id", "--weight ": "task.item_weight=", "--weight": "task.item_weight",
-    "--label-column ": "task.item_label=", "--label-column": "task.item_label",
-}  # fmt: skip
+    "--metric": "task.item_score",
+    "--id-column": "task.item_id",
+    "--weight": "task.item_weight",
+    "--label-column": "task.item_label",
+}
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ def items_in(
     if all(file.suffix == ".npy" for file in files):
         return _from_arrays(files, source)
     try:
-        table = table_of_items({"the run": files}, None, source)
+        table = replace(table_of_items({"the run": files}, None, source), settings=_SETTINGS)
         score = score or (metric if metric and table.find([metric]) is not None else None)
         weight = given.weight or next(
             (n for n in table.header if re.fullmatch(WEIGHTS, bare(n))), None
@@ -49,8 +50,10 @@ def items_in(
         given = ItemColumns(given.id, weight, given.label, by_position=True)
         found = read_items(table, Columns(arm=ARM, metric=score), given)
     except InputError as error:
-        text = re.sub("|".join(_SETTINGS), lambda flag: _SETTINGS[flag[0]], str(error))
-        text = text.replace(f"{files[0]}, ", "", len(files) == 1).replace(str(files[0]), source)
+        # The user knows the file by its own name, and not by that of our copy.
+        text = (
+            str(error).replace(f"{files[0]}, ", "", len(files) == 1).replace(str(files[0]), source)
+        )
         raise InputError(text) from None
     if len(found.sets) > 1 or found.sets[0].statistic:
         raise InputError(

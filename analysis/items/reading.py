@@ -150,7 +150,8 @@ def read_items(table: Table, columns: Columns, given: ItemColumns) -> ItemReadin
         sets.append(ItemSet(settings, metric, arms, statistic))
         sentences.append(_describe(table, roles, scored))
     if not sets:
-        raise InputError(f"--metric {columns.metric}: no task in {table.source} has it.")
+        given_as = table.flag("--metric", columns.metric or "")
+        raise InputError(f"{given_as}: no task in {table.source} has it.")
     if unused:
         title = table.header[unused[0]]
         sentences.append(f"Every item counts the same. To weight them, pass --weight {title}.")
@@ -194,7 +195,8 @@ def _id_column(table: Table, given: ItemColumns) -> int | None:
     for pattern in _IDS:
         found = [n for n, name in enumerate(table.header) if re.fullmatch(pattern, bare(name))]
         if len(found) > 1 and pattern == _IDS[0] and table.find(["doc_id", "id"]) is None:
-            raise InputError(f"{table.names(found)} could each name the item. Pass --id-column.")
+            flag = table.flag("--id-column")
+            raise InputError(f"{table.names(found)} could each name the item. Pass {flag}.")
         if found:
             return min(found, key=lambda n: bare(table.header[n]) not in ("doc_id", "id"))
     return None
@@ -233,7 +235,8 @@ def _scored(
         if arm is not None and found and not columns.metric:
             if len(found := [n for n in found if n in alike] or found) > 1:
                 raise InputError(
-                    f"{table.names(found)} could each be the prediction. Name one with --metric."
+                    f"{table.names(found)} could each be the prediction. Name one with "
+                    f"{table.flag('--metric')}."
                 )
             return found
     if arm is not None and (found or columns.metric or not predictions):
@@ -244,15 +247,16 @@ def _scored(
         if doubtful and answers and predictions and len(set(table.sample(column))) > 2:
             raise InputError(
                 f"In {table.source}, score may be the confidence of a prediction. For accuracy, "
-                f"pass --label-column {table.header[answers[0]]}; if it is the item's score, pass "
-                "--metric score."
+                f"pass {table.flag('--label-column', table.header[answers[0]])}; if it is the "
+                f"item's score, pass {table.flag('--metric', 'score')}."
             )
         return [column]
     if arm is not None:
         answer = table.header[answers[0]] if answers else "NAME"
         raise InputError(
             f"{table.source} may hold predictions ({table.names(predictions)}). Name the right "
-            f"answers with --label-column {answer}, or a column of scores with --metric."
+            f"answers with {table.flag('--label-column', answer)}, or a column of scores with "
+            f"{table.flag('--metric')}."
         )
     found = arms_in_columns(table, columns, found)
     like_labels = answers and all(
@@ -307,7 +311,7 @@ def _scores(table: Table, column: int, label: int | None) -> tuple[Floats, Stati
             )
         return (said == truth).to_numpy(float), None, False
     if harness.is_samples(table) and len(cells):
-        if whole := harness.whole_set_score(table.header[column], list(cells)):
+        if whole := harness.whole_set_score(table, column):
             return *whole, False
     [values], percent = table.numbers([column])
     return values, None, percent

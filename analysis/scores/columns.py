@@ -78,7 +78,8 @@ def score_column(table: Table, metric: str | None, numeric: Sequence[int]) -> in
     if len(scores) != 1:
         raise InputError(
             f"{table.source} has {len(scores)} columns that could be the score "
-            f"({table.names(scores) or 'none holds numbers'}). Name one with --metric."
+            f"({table.names(scores) or 'none holds numbers'}). Name one with "
+            f"{table.flag('--metric')}."
             + ("" if scores else " If the rows are test items, pass --items.")
         )
     return scores[0]

@@ -115,8 +115,7 @@ def read_scores(table: Table, columns: Columns) -> Reading:
     sentences = [_describe(table, roles), *table.notes, *notes]
     if percent:
         sentences.append("Percentages are read as fractions, so 1% is 0.01.")
-    from_names = roles.arm is not None and " without its " in table.header[roles.arm]
-    return Reading(list(groups.values()), sentences, percent, from_names)
+    return Reading(list(groups.values()), sentences, percent, roles.arm_from_names)
 
 
 def _states(table: Table) -> pd.Series:
@@ -129,7 +128,7 @@ def _with_an_arm(table: Table, roles: Roles, notes: list[str]) -> Table:
     if roles.arm is None or not (lacks := (table.cells[roles.arm] == "").to_numpy(bool)).any():
         return table
     title = table.header[roles.arm]
-    if " without its " not in title:
+    if not roles.arm_from_names:
         for position in np.flatnonzero(lacks & ~_states(table).isin(_NO_RESULT).to_numpy())[:1]:
             raise InputError(
                 f"{table.source}, {table.place(position)}, has no {title}. Fill it in."

@@ -41,6 +41,8 @@ class Roles:
     scored: list[int]
     settings: list[int]
     ours: bool
+    arm_from_names: bool
+    """The arm's column was made from the runs' names."""
     from_logs: bool = False
     """Each row was chosen among those of a run."""
 
@@ -49,9 +51,9 @@ def roles_in(table: Table, columns: Columns) -> tuple[Table, Roles]:
     """The table may gain columns, from its runs' names."""
     seed = table.require(columns.seed, "--seed-column") if columns.seed else _seed_column(table)
     width, name = len(table.header), _name_column(table)
-    table = table if name is None else _with_parts_of_names(table, name)
+    table, has_seeds = (table, False) if name is None else _with_parts_of_names(table, name)
     from_names = width if len(table.header) > width else None
-    if seed is None and from_names and table.header[-1].startswith("the seed"):
+    if seed is None and has_seeds:
         seed = width + 1
     names = [bare(title).lstrip("_") for title in table.header]
     asked = {bare(title) for title in (*columns.arms, columns.metric, columns.arm) if title}
@@ -63,7 +65,7 @@ def roles_in(table: Table, columns: Columns) -> tuple[Table, Roles]:
     if ours:
         by += range(len(LEADING), table.header.index(ABOUT[0]))
     free = [n for n in range(width) if n not in (seed, *counters, *by) and len(table.filled(n))]
-    arm = _arm_column(table, columns, free, from_names)
+    arm = _arm_column(table, columns, free, name, from_names)
     if from_names and arm == name:
         arm = from_names
     if seed == width + 1 and arm != from_names and len(table.filled(seed)) < len(table.cells):
@@ -89,6 +91,7 @@ def roles_in(table: Table, columns: Columns) -> tuple[Table, Roles]:
         scored=scored,
         settings=[] if ours else [n for n in others if is_setting(table, n)],
         ours=ours,
+        arm_from_names=arm == width,
     )
 
 
@@ -102,38 +105,40 @@ def _name_column(table: Table) -> int | None:
     return next((n for n in named if len(table.filled(n)) and not table.is_numeric(n)), None)
 
 
-def _with_parts_of_names(table: Table, column: int) -> Table:
-    """Where most runs are named like baseline-seed3 or baseline_3, a column for each part."""
+def _with_parts_of_names(table: Table, column: int) -> tuple[Table, bool]:
+    """A column for each part of names like baseline-seed3 or baseline_3, and if those are seeds."""
     title, names = table.header[column], table.cells[column].astype(object)
     for pattern, kind in (_SEED_IN_NAME, "seed"), (_NUMBER_IN_NAME, "number"):
         parts = names.str.extract(pattern).fillna("")
         arms, matched = (parts[0] + parts[2]).str.strip(" _/=,.-"), parts[1] != ""
-        repeats = kind == "seed" or 2 <= arms[matched].nunique() <= matched.sum() / 2
+        repeats = pattern is _SEED_IN_NAME or 2 <= arms[matched].nunique() <= matched.sum() / 2
         if 3 * matched.sum() >= 2 * len(names) and repeats:
             table = table.with_column(f"{title} without its {kind}", arms.to_numpy())
-            return table.with_column(f"the {kind} in {title}", parts[1].to_numpy())
-    return table
+            return table.with_column(
+                f"the {kind} in {title}", parts[1].to_numpy()
+            ), pattern is _SEED_IN_NAME
+    return table, False
 
 
 def _arm_column(
-    table: Table, columns: Columns, free: list[int], from_names: int | None
+    table: Table, columns: Columns, free: list[int], name: int | None, from_names: int | None
 ) -> int | None:
     if columns.arm:
         return table.require(columns.arm, "--arm-column")
     texts = [n for n in free if not table.is_numeric(n) and table.filled(n).nunique() > 1]
     # In a wide table, variant or treatment may be the name of an arm.
-    named = [n for name in ARMS for n in texts if bare(table.header[n]) == name]
+    named = [n for title in ARMS for n in texts if bare(table.header[n]) == title]
     if named and bare(table.header[named[0]]) in ARMS[:2]:
         return named[0]
     if (numbered := table.find(["arm"])) is not None and not named:
         return numbered
-    if from_names and (count := table.filled(from_names).nunique()) > 1:
+    if name is not None and from_names and (count := table.filled(from_names).nunique()) > 1:
         if not named:
             return from_names
         pairs = table.cells[[named[0], from_names]].drop_duplicates()
         if not count == table.filled(named[0]).nunique() == (pairs != "").all(axis=1).sum():
             if not (columns.by or table.find(GROUPS) is not None):
-                raise _either(table, [named[0], from_names])
+                raise _either(table, [named[0], name])
     repeated = named[:1] or [
         n
         for n in texts
@@ -148,7 +153,7 @@ def _arm_column(
 
 
 def _either(table: Table, candidates: list[int]) -> InputError:
-    names = " and ".join(table.header[n].split(" without its ")[0] for n in candidates)
+    names = " and ".join(table.header[n] for n in candidates)
     return InputError(f"In {table.source}, {names} could each name the arm. Pass --arm-column.")
 
 

@@ -8,7 +8,6 @@ from .compare import judge
 from .comparison import ArmSummary, Comparison, Labels, finite, ordered
 from .design import Design
 from .rows import Floats, mean_of
-from .warnings import about_fractions
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,8 @@ def judge_derived(
     score, margin = formula.score(start), design.margin
     nearer = margin and min(abs(formula.mean(score + side * margin) - start) for side in (-1, 1))
     lower = design.lower_is_better == formula.rises
-    found = judge(baseline, variant, replace(design, margin=nearer, lower_is_better=lower), labels)
+    of_items = replace(design, margin=nearer, converted_margin=True, lower_is_better=lower)
+    found = judge(baseline, variant, of_items, labels)
     start = start if found.baseline_scores.mean is None else found.baseline_scores.mean
 
     def gap(of_means: float) -> float:
@@ -74,5 +74,4 @@ def judge_derived(
         interval=found.interval and ordered(*map(gap, found.interval)),
         baseline_scores=summary(found.baseline_scores),
         variant_scores=summary(found.variant_scores),
-        warnings=tuple(text for text in found.warnings if text != about_fractions(nearer or 0)),
     )

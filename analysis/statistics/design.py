@@ -34,6 +34,8 @@ class Design:
     test_items: int | None = None
     doubt: str | None = None
     """Why the variant must not be called harmless, though a gap would be real."""
+    converted_margin: bool = False
+    """The margin is not the one given, but what that comes to in the units of the items."""
     weights: Floats | None = None
     """Of the items."""
     statistic: Statistic | None = None

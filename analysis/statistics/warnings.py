@@ -28,17 +28,13 @@ def warnings_for(
     return (*_in_any_unit(c, design, scores), *own)
 
 
-def about_fractions(margin: float) -> str:
-    return (
-        f"The scores are fractions, so the margin of {margin:g} is {100 * margin:g} percentage "
-        f"points. If you meant {margin:g} points, the margin is {margin / 100:g}."
-    )
-
-
 def _in_any_unit(c: Comparison, design: Design, scores: Floats) -> Iterator[str]:
-    margin = design.margin or 0
+    margin = 0 if design.converted_margin else design.margin or 0
     if margin >= DOUBTFUL_MARGIN and len(scores) and 0 <= scores.min() <= scores.max() <= 1:
-        yield about_fractions(margin)
+        yield (
+            f"The scores are fractions, so the margin of {margin:g} is {100 * margin:g} percentage "
+            f"points. If you meant {margin:g} points, the margin is {margin / 100:g}."
+        )
     if c.missing_runs:
         what = "scores of items" if c.items else "planned runs"
         yield (

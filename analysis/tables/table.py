@@ -1,7 +1,7 @@
 """A header, and cells of text."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -28,6 +28,13 @@ class Table:
     """Its columns are numbered. Its index has each row's number in its file, or else a name."""
     delimiter: str = ","
     notes: list[str] = field(default_factory=list)
+    settings: Mapping[str, str] = field(default_factory=dict)
+    """For messages: the settings that stand for `compare`'s flags, where a trial reads it."""
+
+    def flag(self, flag: str, value: str = "") -> str:
+        """A flag as the user would type it."""
+        name = self.settings.get(flag)
+        return f"{name or flag}{'=' if name else ' '}{value}" if value else name or flag
 
     def find(self, names: Iterable[str]) -> int | None:
         """The column with the first of these names that any has, in any case, with any prefix."""
@@ -47,7 +54,8 @@ class Table:
     def require(self, name: str, flag: str) -> int:
         if (column := self.find([name])) is None:
             raise InputError(
-                f"{flag} {name}: {self.source} has no such column. {suggest(name, self.header)}"
+                f"{self.flag(flag, name)}: {self.source} has no such column. "
+                + suggest(name, self.header)
             )
         return column
 
