@@ -1,5 +1,6 @@
 """How an arm differs from the code as it is written: the Change interface, and its kinds."""
 
+import os
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
@@ -7,7 +8,6 @@ from typing import Any, ClassVar, Literal
 from pydantic import SerializerFunctionWrapHandler, model_serializer
 
 from runner.analysis.errors import InputError, NotApplicableError
-from runner.cache.onnx_files import onnx_files
 from runner.rewriting.rewrite import Rewrite
 from runner.settings import Section, ShellWords, Text, flatten
 
@@ -29,7 +29,7 @@ class Change(Section):
         return ()
 
     def files(self) -> list[str]:
-        """Those whose content is in the cache key."""
+        """The files whose content is in the cache key."""
         return []
 
 
@@ -89,7 +89,7 @@ class RuntimeChange(Change):
     def files(self) -> list[str]:
         if not self.file:
             return []
-        return onnx_files(self.file) if self.runtime == "onnxruntime" else [self.file]
+        return _onnx_files(self.file) if self.runtime == "onnxruntime" else [self.file]
 
 
 class Arguments(Change):
@@ -166,3 +166,21 @@ class Variant:
         for change in self.changes:
             found |= change.model_dump(by_alias=True)
         return dict(flatten(found, "variant."))
+
+
+def _onnx_files(path: str) -> list[str]:
+    """The model, and the files of its larger weights. ONNX Runtime reads them from native code."""
+    if not os.path.isfile(path):
+        raise InputError(f"variant.file={path} is not a file.")
+    try:
+        import onnx
+        from onnx.external_data_helper import _get_all_tensors
+    except ImportError:
+        raise InputError("ONNX needs onnx: pip install 'seedtrial[onnx]'") from None
+    try:
+        model = onnx.load(path, "protobuf", load_external_data=False)
+    except Exception as error:
+        raise InputError(f"variant.file={path} cannot be read as ONNX: {error}") from None
+    entries = (entry for tensor in _get_all_tensors(model) for entry in tensor.external_data)
+    names = sorted({entry.value for entry in entries if entry.key == "location"})
+    return [path, *(os.path.join(os.path.dirname(path), name) for name in names)]

@@ -9,8 +9,16 @@ import numpy as np
 import pandas as pd
 
 from ..errors import InputError
-from ..scores.columns import ARMS, GROUPS, ROW_NUMBERS, Columns, arms_in_columns, score_column
-from ..scores.roles import MOMENTS, SEEDS
+from ..scores.columns import (
+    ARMS,
+    GROUPS,
+    MOMENTS,
+    ROW_NUMBERS,
+    SEEDS,
+    Columns,
+    arms_in_columns,
+    score_column,
+)
 from ..statistics.rows import Floats, Statistic
 from ..tables.formats import read_table
 from ..tables.numbers import is_value

@@ -14,14 +14,23 @@ from ..outputs.predictions import Array, predictors
 from ..outputs.saved import SavedArray, SavedOutputs, holds_arrays, read_saved
 from ..outputs.tally import Tally
 from ..report.findings import Evidence, Findings
-from ..statistics.compare import judge
+from ..statistics.compare import judge, with_outputs
 from ..statistics.comparison import Labels
-from ..statistics.design import Design
-from ..statistics.unit import Unit
-from ..statistics.with_outputs import with_outputs
-from .label_files import read_labels
+from ..statistics.design import Design, Unit
+from ..tables.formats import read_table
 
 _VALUES_AT_ONCE = 1 << 20
+_LABEL_COLUMNS = (
+    "label",
+    "labels",
+    "target",
+    "class",
+    "gold",
+    "y",
+    "y_true",
+    "ground_truth",
+    "score",
+)
 
 
 @dataclass(frozen=True)
@@ -175,7 +184,7 @@ def _refuse_other_items(old: SavedOutputs, new: SavedOutputs, labels: Labels) ->
 
 def _truth(path: Path | None, saved: Sequence[SavedArray]) -> list[Array] | None:
     if path and not holds_arrays(path):
-        return list(read_labels(path))
+        return _labels_in_a_table(path)
     if path:
         found = read_saved(path)
         if not (saved := found.labels) and len(found.outputs) != 1:
@@ -273,3 +282,13 @@ def _describe(forms: Mapping[str, Array], tally: Tally, *, per_file: bool, assum
 def _about_the_labels(scores: Array, weights: Array) -> Iterator[str]:
     if weights.any() and np.average(scores, weights=weights) < 0.1:
         yield "The baseline gets under 10% right. Check that the labels are in the items' order."
+
+
+def _labels_in_a_table(path: Path) -> list[Array]:
+    table = read_table(path)
+    column = 0 if len(table.header) == 1 else table.find(_LABEL_COLUMNS)
+    if column is None:
+        raise InputError(
+            f"--labels {path} has no column named label. It has {', '.join(table.header)}."
+        )
+    return list(table.numbers([column])[0][0])

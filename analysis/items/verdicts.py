@@ -15,8 +15,7 @@ from ..report.findings import Evidence, Findings
 from ..scores.question import Question, each_comparison, labels_for
 from ..statistics.compare import judge
 from ..statistics.comparison import Labels
-from ..statistics.design import Design
-from ..statistics.unit import Unit
+from ..statistics.design import Design, Unit
 from .reading import ArmItems, ItemReading, ItemSet
 
 
@@ -27,17 +26,10 @@ def findings_for_items(reading: ItemReading, question: Question, command: str) -
     pairs = [(s, name) for s in reading.sets for name in variants or names if name != baseline]
     evidence = []
     for found, name in each_comparison(pairs, baseline):
-        design = Design(
-            margin=question.margin,
-            alpha=question.alpha,
-            comparisons=len(pairs),
-            unit=Unit.TEST_ITEM,
-            lower_is_better=question.lower_is_better_for(found.metric, [baseline, name], said),
-            statistic=found.statistic,
-        )
-        evidence.append(
-            _evidence(found, design, labels_for(baseline, name, found.metric, found.settings))
-        )
+        design = question.design(len(pairs), found.metric, [baseline, name], said)
+        design = replace(design, unit=Unit.TEST_ITEM, statistic=found.statistic)
+        labels = labels_for(baseline, name, found.metric, found.settings)
+        evidence.append(_evidence(found, design, labels))
     return Findings(evidence, [], command, reading=list(said))
 
 
@@ -81,8 +73,9 @@ def _evidence(found: ItemSet, design: Design, labels: Labels) -> Evidence:
     comparison = judge(baseline, variant, design, labels)
     if len(lacking):
         named = listed([*map(str, lacking[:8]), *[""] * (len(lacking) - 8)], 8)
-        warning = f"These items lack a score in an arm, and are left out: {named}."
-        comparison = replace(comparison, warnings=(*comparison.warnings, warning))
+        comparison = comparison.warned(
+            f"These items lack a score in an arm, and are left out: {named}."
+        )
     return Evidence(comparison, design, cast(Sequence[str], ids), baseline, variant)
 
 

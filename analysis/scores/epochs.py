@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 from ..errors import InputError
 from ..statistics.direction import usual_direction
 from ..tables.table import FILE, Table, word
-from .columns import Columns
-from .roles import Roles
+from .columns import Columns, Roles
 
 
 def one_row_a_run(table: Table, roles: Roles, columns: Columns) -> tuple[Table, Roles]:

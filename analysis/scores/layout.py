@@ -13,9 +13,8 @@ from ..report.tables import ABOUT, unescaped
 from ..statistics.interval import MIN_SEEDS
 from ..tables.numbers import looks_numeric
 from ..tables.table import Table, bare
-from .columns import Columns
+from .columns import Columns, Roles, roles_in
 from .epochs import one_row_a_run
-from .roles import Roles, roles_in
 
 MAX_SCORES = 400_000
 _NO_RESULT = (

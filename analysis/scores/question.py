@@ -8,6 +8,7 @@ from tqdm import tqdm
 
 from ..errors import InputError, listed, suggest
 from ..statistics.comparison import Labels
+from ..statistics.design import Design
 from ..statistics.direction import usual_direction
 from ..tables.table import bare, word
 
@@ -56,21 +57,23 @@ class Question:
             raise InputError(f"{baseline} is both the baseline and a variant. Pass --baseline.")
         return baseline, variants
 
-    def lower_is_better_for(
-        self, metric: str, arms: Sequence[str], said: Said, known: bool | None = None
-    ) -> bool:
-        for stated in (self.lower_is_better, known):
-            if stated is not None:
-                return stated
-        names = arms if metric == "score" else [metric]
-        lower = all(usual_direction(name) == "min" for name in names)
-        said[
-            f"By its name, lower is better for {' and '.join(names)}. If not, pass "
-            "--higher-is-better."
-            if lower
-            else f"Higher is better for {metric}. If not, pass --lower-is-better."
-        ] = None
-        return lower
+    def design(
+        self, pairs: int, metric: str, arms: Sequence[str], said: Said, lower: bool | None = None
+    ) -> Design:
+        """For one of so many pairs. `lower` is whether lower is better, if the table says."""
+        lower = lower if self.lower_is_better is None else self.lower_is_better
+        if lower is None:
+            names = arms if metric == "score" else [metric]
+            lower = all(usual_direction(name) == "min" for name in names)
+            said[
+                f"By its name, lower is better for {' and '.join(names)}. If not, pass "
+                "--higher-is-better."
+                if lower
+                else f"Higher is better for {metric}. If not, pass --lower-is-better."
+            ] = None
+        return Design(
+            margin=self.margin, alpha=self.alpha, comparisons=pairs, lower_is_better=lower
+        )
 
 
 def each_comparison(pairs: Sequence[Pair], baseline: str) -> Iterable[Pair]:

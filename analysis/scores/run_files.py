@@ -14,8 +14,7 @@ from ..errors import InputError, listed
 from ..tables.formats import read_table
 from ..tables.paths import joined
 from ..tables.table import TEXT, Table, bare
-from .columns import ROW_NUMBERS, Columns
-from .roles import MOMENTS, RUNS, SEEDS
+from .columns import MOMENTS, ROW_NUMBERS, RUNS, SEEDS, Columns
 
 _LOGS = ("results.csv", "metrics.csv", "trainer_state.json")
 _SETTINGS = ("args.yaml", "hparams.yaml")

@@ -49,13 +49,8 @@ def findings_for(reading: Reading, question: Question, command: str) -> Findings
     for group, arms, name in each_comparison(pairs, baseline):
         if baseline not in arms:
             raise InputError(f"{group.settings} has scores for {name}, but none for {baseline}.")
-        design = Design(
-            margin=question.margin,
-            alpha=question.alpha,
-            comparisons=len(pairs),
-            lower_is_better=question.lower_is_better_for(
-                group.metric, [baseline, name], said, group.lower_is_better
-            ),
+        design = question.design(
+            len(pairs), group.metric, [baseline, name], said, group.lower_is_better
         )
         evidence.append(_evidence(group, arms[baseline], arms[name], design, question.paired, said))
         for arm in (baseline, name):

@@ -1,19 +1,21 @@
 """One comparison: check the scores, and hand them to the rule for their unit."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ..errors import InputError
-from .comparison import Comparison, Labels, Support
-from .design import Design
+from ..outputs import wording
+from ..outputs.figures import OutputChanges
+from .comparison import Comparison, Labels, Support, Verdict
+from .design import Design, Unit
 from .direction import usual_direction
 from .over_a_set import judge_set
 from .over_items import judge_items
 from .over_seeds import judge_seeds
 from .rows import Floats, Statistic
-from .unit import Unit
 
 
 def compare(
@@ -128,3 +130,14 @@ def _as_scores(values: Iterable[Any], name: str, *, rows: bool = False) -> Float
     if not scores.size:
         raise InputError(f"{problem}, but it is empty.")
     return scores
+
+
+def with_outputs(c: Comparison, outputs: OutputChanges) -> Comparison:
+    """A verdict on scores, together with how the outputs behind them differ."""
+    if c.verdict is Verdict.EQUIVALENT and (caveat := wording.not_the_same(outputs)):
+        c = replace(c, caveats=(*c.caveats, caveat))
+    if count := outputs.unmatched:
+        c = c.warned(
+            f"{count} inputs were given to one arm only, so their outputs are not compared."
+        )
+    return replace(c, outputs=outputs, predictions_changed=outputs.share_changed)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Literal
@@ -11,6 +11,7 @@ import numpy as np
 
 from ..outputs.figures import OutputChanges
 from . import wording
+from .design import Design
 from .rows import Floats
 
 Requirement = Literal["equivalent", "not_worse"]
@@ -25,6 +26,12 @@ class Verdict(str, Enum):
 
     def __str__(self) -> str:
         return self.value
+
+    @classmethod
+    def first_of(cls, worse: object, better: object, equivalent: object) -> "Verdict":
+        """The first that holds."""
+        found = zip(cls, (worse, better, equivalent, True), strict=True)
+        return next(verdict for verdict, holds in found if holds)
 
 
 @dataclass(frozen=True)
@@ -137,6 +144,37 @@ class Comparison:
     caveats: tuple[str, ...] = ()
     """Sentences that the verdict must never be read without."""
     warnings: tuple[str, ...] = ()
+
+    @classmethod
+    def undecided(
+        cls, design: Design, labels: Labels, method: str, seeds: int, arms: Sequence[ArmSummary]
+    ) -> "Comparison":
+        """What is known before a rule has decided anything."""
+        old, new = arms
+        return cls(
+            labels=dataclasses.replace(labels, unit=design.unit.value),
+            verdict=Verdict.INCONCLUSIVE,
+            beyond_noise=False,
+            not_worse=False,
+            gap=None if old.mean is None or new.mean is None else finite(new.mean - old.mean),
+            interval=None,
+            confidence_level=1 - design.alpha / design.comparisons,
+            margin=design.margin,
+            margin_is_default=design.margin is None,
+            pvalue=None,
+            seeds=seeds,
+            paired=design.paired,
+            lower_is_better=design.lower_is_better,
+            method=method,
+            guards=(),
+            baseline_scores=old,
+            variant_scores=new,
+            support=Support(),
+            missing_runs=design.missing_runs,
+        )
+
+    def warned(self, *warnings: str) -> "Comparison":
+        return dataclasses.replace(self, warnings=(*self.warnings, *warnings))
 
     def meets(self, requirement: Requirement) -> bool:
         return self.not_worse if requirement == "not_worse" else self.verdict is Verdict.EQUIVALENT

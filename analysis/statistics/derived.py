@@ -12,8 +12,6 @@ from .rows import Floats, mean_of
 
 @dataclass(frozen=True)
 class Formula:
-    name: str
-    """Completes "The score is ..."."""
     score: Callable[[float], float]
     mean: Callable[[float], float]
     """The inverse."""
@@ -27,20 +25,16 @@ def _log(value: float) -> float:
     return math.log(value) if value > 0 else -math.inf
 
 
-MEAN = Formula("the items' mean", float, float)
-PERCENTAGE = Formula("100 times the items' mean", lambda x: 100 * x, lambda y: y / 100)
+MEAN = Formula(float, float)
+PERCENTAGE = Formula(lambda x: 100 * x, lambda y: y / 100)
 FORMULAS = (
     MEAN,
     PERCENTAGE,
-    Formula("the exponent of the items' mean", lambda x: math.exp(min(x, 700)), _log),
-    Formula(
-        "2 to the power of the items' mean",
-        lambda x: 2 ** min(x, 1000),
-        lambda y: _log(y) / math.log(2),
-    ),
-    Formula("the root of the items' mean", lambda x: math.sqrt(max(x, 0)), lambda y: y * abs(y)),
-    Formula("1 minus the items' mean", lambda x: 1 - x, lambda y: 1 - y),
-    Formula("100 times 1 minus the items' mean", lambda x: 100 - 100 * x, lambda y: 1 - y / 100),
+    Formula(lambda x: math.exp(min(x, 700)), _log),  # a perplexity, from nats
+    Formula(lambda x: 2 ** min(x, 1000), lambda y: _log(y) / math.log(2)),  # or from bits
+    Formula(lambda x: math.sqrt(max(x, 0)), lambda y: y * abs(y)),  # RMSE
+    Formula(lambda x: 1 - x, lambda y: 1 - y),  # an error rate
+    Formula(lambda x: 100 - 100 * x, lambda y: 1 - y / 100),
 )
 
 

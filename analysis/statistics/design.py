@@ -2,12 +2,20 @@
 
 import math
 from dataclasses import dataclass
+from enum import Enum
 from numbers import Real
 
 from ..errors import InputError
 from .rows import Floats, Statistic
 from .stopping import Look
-from .unit import Unit
+
+
+class Unit(Enum):
+    """What each pair of scores belongs to."""
+
+    SEED = "seed"
+    TEST_ITEM = "test item"
+    TEST_SET = "test set"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,17 +6,8 @@ import numpy as np
 from scipy import special
 
 from ..errors import InputError
-from . import failures, items
-from .comparison import (
-    ArmSummary,
-    Comparison,
-    ItemChanges,
-    Labels,
-    Support,
-    Verdict,
-    finite,
-    ordered,
-)
+from . import items, rule
+from .comparison import ArmSummary, Comparison, ItemChanges, Labels, Verdict, finite, ordered
 from .design import Design
 from .items import ItemEstimate
 from .rows import Flags, Floats
@@ -26,7 +17,7 @@ from .warnings import warnings_for
 def judge_items(baseline: Floats, variant: Floats, design: Design, labels: Labels) -> Comparison:
     """The arms have the same items in the same order, with a row an item for a `statistic`."""
     failed = [(~np.isfinite(arm)).sum(tuple(range(1, arm.ndim))) > 0 for arm in (baseline, variant)]
-    [fails_more], [pvalue] = failures.fails_more(failed[0][None], failed[1][None], paired=True)
+    [fails_more], [pvalue] = rule.more_failures(failed[0][None], failed[1][None], paired=True)
     kept, weights = ~(failed[0] | failed[1]), _checked(design.weights, len(baseline))
     if weights is not None:
         kept &= weights > 0
@@ -41,40 +32,16 @@ def judge_items(baseline: Floats, variant: Floats, design: Design, labels: Label
         "fails_more": fails_more,
         "fails_beyond_noise": fails_more and pvalue <= design.level,
     }
-    means = arms[0].mean, arms[1].mean
-    comparison = Comparison(
-        labels=replace(labels, unit=design.unit.value),
-        verdict=Verdict.INCONCLUSIVE,
-        beyond_noise=False,
-        not_worse=False,
-        gap=None if means[0] is None or means[1] is None else means[1] - means[0],
-        interval=None,
-        confidence_level=1 - design.alpha / design.comparisons,
-        margin=design.margin,
-        margin_is_default=design.margin is None,
-        pvalue=None,
-        seeds=count,
-        paired=True,
-        lower_is_better=design.lower_is_better,
-        method="paired t interval",
-        guards=(),
-        baseline_scores=arms[0],
-        variant_scores=arms[1],
-        support=Support(),
-        items=ItemChanges(changed=int((old != new).any())),
-        missing_runs=design.missing_runs,
-    )
+    comparison = Comparison.undecided(design, labels, "paired t interval", count, arms)
+    comparison = replace(comparison, items=ItemChanges(changed=int((old != new).any())))
     if count > 1:
         method, found, changes = _estimate(old, new, weights, design)
         decision = items.decide_items(found, design.margin)
         whole = not (design.missing_runs or (failed[1] & ~failed[0]).any())
         harmless = whole and not design.doubt
-        verdicts = {
-            Verdict.WORSE: decision.worse[0],
-            Verdict.BETTER: decision.better[0] and whole,
-            Verdict.EQUIVALENT: decision.equivalent[0] and harmless,
-        }
-        verdict = next((v for v in verdicts if verdicts[v]), Verdict.INCONCLUSIVE)
+        verdict = Verdict.first_of(
+            decision.worse[0], decision.better[0] and whole, decision.equivalent[0] and harmless
+        )
         undecided = verdict is Verdict.INCONCLUSIVE and harmless
         guards |= {
             "skewed": decision.skewed[0],

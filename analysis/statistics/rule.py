@@ -7,9 +7,10 @@ finite is a diverged run. Every result has one entry a trial.
 from dataclasses import dataclass
 
 import numpy as np
+import scipy  # scipy.stats takes a second to load, which it does when first used
 from scipy import special
 
-from . import failures, rows
+from . import rows
 from .interval import MIN_SEEDS, Estimate, estimate
 from .rows import Flags, Floats
 
@@ -17,6 +18,8 @@ MIN_SEEDS_LARGE_GAP = 3
 MIN_SEEDS_DEFAULT_MARGIN = 10
 MIN_SEEDS_COARSE = 20
 _KURTOSIS_FACTOR = 4  # a few dozen seeds show only part of a heavy tail; from simulation
+MIN_SEEDS_COLLAPSE = 10
+COLLAPSE_ROBUST_SDS = 10
 
 
 @dataclass(frozen=True)
@@ -71,10 +74,10 @@ def decide(
     baseline, variant = np.hsplit(scores, [baseline.shape[1]])
     steps = rows.smallest_step(scores) if step is None else np.full(len(scores), step)
 
-    thresholds = [failures.collapse_threshold(arm, steps) for arm in (baseline, variant)]
+    thresholds = [_collapse_threshold(arm, steps) for arm in (baseline, variant)]
     collapsed = [arm < np.fmin(*thresholds) for arm in (baseline, variant)]
     healthy = np.where(collapsed[0], np.nan, baseline), np.where(collapsed[1], np.nan, variant)
-    fails_more, pvalue = failures.fails_more(*map(np.isnan, healthy), paired=paired)
+    fails_more, pvalue = more_failures(*map(np.isnan, healthy), paired=paired)
     fails_beyond_noise = fails_more & (pvalue <= level)
 
     plain = robust = estimate(baseline, variant, level=level, paired=paired, step=steps)
@@ -157,3 +160,29 @@ def _clears(found: Estimate, margins: Floats, slack: Floats | float = 0.0) -> Fl
     loss = np.hypot(found.gap - found.low, slack) - found.gap
     gain = np.hypot(found.high - found.gap, slack) + found.gap
     return np.stack([loss < margins, gain < margins])
+
+
+def _collapse_threshold(scores: Floats, step: Floats) -> Floats:
+    """As a column, the score below which this arm's spread calls a run collapsed, or NaN."""
+    if scores.shape[1] < MIN_SEEDS_COLLAPSE:
+        return np.full((len(scores), 1), np.nan)
+    median = rows.median(scores)
+    robust_sd = np.maximum(1.4826 * rows.median(np.abs(scores - median[:, None])), step)
+    return np.where(robust_sd > 0, median - COLLAPSE_ROBUST_SDS * robust_sd, np.nan)[:, None]
+
+
+def more_failures(baseline: Flags, variant: Flags, *, paired: bool) -> tuple[Flags, Floats]:
+    """Whether the variant fails more often, and the two-sided exact p-value where it does."""
+    counts = baseline.sum(1), variant.sum(1)
+    sizes = baseline.shape[1], variant.shape[1]
+    more = counts[1] * sizes[0] > counts[0] * sizes[1]
+    tail = np.ones(len(more))
+    if paired:  # McNemar's test, on the seeds where just one arm failed
+        alone, discordant = (variant & ~baseline).sum(1), (variant ^ baseline).sum(1)
+        tail[more] = special.bdtrc(alone[more] - 1, discordant[more], 0.5)
+    elif more.any():  # Fisher's test
+        total = counts[0] + counts[1]
+        tail[more] = scipy.stats.hypergeom.sf(
+            counts[1][more] - 1, sum(sizes), total[more], sizes[1]
+        )
+    return more, np.minimum(2 * tail, 1)

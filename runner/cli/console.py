@@ -1,12 +1,16 @@
-"""Answers go to standard output; everything else goes to standard error."""
+"""The terminal: answers go to standard output, all else to standard error, and Ctrl-C can wait."""
 
 import json
+import os
+import signal
 import sys
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from tqdm import tqdm
 
+from runner.cli.exits import Exit
 from runner.secrets import redact
 
 
@@ -23,3 +27,21 @@ def answer(text: str) -> None:
 
 def answer_json(value: Any) -> None:
     answer(json.dumps(value, indent=2, allow_nan=False))
+
+
+@contextmanager
+def deferred_interrupts() -> Iterator[Callable[[], bool]]:
+    """Gives a function that tells whether one has come. A third ends the process on the spot."""
+    received: list[int] = []
+
+    def receive(number: int, _: object) -> None:
+        received.append(number)
+        if len(received) > 2:  # timeout(1) sends two for one request
+            os._exit(Exit.INTERRUPTED)
+
+    before = {number: signal.signal(number, receive) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield lambda: bool(received)
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -61,6 +61,25 @@ A trial's settings, written key=value. A list such as a,b gives one comparison f
 
 Exit status: 0 done, 1 a gate not met, 2 bad input, 3 runs crashed or results could not be
 stored, 130 interrupted."""
+EVALUATE_HELP = """\
+Does the trained model still work? Your unedited evaluation runs once for each arm.
+
+  seedtrial evaluate --swap torch.nn.functional.gelu=my_ops.gelu -- python eval.py
+  seedtrial evaluate variant=onnxruntime margin=0.01 task.items=top1 -- python eval.py
+
+It gives both scores, the predictions that changed, the error of the outputs and a verdict.
+  --swap, --against, variant, --config-dir    the change, as in a trial
+  variant=onnxruntime | torch_compile | float16 | bfloat16    another runtime
+  variant=onnxruntime variant.file=model.onnx                 your own ONNX file
+  task.metric      the score's name, if the code prints several numbers
+  task.items       top1, if the score is the accuracy of the largest logit; or a file of scores by
+                   item that the code writes. Either gives the verdict an interval.
+  margin           the gap that matters, in the metric's units
+  require          equivalent or not_worse: exit 1 otherwise
+  max_changed      exit 1 if a larger share of the predictions changed
+  task.inputs      globs for its data and weights, which let later commands reuse its passes
+
+For a function: task=function task.train=my.module.evaluate. For our loop: weights=FILE."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -92,19 +111,20 @@ def _dispatch(arguments: list[str]) -> int:
         # Collecting during large imports, and again at the exit, would take up to seconds.
         gc.set_threshold(1_000_000)
         atexit.register(gc.freeze)
-    if first in _COMMANDS:
+    evaluates = first == "evaluate"
+    if first in _COMMANDS and not evaluates:
         status: int = importlib.import_module(f"runner.cli.{first}").main(arguments[1:])
         return status
     if first == "help" or {"-h", "--help"} & set(takewhile("--".__ne__, arguments)):
-        answer(HELP)
+        answer(EVALUATE_HELP if evaluates else HELP)
         return Exit.DONE
     if first == "--version":
         answer(f"seedtrial {runner.__version__}")
         return Exit.DONE
-    if first.isidentifier():
+    if first.isidentifier() and not evaluates:
         raise InputError(
             f"There is no command {first}. {suggest(first, _COMMANDS)} Your own goes after --."
         )
     from runner.cli import trial
 
-    return trial.main(arguments)
+    return trial.main(arguments[1:] if evaluates else arguments, evaluates=evaluates)

@@ -1,19 +1,24 @@
 """The main job: train the arms over the seeds, and give a verdict."""
 
-from collections.abc import Sequence
+import sys
+import time
+from collections.abc import Callable, Sequence
 from contextlib import closing
+from typing import NoReturn
+
+from tqdm import tqdm
 
 from runner.analysis.report.findings import Findings
 from runner.analysis.report.text import as_text
-from runner.cli.console import answer, say
+from runner.cli.console import answer, deferred_interrupts, say
 from runner.cli.exits import Exit
-from runner.cli.interrupts import Interrupts
 from runner.cli.next_steps import next_steps
-from runner.cli.progress import Progress
 from runner.config.plan import Plan, plan_for
 from runner.tasks.interface import TrainsNothingError
 from runner.trial.engine import run_trial
-from runner.trial.listener import Listener
+from runner.trial.executor import Listener
+
+_SECONDS_A_LINE = 15
 
 
 def main(arguments: Sequence[str], *, evaluates: bool = False) -> Exit:
@@ -29,9 +34,9 @@ def main(arguments: Sequence[str], *, evaluates: bool = False) -> Exit:
 
 
 def run(plan: Plan) -> tuple[Findings, Exit]:
-    with Interrupts() as interrupts, closing(Progress()) as progress:
-        findings = run_trial(plan, _Terminal(plan, interrupts, progress))
-    if interrupts.requested:
+    with deferred_interrupts() as interrupted, closing(_Terminal(plan, interrupted)) as terminal:
+        findings = run_trial(plan, terminal)
+    if interrupted():
         say("Interrupted. Finished runs are kept: run the same command again to resume.")
         return findings, Exit.INTERRUPTED
     if findings.troubled:
@@ -42,18 +47,37 @@ def run(plan: Plan) -> tuple[Findings, Exit]:
 
 
 class _Terminal(Listener):
-    def __init__(self, plan: Plan, interrupts: Interrupts, progress: Progress) -> None:
-        self._plan, self._interrupts, self._progress = plan, interrupts, progress
+    """Shows progress as a bar on a terminal, and as plain lines elsewhere."""
+
+    def __init__(self, plan: Plan, interrupted: Callable[[], bool]) -> None:
+        self._settings, self._interrupted = plan.settings, interrupted
+        self._bar: tqdm[NoReturn] | None = None
+        self._done, self._started, self._last_line = 0, 0.0, 0.0
 
     def note(self, text: str) -> None:
         say(text)
 
     def progress(self, done: int, total: int) -> None:
-        self._progress.show(done, total)
+        now = time.monotonic()
+        if self._bar is None:
+            self._bar = tqdm(total=total, unit="run", smoothing=0.05, disable=None, leave=False)
+            self._started = self._last_line = now
+        advanced, self._done, self._bar.total = done - self._done, done, total
+        self._bar.update(advanced)
+        due = done in (1, total) or now - self._last_line > _SECONDS_A_LINE
+        if advanced and due and not sys.stderr.isatty():
+            self._last_line, elapsed = now, now - self._started
+            line = f"{done}/{total} runs in {tqdm.format_interval(elapsed)}"
+            left = tqdm.format_interval(elapsed / done * (total - done))
+            say(f"{line}, about {left} left" if 1 < done < total else line)
 
     def concluded(self, findings: Findings) -> None:
-        self._progress.close()
-        answer(as_text(findings, self._plan.settings.require, self._plan.settings.max_changed))
+        self.close()
+        answer(as_text(findings, self._settings.require, self._settings.max_changed))
 
     def interrupted(self) -> bool:
-        return self._interrupts.requested
+        return self._interrupted()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()

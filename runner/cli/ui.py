@@ -12,9 +12,8 @@ from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
 from runner.analysis.errors import InputError
-from runner.cli.console import answer, say
+from runner.cli.console import answer, deferred_interrupts, say
 from runner.cli.exits import Exit
-from runner.cli.interrupts import Interrupts
 from runner.cli.parser import Parser
 from runner.execution.cleanup import cleaned_up
 from runner.secrets import redact
@@ -65,7 +64,7 @@ def _serve(port: int, link: str) -> Exit:
     environment["MLFLOW_SERVER_ENABLE_JOB_EXECUTION"] = "false"
     command = [sys.executable, "-m", "mlflow", "server", "--host", _HOST, "--port", str(port)]
     with (
-        Interrupts() as interrupts,
+        deferred_interrupts() as interrupted,
         cleaned_up(secrets.token_hex(4)),
         tempfile.TemporaryFile() as log,
     ):
@@ -77,12 +76,12 @@ def _serve(port: int, link: str) -> Exit:
             start_new_session=True,
         )
         shown = False
-        while server.poll() is None and not interrupts.requested:
+        while server.poll() is None and not interrupted():
             if not shown and (shown := _answers(port)):
                 answer(link)
                 say("The report is under Artifacts. Press Ctrl-C to stop the dashboard.")
             time.sleep(0.2)
-        if interrupts.requested:
+        if interrupted():
             return Exit.INTERRUPTED
         log.seek(0)
         last = redact(log.read()[-2000:].decode(errors="replace"))

@@ -20,8 +20,7 @@ from runner.cache.fingerprints import file_fingerprint
 from runner.config.arguments import literal
 from runner.config.arms import build_arm, compose, own_task, task_sections
 from runner.config.inline import Inline, split_inline
-from runner.config.seeds import read_seeds, sweep_values
-from runner.config.settings import Settings
+from runner.config.settings import Settings, read_seeds, sweep_values
 from runner.config.sweep import BUILT_IN, config_errors, extra_variants, read_sweep
 from runner.modes import Mode
 from runner.secrets import without_passwords

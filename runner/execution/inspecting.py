@@ -27,7 +27,7 @@ _FOUND = ".found"
 
 @dataclass(frozen=True)
 class _FolderReport:
-    """From any process of a run."""
+    """Reports to the job through the run's folder, from any of its processes."""
 
     folder: RunFolder
 
@@ -88,7 +88,7 @@ class WatchRun(Request[Difference]):
     arm: Arm
     seed: int
     shadow: Callable[..., Any]
-    """Makes them, given a way to report."""
+    """Makes those swaps, given a way to report."""
 
     def answers(self, worker: Worker) -> Iterator[Difference]:
         task, placement = self.arm.task, worker.place(self.arm)

@@ -1,11 +1,14 @@
-"""What a launcher starts: one worker's share of a wave of requests."""
+"""What a launcher starts: one worker's share of a wave of requests, and its journal."""
 
+import base64
 import functools
 import os
+import pickle
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -14,7 +17,6 @@ from omegaconf import DictConfig
 from runner import secrets
 from runner.analysis.errors import InputError
 from runner.execution.context import Context
-from runner.execution.journal import Event, Journal, Stage
 from runner.execution.messages import Failure, Note
 from runner.execution.requests import Request
 from runner.execution.worker import FailedError, Worker
@@ -25,11 +27,45 @@ T = TypeVar("T")
 HEARTBEAT_SECONDS = 1.0
 
 
+class Stage(Enum):
+    STARTED = auto()
+    DONE = auto()
+
+
+@dataclass(frozen=True)
+class Event(Generic[T]):
+    request: int
+    what: T | Failure | Note | Stage
+
+
+class Journal(Generic[T]):
+    """The one way by which a job tells the driver anything: a file that it alone appends to."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._read = path, 0
+
+    def add(self, event: Event[T]) -> None:
+        # The first newline ends any line that a pre-empted job left half written.
+        with storing(self.path), self.path.open("ab") as file:
+            file.write(b"\n" + base64.b64encode(pickle.dumps(event)) + b".\n")
+
+    def new_events(self) -> list[Event[T]]:
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self._read)
+                # NFS may show zeros where a write has not yet arrived.
+                *lines, _ = file.read().partition(b"\0")[0].split(b"\n")
+        except OSError:
+            return []
+        self._read += sum(len(line) + 1 for line in lines)
+        return [pickle.loads(base64.b64decode(line[:-1])) for line in lines if line.endswith(b".")]
+
+
 @dataclass(frozen=True)
 class Job(Generic[T]):
     context: Context
     folder: Path
-    """The wave's."""
+    """The wave's folder, which holds each job's journal."""
     requests: tuple[Request[T], ...]
     workers: int
     environment: Mapping[str, str | None]

@@ -15,8 +15,7 @@ from runner.analysis.errors import InputError
 from runner.cache.run_folder import local_scratch
 from runner.execution.cleanup import cleaned_up
 from runner.execution.context import Context
-from runner.execution.job import HEARTBEAT_SECONDS, Job
-from runner.execution.journal import Event, Stage
+from runner.execution.job import HEARTBEAT_SECONDS, Event, Job, Stage
 from runner.execution.launchers import Launcher
 from runner.execution.messages import Cause, Failure, Note
 from runner.execution.requests import Request

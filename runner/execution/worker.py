@@ -32,8 +32,8 @@ from runner.execution.messages import Cause, Failure, Reply, Setup
 from runner.execution.processes import ForkServer, RunProcess
 from runner.secrets import redact
 from runner.store.files import storing
-from runner.tasks.inputs import input_files
 from runner.tasks.interface import Arm, Run
+from runner.tasks.keys import input_files
 from runner.telemetry import turn_off_telemetry
 
 T = TypeVar("T")
@@ -72,7 +72,7 @@ class Host:
         return cls._all[context.attempt]
 
     def server(self, threads: int) -> ForkServer:
-        """Libraries read their number of threads when they are imported."""
+        """There is one for each number of threads, which libraries read as they are imported."""
         with self._lock:
             if self.closed:
                 raise ChildProcessError("The command has ended.")
@@ -99,7 +99,7 @@ class Host:
 
 
 class Worker:
-    """It has at most one run process at a time, and none once it is closed."""
+    """Calls functions in run processes: one at a time, and none once it is closed."""
 
     def __init__(self, context: Context, number: int, gpus: str | None) -> None:
         """`gpus` is the job's CUDA_VISIBLE_DEVICES."""

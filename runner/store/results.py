@@ -36,7 +36,7 @@ DetailsT = TypeVar("DetailsT", bound=Stored)
 
 class Usage(Stored):
     processes: int = 1
-    """Those that ran a model."""
+    """How many processes ran a model."""
     peak_bytes: int = 0
     """The sum of their peaks of resident memory."""
     peak_gpu_bytes: int = 0
@@ -70,7 +70,7 @@ class Outcome(Stored):
     """Sentences, as older results have them in place of `notes`."""
     notes: list[Note] = Field(default_factory=list)
     initial_weights: str | None = None
-    """Their fingerprint, which shows whether the arms are paired."""
+    """A fingerprint, which shows whether the arms are paired."""
     score_curve: list[float] = Field(default_factory=list)
     """The metric each time that the run reported it, thinned if that was often."""
     usage: Usage | None = None
@@ -112,7 +112,7 @@ class Result(Outcome):
     source: str | None = None
     """The result whose weights this run evaluated."""
     outputs: OutputChanges | None = None
-    """How its outputs differ from that one's."""
+    """How its outputs differ from those of its source."""
     reread: str | None = None
     """The result whose stored output this one's score was read from."""
     outdated: bool = False

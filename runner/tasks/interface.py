@@ -161,7 +161,7 @@ class Needs:
     one_at_a_time: str | None = None
     """Why runs should not overlap unless the user asks for that."""
     never_overlap: bool = False
-    """Not even then."""
+    """Runs must not overlap, even if the user sets `workers`."""
     no_reuse: str | None = None
     """Why one trial's runs cannot serve another."""
     gpus: int = 1
@@ -205,7 +205,7 @@ class Run:
     shared: RunFolder | None = None
     """Where the run has its own process: the folder that it shares with those that it starts."""
     end: Ending | None = None
-    """There, any of them can end the run with what a function returns or raises."""
+    """Lets any process of such a run end it, with what a function returns or raises."""
     first: bool = False
     """It is the arm's first, and may end with a `Restart`."""
     compare_with: str | None = None
@@ -238,7 +238,7 @@ class PairedRuns:
     baseline: list[Result]
     variant: list[Result]
     preview: Preview
-    """The baseline's."""
+    """What the baseline's check found."""
 
 
 @dataclass(frozen=True)
@@ -255,7 +255,7 @@ class Top1:
 @dataclass(frozen=True)
 class Review:
     metric: str = "score"
-    """Its name, for when no run has given one."""
+    """The metric's name, for when no run has given one."""
     lower_is_better: bool = False
     step: float | None = None
     """The least by which a score can move."""

@@ -2,6 +2,7 @@
 
 import json
 import time
+from bisect import bisect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -10,6 +11,7 @@ from pathlib import Path
 from runner.analysis.errors import InputError, listed
 from runner.analysis.report.files import render
 from runner.analysis.report.findings import Findings
+from runner.analysis.statistics.interval import MIN_SEEDS
 from runner.config.fixed_weights import refuse_what_needs_fixed_weights
 from runner.config.plan import Plan, edited_arms
 from runner.execution.context import Context
@@ -21,17 +23,15 @@ from runner.store.results import Result, Results
 from runner.store.tracking.logger import MlflowLogger
 from runner.store.trials import State, TrialRecord, Trials
 from runner.tasks.interface import ContaminatedError
-from runner.trial.budget import fit_note, seeds_that_fit
 from runner.trial.conclusion import conclude, same_runs
+from runner.trial.executor import Executor, Listener, StoppedError
 from runner.trial.final_checks import Diffs, final_checks
-from runner.trial.listener import Listener
 from runner.trial.pairs import CheckedPair, checked_pairs, checks
 from runner.trial.procedures import procedure_for
 from runner.trial.rereading import reread
 from runner.trial.resume import begin
 from runner.trial.runs import RunTable
-from runner.trial.schedule import Schedule
-from runner.trial.training import StoppedError, Training
+from runner.trial.schedule import Schedule, duration, seconds_by_seed
 
 
 def run_trial(plan: Plan, listener: Listener | None = None) -> Findings:
@@ -69,17 +69,17 @@ def run_trial(plan: Plan, listener: Listener | None = None) -> Findings:
             table = RunTable(pairs, plan.seeds, results, record.id, hashes)
             _reuse(table, context.attempt, listener, fresh=settings.fresh)
             schedule, stopped = Schedule(table, settings), False
-            training = Training(pool, table, schedule, listener, lambda r: logger.add(r, record))
+            executor = Executor(pool, table, schedule, listener, lambda r: logger.add(r, record))
             refusals.enter_context(_recording_refusal(table, trials, logger))
             try:
-                training.first_seed(budgeted=settings.budget is not None)
+                executor.run_first_seed(budgeted=settings.budget is not None)
                 if settings.budget:
-                    record = _fit(settings.budget, began, record, table, pool, listener)
+                    record = _fit_to_budget(settings.budget, began, record, table, pool, listener)
                     trials.save(record)
                     schedule.plan_looks()
-                training.open()
+                executor.run_opening_seeds()
                 logger.begin(record)
-                training.finish(settings.margin)
+                executor.run_the_rest(settings.margin)
                 diffs, edits = final_checks(table, pool)
             except (StoppedError, KeyboardInterrupt) as reason:
                 stopped = True
@@ -113,18 +113,19 @@ def _reuse(table: RunTable, attempt: str, listener: Listener, *, fresh: bool) ->
         listener.note(reason)
 
 
-def _fit(
-    seconds: float,
-    began: float,
-    record: TrialRecord,
-    table: RunTable,
-    pool: Pool,
-    listener: Listener,
+def _fit_to_budget(
+    budget: float, began: float, record: TrialRecord, table: RunTable, pool: Pool, to: Listener
 ) -> TrialRecord:
-    """A resumed trial keeps the seeds that it planned."""
-    left = seconds - (time.monotonic() - began)
-    count = record.budgeted_seeds or seeds_that_fit(table, pool.workers, left)
-    listener.note(fit_note(count, seconds))
+    """Plan the seeds that fit. A resumed trial keeps those that it planned.
+
+    Only times go into this, and no score, so the plan is as good as one made beforehand.
+    """
+    left = max(budget - (time.monotonic() - began), 0)
+    count = record.budgeted_seeds or max(bisect(seconds_by_seed(table, pool.workers), left), 1)
+    note = f"A budget of {duration(budget)} fits {count} seed{'s' if count > 1 else ''}."
+    if count < MIN_SEEDS:
+        note += f" That is too few for any but a large gap: a verdict takes {MIN_SEEDS}."
+    to.note(note)
     table.seeds = table.seeds[:count]
     return record.model_copy(update={"seeds": list(table.seeds), "budgeted_seeds": count})
 

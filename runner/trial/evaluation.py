@@ -12,11 +12,9 @@ from dataclasses import replace
 import numpy as np
 
 from runner.analysis.outputs.figures import ROUNDING, OutputChanges
-from runner.analysis.statistics.compare import judge
+from runner.analysis.statistics.compare import judge, with_outputs
 from runner.analysis.statistics.comparison import Comparison, Labels, Verdict
-from runner.analysis.statistics.design import Design
-from runner.analysis.statistics.unit import Unit
-from runner.analysis.statistics.with_outputs import with_outputs
+from runner.analysis.statistics.design import Design, Unit
 from runner.store.results import Result, Status
 from runner.tasks.interface import PairedRuns, Review
 from runner.trial.item_scores import Judged, PairedScores, by_item_scores, by_top1
@@ -59,7 +57,7 @@ def judge_evaluation(
     comparison, scores = judged
     if diverged:
         errors = (f"{r.identity.variant}: {r.error}" for r in (old, new) if r.error)
-        comparison = replace(comparison, warnings=(*comparison.warnings, *errors))
+        comparison = comparison.warned(*errors)
     if diverged and comparison.verdict is not Verdict.WORSE:
         comparison = _withheld(comparison, "An arm's outputs are not finite.")
     elif not diverged and (why := why_repeat(runs, found)):
@@ -78,7 +76,7 @@ def _as_a_set(results: list[Result], design: Design, labels: Labels) -> Judged:
 
 
 def _credible_outputs(old: Result, new: Result, found: Review) -> OutputChanges | None:
-    """Without predictions, if only the output's shape suggests them, or the scores belie them."""
+    """The outputs' changes, less predictions that are a guess or that the scores contradict."""
     outputs = new.outputs
     if outputs is None or outputs.share_changed is None or found.top1:
         return outputs
@@ -162,7 +160,7 @@ def _after_the_repeats(
         return _withheld(c, f"{finding}. Turn dropout and sampling off, and fix the test items.")
     if c.margin and needs_another(old, repeats, found, c.margin):
         return _withheld(c, f"{opening}, and the baseline's runs on other seeds are not all there.")
-    return replace(c, warnings=(*c.warnings, f"{finding}. So the verdict stands."))
+    return c.warned(f"{finding}. So the verdict stands.")
 
 
 def _withheld(c: Comparison, why: str) -> Comparison:

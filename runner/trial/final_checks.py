@@ -12,8 +12,8 @@ from runner.execution.pool import Pool
 from runner.execution.requests import FindEdits, Request
 from runner.inspection.questions import DiffOptions, DiffQuestion
 from runner.store import files
+from runner.trial.executor import StoppedError
 from runner.trial.runs import RunTable
-from runner.trial.training import StoppedError
 
 
 class StoredDiff(files.Stored):

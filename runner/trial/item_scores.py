@@ -10,8 +10,8 @@ from runner.analysis.outputs.figures import OutputChanges
 from runner.analysis.statistics.comparison import Comparison, Labels, Verdict
 from runner.analysis.statistics.derived import FORMULAS, MEAN, PERCENTAGE, Formula, judge_derived
 from runner.analysis.statistics.design import Design
+from runner.analysis.statistics.lost_and_gained import shares
 from runner.analysis.statistics.rows import Floats, mean_of
-from runner.analysis.statistics.unlabelled import shares
 from runner.store.results import Result
 from runner.tasks.interface import Top1
 
@@ -46,9 +46,7 @@ def by_item_scores(old: Result, new: Result, design: Design, labels: Labels) -> 
                 f"{result.identity.variant} reported {result.score:g}, but its items give "
                 f"{own:.6g}. The verdict is on the items."
             )
-    found = replace(
-        found, caveats=(caveat,) if caveat else (), warnings=(*found.warnings, *warnings)
-    )
+    found = replace(found.warned(*warnings), caveats=(caveat,) if caveat else ())
     return found, PairedScores(ids, baseline, variant)
 
 
@@ -84,7 +82,7 @@ def by_top1(old: Result, new: Result, top1: Top1, design: Design, labels: Labels
 
 
 def _covering(middle: Comparison, ends: list[Comparison]) -> Comparison:
-    """What holds wherever between the two the truth lies."""
+    """The verdict that holds for all counts between the two `ends`, which rounding leaves open."""
     bounds = [bound for end in ends for bound in end.interval or ()]
     agreed = all(end.verdict is middle.verdict for end in ends)
     warning = "The scores may have been rounded, so the interval is widened. Print fixed decimals."

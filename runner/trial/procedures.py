@@ -11,7 +11,7 @@ from runner.analysis.statistics.compare import judge
 from runner.analysis.statistics.comparison import Labels, Support
 from runner.analysis.statistics.design import Design
 from runner.cache.fingerprints import file_fingerprint
-from runner.execution.run_requests import Evaluate, RunSeeds, Train, TrainAndShare
+from runner.execution.requests import Evaluate, RunSeeds, Train, TrainAndShare
 from runner.modes import Mode
 from runner.store.results import MODEL_OUTPUTS, WEIGHTS, Result, Status, outputs_fingerprint
 from runner.store.trials import State, TrialRecord

@@ -12,7 +12,7 @@ from runner.trial.runs import RunTable
 
 
 def reread(table: RunTable, attempt: str) -> Iterator[Result]:
-    """Stores a new result for each planned run that such a one can stand for."""
+    """Store a new result for each planned run whose score can be read from an older run."""
     for checked in table.arms.values():
         for old in _candidates(table, checked):
             if table.has_ended(checked, old.seed) or not table.is_current(old):

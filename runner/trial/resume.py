@@ -9,8 +9,8 @@ from runner.config.plan import Plan
 from runner.secrets import redact
 from runner.store.results import Results
 from runner.store.trials import State, TrialRecord, Trials, new_id
-from runner.trial.edits import EditDetector
 from runner.trial.pairs import CheckedPair
+from runner.trial.runs import EditDetector
 
 
 @contextmanager

@@ -1,13 +1,15 @@
-"""What to run next, and when a variant has had enough seeds."""
+"""What to run next, how long that will take, and when a variant has had enough seeds."""
 
+import heapq
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from runner.analysis.statistics.stopping import Look, looks, stops_at
 from runner.config.settings import Settings
-from runner.execution.run_requests import RunSeeds
+from runner.execution.requests import RunSeeds
 from runner.trial.pairs import CheckedPair
 from runner.trial.procedures import procedure_for
 from runner.trial.runs import RunId, RunTable
@@ -19,7 +21,7 @@ class Schedule:
         self.plan_looks()
 
     def plan_looks(self) -> None:
-        """For the table's seeds as they are now."""
+        """Decide after how many of the table's seeds a variant may stop early."""
         table, settings = self._table, self._settings
         level = settings.alpha / len(table.pairs)
         early = settings.stop == "early" and not table.pairs[0].planned.mode.is_evaluation
@@ -35,7 +37,7 @@ class Schedule:
         return pair.keys in self._stopped
 
     def seeds(self, pair: CheckedPair) -> Sequence[int]:
-        """Those that its verdict rests on."""
+        """The seeds that the pair's verdict rests on."""
         look = self.look(pair)
         return self._table.seeds[: look.seeds if look and self.stopped(pair) else None]
 
@@ -97,3 +99,26 @@ class Schedule:
                     if (request.checked.key, seed) not in requested:  # as part of a stack
                         requested.update((request.checked.key, s) for s in request.seeds)
                         yield request
+
+
+def seconds_by_seed(table: RunTable, workers: int) -> list[float]:
+    """The time until the missing runs of each planned seed, and of those before it, have ended."""
+    each = {
+        key: statistics.median(times)
+        for key in table.arms
+        if (times := [r.wall_seconds for (own, _), r in table.results.items() if own == key])
+    }
+    free_at, ends = [0.0] * workers, []
+    for seed in table.seeds:
+        for key, arm in table.arms.items():
+            if not table.has_ended(arm, seed):
+                heapq.heapreplace(free_at, free_at[0] + each.get(key, 0.0))
+        ends.append(max(free_at))
+    return ends
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("h", 3600), ("min", 60)):
+        if (count := seconds / size) >= 1.5:
+            return f"{count:{'.3g' if count < 999 else '.0f'}} {unit}"
+    return f"{seconds:.2g} s"

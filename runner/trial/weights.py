@@ -10,8 +10,7 @@ from runner.execution.context import Context
 from runner.execution.launchers import Local
 from runner.execution.messages import Failure
 from runner.execution.pool import Pool, open_pool
-from runner.execution.requests import Check, Request
-from runner.execution.run_requests import TrainAndShare
+from runner.execution.requests import Check, Request, TrainAndShare
 from runner.store.results import WEIGHTS, Results
 from runner.store.trials import new_id
 

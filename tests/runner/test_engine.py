@@ -10,12 +10,11 @@ import pytest
 
 from runner.analysis.statistics.compare import judge
 from runner.analysis.statistics.comparison import Labels
-from runner.analysis.statistics.design import Design
-from runner.analysis.statistics.unit import Unit
+from runner.analysis.statistics.design import Design, Unit
 from runner.cache.run_folder import RunFolder
 from runner.config.plan import plan_for
 from runner.execution.context import Context
-from runner.execution.journal import Event, Journal
+from runner.execution.job import Event, Journal
 from runner.execution.messages import Failure, Setup
 from runner.execution.worker import Host
 from runner.trial.engine import run_trial

@@ -8,7 +8,7 @@ from runner.analysis.errors import InputError
 from runner.rewriting.restoring import load_trained
 from runner.rewriting.rewrite import Rewrite
 from runner.rewriting.swaps import Swaps
-from runner.tasks.builtin.training.checkpoints import load_weights
+from runner.tasks.builtin.training.network import load_weights
 from tests.project import QUICK
 
 

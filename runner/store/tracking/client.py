@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from mlflow.entities import Run
 
 DEFAULT_URI = "sqlite:///mlflow.db"
+_CAUSES = ("Connection refused", "Connection aborted", "timed out", "Name or service not known")
 _SQLITE = "sqlite:///"
 SECONDS_TO_CONNECT, SECONDS_A_REQUEST = 3, 20
 
@@ -91,12 +92,7 @@ def search(
 
 def brief(error: BaseException) -> str:
     text = " ".join(str(error).split())
-    for cause in (
-        "Connection refused",
-        "Connection aborted",
-        "timed out",
-        "Name or service not known",
-    ):
+    for cause in _CAUSES:
         if cause in text:
             return f"{cause.lower()}."
     return f"{text[:300].rstrip('.')}."
@@ -114,13 +110,8 @@ def _create(path: Path) -> None:
             if path.exists() and path.stat().st_size:
                 return
             draft = path.with_name(f".{path.name}.new")
-            for name in (
-                draft,
-                f"{draft}-journal",
-                f"{path}-journal",
-                f"{path}-wal",
-                f"{path}-shm",
-            ):
+            leftovers = (f"{path}-{part}" for part in ("journal", "wal", "shm"))
+            for name in (str(draft), f"{draft}-journal", *leftovers):
                 Path(name).unlink(missing_ok=True)
             mlflow.MlflowClient(f"{_SQLITE}{draft}").search_experiments(max_results=1)
             os.replace(draft, path)

@@ -23,11 +23,7 @@ def experiment_table(
     """Its columns are arm, seed (where runs have one), status, the metric, and those of `by`."""
     everything = _runs(name, query)
     params = {key for run in everything for key in run.data.params}
-    for flag, key in (
-        ("--arm-column", arm),
-        ("--seed-column", seed),
-        *(("--by", key) for key in by),
-    ):
+    for flag, key in [("--arm-column", arm), ("--seed-column", seed), *(("--by", k) for k in by)]:
         if key and key not in params:
             raise InputError(
                 f"No run of {name} has the param {key}; see {flag}. {suggest(key, params)}"

@@ -6,14 +6,12 @@ from torch import nn
 
 from runner.analysis.errors import InputError
 from runner.instrument.model_calls import ModelCall, Sample
-from runner.tasks.builtin.details import DataPreview
-from runner.tasks.builtin.examples import EXAMPLES, pack, thumbnail
+from runner.tasks.builtin.details import EXAMPLES, DataPreview, pack, thumbnail
 from runner.tasks.builtin.runs import loaded, set_up
 from runner.tasks.builtin.settings import LoopSettings
 from runner.tasks.builtin.training.batches import Batches
-from runner.tasks.builtin.training.checkpoints import load_weights, read_weights
 from runner.tasks.builtin.training.loop import Learner, cross_entropy
-from runner.tasks.builtin.training.network import build_model
+from runner.tasks.builtin.training.network import build_model, load_weights, read_weights
 from runner.tasks.builtin.training.stack import train_stack
 from runner.tasks.interface import Run
 

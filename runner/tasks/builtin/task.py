@@ -10,11 +10,10 @@ from runner.instrument.model_calls import Sample
 from runner.settings import OUR_MODELS
 from runner.store.results import Outcome
 from runner.tasks.builtin.data.cache import data_fingerprint
-from runner.tasks.builtin.details import DataPreview, LoopDetails
-from runner.tasks.builtin.examples import examples_of
+from runner.tasks.builtin.details import DataPreview, LoopDetails, examples_of
 from runner.tasks.builtin.settings import FolderData, LoopSettings
-from runner.tasks.inputs import inputs_fingerprint
 from runner.tasks.interface import KeySources, Needs, PairedRuns, Preview, Review, Run, Task
+from runner.tasks.keys import inputs_fingerprint
 
 _ABOVE_CHANCE = 0.05
 

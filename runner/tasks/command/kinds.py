@@ -23,14 +23,12 @@ from runner.instrument.model_calls import Sample
 from runner.secrets import redact
 from runner.settings import ShellWords, Text
 from runner.store.files import Stored, write_whole
-from runner.store.results import ITEM_FILES, OUTPUT, SCORE_FILES, Outcome, Status
+from runner.store.results import ITEM_FILES, SCORE_FILES, Outcome, Status
 from runner.tasks.command.details import observed
-from runner.tasks.command.direction import direction_of
 from runner.tasks.command.scores.files import score_in_files
-from runner.tasks.command.scores.found import ReportedScore
 from runner.tasks.command.scores.keeping import keep_score_files
-from runner.tasks.command.scores.names import NoScoreError, returned_score
 from runner.tasks.command.scores.output import printed_score
+from runner.tasks.command.scores.reported import NoScoreError, ReportedScore, returned_score
 from runner.tasks.command.task import UsersTask
 from runner.tasks.interface import Needs, Preview, Run
 
@@ -82,13 +80,10 @@ class ProgramTask(UsersTask):
             keep_score_files(pattern, {}, attachments / SCORE_FILES)
         return super().reread(outcome, attachments)
 
-    def score(self, outcome: Outcome, attachments: Path, output: str | None) -> ReportedScore:
+    def score(self, outcome: Outcome, attachments: Path, output: str) -> ReportedScore:
         if self.score_file:
             files = sorted((attachments / SCORE_FILES).glob("*"))
             return score_in_files(files, self.score_file, self.metric)
-        if output is None:
-            path = attachments / OUTPUT
-            output = path.read_text(errors="replace") if path.exists() else ""
         try:
             return printed_score(output, self.pattern, self.metric)
         except NoScoreError as error:
@@ -146,10 +141,7 @@ class CommandTask(ProgramTask):
         return Preview()
 
     def checked_direction(self, outcome: Outcome) -> Outcome:
-        if (
-            outcome.score is not None
-            and direction_of(self.direction, outcome.metric, [outcome]).guessed
-        ):
+        if outcome.score is not None and self.direction_of(outcome.metric, [outcome])[1]:
             raise InputError(task_notes.ask_direction(outcome.metric))
         return outcome
 
@@ -208,7 +200,7 @@ class FunctionTask(UsersTask):
                 write_whole(run.folders[0] / ITEM_FILES / "returned.jsonl", rows.encode())
         return Outcome(status=Status.FINISHED).with_details(_Returned(returned=json.dumps(numbers)))
 
-    def score(self, outcome: Outcome, attachments: Path, output: str | None) -> ReportedScore:
+    def score(self, outcome: Outcome, attachments: Path, output: str) -> ReportedScore:
         numbers = json.loads(outcome.details(_Returned).returned)
         if isinstance(numbers, dict) and observed(outcome).is_evaluation:
             by_item = (attachments / ITEM_FILES).exists() and self.metric not in (None, *numbers)

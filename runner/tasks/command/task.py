@@ -2,7 +2,7 @@
 
 import shutil
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal, NoReturn
 
@@ -18,11 +18,10 @@ from runner.instrument.spec import SAMPLES
 from runner.modes import Mode
 from runner.secrets import redact
 from runner.settings import Text
-from runner.store.results import ITEM_FILES, Outcome, Status
+from runner.store.results import ITEM_FILES, OUTPUT, Outcome, Status
 from runner.tasks import revisions
 from runner.tasks.command import soundness
 from runner.tasks.command.details import observed, reports_in, with_observed
-from runner.tasks.command.direction import direction_of
 from runner.tasks.command.merging import merged, refuse_unreachable
 from runner.tasks.command.scores.by_item import (
     refuse_several_sets,
@@ -30,9 +29,8 @@ from runner.tasks.command.scores.by_item import (
     with_items,
     without_a_score,
 )
-from runner.tasks.command.scores.found import ReportedScore, scored
 from runner.tasks.command.scores.keeping import keep_since, note_before
-from runner.tasks.command.scores.names import NoScoreError
+from runner.tasks.command.scores.reported import NoScoreError, ReportedScore, scored
 from runner.tasks.command.taking_over import end_sampling, take_over
 from runner.tasks.interface import KeySources, Needs, PairedRuns, Review, Run, Task
 
@@ -40,6 +38,7 @@ if TYPE_CHECKING:
     from runner.analysis.items.one_run import RunItems
 
 TOP1 = "top1"
+_RUNS_FOR_A_TREND = 2  # always the first, so that later runs cannot turn a verdict round
 _READING = {
     "metric", "direction", "pattern", "score_file", "items", "item_score", "item_id", "item_weight",
     "item_label",
@@ -69,8 +68,8 @@ class UsersTask(Task):
         """Run the user's code. `place` gives a path of the repository in this arm's copy of it."""
 
     @abstractmethod
-    def score(self, outcome: Outcome, attachments: Path, output: str | None) -> ReportedScore:
-        """Raises `InputError` if it cannot be read. The `output` is given while it is at hand."""
+    def score(self, outcome: Outcome, attachments: Path, output: str) -> ReportedScore:
+        """Raises `InputError` if it cannot be read. `output` is all that the run printed."""
 
     @property
     def items_file(self) -> str | None:
@@ -151,7 +150,9 @@ class UsersTask(Task):
             return None  # it was not kept
         if not self.items_file and outcome.reading.get("task.items") not in (None, "None", TOP1):
             shutil.rmtree(attachments / ITEM_FILES, ignore_errors=True)
-        return self._read(outcome, attachments, None)
+        path = attachments / OUTPUT
+        output = path.read_text(errors="replace") if path.exists() else ""
+        return self._read(outcome, attachments, output)
 
     def needs(self, variant: Variant) -> Needs:
         return Needs(
@@ -181,7 +182,7 @@ class UsersTask(Task):
     def review(self, runs: PairedRuns) -> Review:
         scored_runs = [r for r in runs.baseline + runs.variant if r.score is not None]
         metric = scored_runs[0].metric if scored_runs else self.metric or "score"
-        direction = direction_of(self.direction, metric, runs.baseline)
+        lower_is_better, guess = self.direction_of(metric, runs.baseline)
         # The finest in each arm, since 0.9300 may be printed as 0.93; then the coarser arm's.
         precision = max(
             min((observed(r).precision for r in arm if r.score is not None), default=0)
@@ -198,8 +199,8 @@ class UsersTask(Task):
             refusal = soundness.refusal(runs, self._fixed_seed(), self.same_command(variant))
         return Review(
             metric=metric,
-            lower_is_better=direction.lower_is_better,
-            guessed_direction=direction.guessed if scored_runs else None,
+            lower_is_better=lower_is_better,
+            guessed_direction=guess if scored_runs else None,
             precision=precision,
             step=items and 1 / items,
             test_items=items,
@@ -209,9 +210,18 @@ class UsersTask(Task):
             samples=SAMPLES in (draws or ""),
             refusal=soundness.idle_runtime(runs) or refusal,
             doubt=soundness.doubt(runs),
-            caveats=self._caveats(runs, variant, metric, direction.lower_is_better),
+            caveats=self._caveats(runs, variant, metric, lower_is_better),
             warnings=list(soundness.warnings(runs)),
         )
+
+    def direction_of(self, metric: str, baseline: Sequence[Outcome]) -> tuple[bool, str | None]:
+        """Whether lower is better, and the grounds if that is only a guess."""
+        label = next(filter(None, (observed(run).label for run in baseline)), None)
+        if known := self.direction or usual_direction(metric) or usual_direction(label or ""):
+            return known == "min", None
+        trends = {_trend(run.score_curve) for run in baseline[:_RUNS_FOR_A_TREND]}
+        trend = trends.pop() if len(trends) == 1 else None
+        return trend == "falls", task_notes.grounds_for_direction(trend)
 
     def same_command(self, other: "UsersTask") -> bool:
         """Whether the two arms can differ only through the files that they read."""
@@ -230,7 +240,7 @@ class UsersTask(Task):
             return [task_notes.rewrite_may_score(metric)]
         return []
 
-    def _read(self, outcome: Outcome, attachments: Path, output: str | None) -> Outcome:
+    def _read(self, outcome: Outcome, attachments: Path, output: str) -> Outcome:
         outcome = outcome.model_copy(update={"reading": self.reading()})
         try:
             if observed(outcome).is_evaluation:
@@ -244,7 +254,7 @@ class UsersTask(Task):
                 update=unread | {"error": redact(str(error)), "score_line": None}
             )
 
-    def _evaluated(self, outcome: Outcome, attachments: Path, output: str | None) -> Outcome:
+    def _evaluated(self, outcome: Outcome, attachments: Path, output: str) -> Outcome:
         """An evaluation's score may be its items' mean. Without either, it still has outputs."""
         items = self._items(attachments)
         try:
@@ -259,7 +269,7 @@ class UsersTask(Task):
             else:
                 return without_a_score(outcome)
         if self.items == TOP1 and not score.out_of:
-            refuse_several_sets(attachments, output)
+            refuse_several_sets(output)
         return with_items(scored(outcome, score), items)
 
     def _items(self, attachments: Path) -> "RunItems | None":
@@ -293,3 +303,9 @@ class UsersTask(Task):
             fixed_seed=self._fixed_seed(),
             receive=receive,
         )
+
+
+def _trend(curve: Sequence[float]) -> str | None:
+    part = max(len(curve) // 3, 1)
+    change = sum(curve[-part:]) - sum(curve[:part])
+    return None if not change else "falls" if change < 0 else "rises"

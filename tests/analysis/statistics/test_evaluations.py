@@ -10,9 +10,8 @@ from runner.analysis.outputs.kept import Kept, alike
 from runner.analysis.outputs.predictions import Predictor
 from runner.analysis.statistics.compare import judge
 from runner.analysis.statistics.comparison import Labels
-from runner.analysis.statistics.design import Design
-from runner.analysis.statistics.unit import Unit
-from runner.analysis.statistics.unlabelled import shares
+from runner.analysis.statistics.design import Design, Unit
+from runner.analysis.statistics.lost_and_gained import shares
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,7 @@ from runner.analysis.errors import InputError
 from runner.cache.fingerprints import file_fingerprint, fingerprint
 from runner.store.files import FORMAT, storing
 from runner.tasks.builtin.data import synthetic
-from runner.tasks.builtin.data.dataset import FRAMES, Dataset, Split, require_memory
-from runner.tasks.builtin.data.progress import with_progress
+from runner.tasks.builtin.data.dataset import FRAMES, Dataset, Split, require_memory, with_progress
 from runner.tasks.builtin.settings import FolderData, LoopSettings
 
 

@@ -1,8 +1,11 @@
 """Decoded data, in the one form that every source gives and the training loop reads."""
 
-from collections.abc import Sequence
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import psutil
@@ -14,6 +17,8 @@ FRAMES = 40
 VOID = 255
 """The label of a pixel that is neither trained on nor scored."""
 MAX_CLASSES = VOID - 1
+T = TypeVar("T")
+_FIRST_LINE_SECONDS, _SECONDS_A_LINE = 3, 15
 
 
 @dataclass(frozen=True)
@@ -69,3 +74,14 @@ def require_memory(size_bytes: int, advice: str) -> None:
 def padded(side: int) -> int:
     """An image's side rounded up to a multiple of 32, which any usual UNet can take."""
     return -(-side // 32) * 32
+
+
+def with_progress(items: Sequence[T], doing: str) -> Iterator[T]:
+    """Show progress in plain lines: a run process shares the terminal with the driver's bar."""
+    due = time.monotonic() + _FIRST_LINE_SECONDS
+    for done, item in enumerate(items):
+        if time.monotonic() > due:
+            due = time.monotonic() + _SECONDS_A_LINE
+            with suppress(OSError):
+                print(f"{doing}: {done}/{len(items)}", file=sys.stderr, flush=True)
+        yield item

@@ -7,12 +7,18 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from runner.analysis.errors import InputError, listed
-from runner.tasks.builtin.data.dataset import VOID, Dataset, Split, padded, require_memory
+from runner.tasks.builtin.data.dataset import (
+    VOID,
+    Dataset,
+    Split,
+    padded,
+    require_memory,
+    with_progress,
+)
 from runner.tasks.builtin.data.image_files import DEEP_MODES, read_header, read_pixels
 from runner.tasks.builtin.data.image_pairs import ImagePair, find_pairs
 from runner.tasks.builtin.data.mask_files import read_mask
 from runner.tasks.builtin.data.masks import number_classes
-from runner.tasks.builtin.data.progress import with_progress
 from runner.tasks.builtin.settings import FolderData
 
 find = find_pairs

@@ -11,10 +11,9 @@ from numpy.typing import NDArray
 
 from runner.analysis.errors import InputError
 from runner.tasks.builtin.data import labels
-from runner.tasks.builtin.data.dataset import MAX_CLASSES
+from runner.tasks.builtin.data.dataset import MAX_CLASSES, with_progress
 from runner.tasks.builtin.data.labels import distance
 from runner.tasks.builtin.data.mask_files import MaskFile
-from runner.tasks.builtin.data.progress import with_progress
 from runner.tasks.builtin.data.smearing import NEAR, Census, plateaus, tally, uniform
 
 _DRIFT = 8  # how far a lossy format moves the value of a whole area

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runner.tasks.builtin.data import labels
+from runner.tasks.builtin.data.dataset import with_progress
 from runner.tasks.builtin.data.mask_files import MaskFile
-from runner.tasks.builtin.data.progress import with_progress
 
 NEAR = 24
 """About as far as JPEG's ringing goes at usual qualities."""

@@ -11,9 +11,8 @@ from PIL import Image
 
 from runner.analysis.errors import InputError, listed
 from runner.tasks.builtin.data import layout
-from runner.tasks.builtin.data.dataset import FRAMES, Dataset, Split, require_memory
+from runner.tasks.builtin.data.dataset import FRAMES, Dataset, Split, require_memory, with_progress
 from runner.tasks.builtin.data.image_files import read_pixels
-from runner.tasks.builtin.data.progress import with_progress
 from runner.tasks.builtin.data.video_layout import VideoItem, find_videos
 from runner.tasks.builtin.settings import FolderData
 

@@ -17,8 +17,7 @@ from runner.runtimes.choice import runtime_for
 from runner.tasks.builtin.data.dataset import VOID
 from runner.tasks.builtin.settings import LoopSettings, Recipe
 from runner.tasks.builtin.training.batches import Batches
-from runner.tasks.builtin.training.network import build_model
-from runner.tasks.builtin.training.streams import Stream, stream_seed
+from runner.tasks.builtin.training.network import Stream, build_model, stream_seed
 from runner.tasks.interface import Arm
 
 

@@ -9,11 +9,10 @@ from runner.analysis.numerics.state import seed_everything
 from runner.analysis.outputs.recorder import OutputRecorder
 from runner.store.results import Outcome, Status
 from runner.tasks.builtin.data.dataset import VOID
-from runner.tasks.builtin.details import LoopDetails
-from runner.tasks.builtin.examples import EXAMPLES, pack, thumbnail
+from runner.tasks.builtin.details import EXAMPLES, LoopDetails, pack, thumbnail
 from runner.tasks.builtin.training import metrics
 from runner.tasks.builtin.training.loop import Learner
-from runner.tasks.builtin.training.streams import Stream, stream_seed
+from runner.tasks.builtin.training.network import Stream, stream_seed
 
 CURVE_POINTS = 25
 

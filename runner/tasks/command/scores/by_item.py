@@ -3,14 +3,13 @@
 import math
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner.analysis.errors import InputError
-from runner.store.results import OUTPUT, Outcome, Result, Status
+from runner.store.results import Outcome, Result, Status
 from runner.tasks.command.details import observed
-from runner.tasks.command.scores.names import SPLITS, words_of
 from runner.tasks.command.scores.printed import named_numbers
+from runner.tasks.command.scores.reported import SPLITS, words_of
 from runner.tasks.interface import Top1
 
 if TYPE_CHECKING:
@@ -52,11 +51,9 @@ def top1_of(results: Sequence[Result]) -> Top1:
     )
 
 
-def refuse_several_sets(attachments: Path, output: str | None) -> None:
+def refuse_several_sets(output: str) -> None:
     """The model's inputs would be counted together, and the interval be too narrow."""
-    if output is None and (attachments / OUTPUT).exists():
-        output = (attachments / OUTPUT).read_text(errors="replace")
-    lines = [line for line in (output or "").splitlines() if _ACCURACY.search(line)][-1000:]
+    lines = [line for line in output.splitlines() if _ACCURACY.search(line)][-1000:]
     names = (number.name for number in named_numbers(lines) if _ACCURACY.search(number.name))
     if len(sets := {word for name in names for word in words_of(name)} & SPLITS - {"eval"}) > 1:
         raise InputError(

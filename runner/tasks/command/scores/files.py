@@ -8,9 +8,15 @@ from decimal import Decimal
 from pathlib import Path
 
 from runner.analysis.errors import InputError, listed
-from runner.tasks.command.scores.found import NUMBER, NamedNumber, ReportedScore
 from runner.tasks.command.scores.keeping import EVENTS
-from runner.tasks.command.scores.names import SPLITS, NoScoreError, choose
+from runner.tasks.command.scores.reported import (
+    NUMBER,
+    SPLITS,
+    NamedNumber,
+    NoScoreError,
+    ReportedScore,
+    choose,
+)
 
 _SAYS_WHAT = ("split", "phase", "stage", "metric", "tag", "key")
 

@@ -4,8 +4,14 @@ import re
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
 
-from runner.tasks.command.scores.found import NUMBER, NamedNumber
-from runner.tasks.command.scores.names import COUNTERS, FILLERS, SPLITS, words_of
+from runner.tasks.command.scores.reported import (
+    COUNTERS,
+    FILLERS,
+    NUMBER,
+    SPLITS,
+    NamedNumber,
+    words_of,
+)
 
 _WRAPPER = r"(?:(?:tensor|array|(?:np|numpy)\.\w+|Decimal)\(\[?)?"
 _QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""

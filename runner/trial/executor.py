@@ -5,25 +5,40 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from runner.analysis.errors import InputError
-from runner.execution.journal import Stage
+from runner.analysis.report.findings import Findings
+from runner.execution.job import Stage
 from runner.execution.messages import Cause, Failure, Note
 from runner.execution.pool import TRIES, Pool
-from runner.execution.requests import CheckedArm
-from runner.execution.run_requests import RunSeeds
+from runner.execution.requests import CheckedArm, RunSeeds
 from runner.store.results import Result, Status
-from runner.trial.budget import duration, seconds_by_seed
-from runner.trial.listener import Listener
 from runner.trial.procedures import procedure_for
 from runner.trial.review import review
 from runner.trial.runs import RunId, RunTable
-from runner.trial.schedule import Schedule
+from runner.trial.schedule import Schedule, duration, seconds_by_seed
+
+
+class Listener:
+    """Receives the progress of a trial. The base class ignores it."""
+
+    def note(self, text: str) -> None:
+        pass
+
+    def progress(self, done: int, total: int) -> None:
+        """Counts this command's runs. The total falls when a variant stops early."""
+
+    def concluded(self, findings: Findings) -> None:
+        """Called before the findings are stored, which may fail."""
+
+    def interrupted(self) -> bool:
+        """Asked several times a second. If so, the trial concludes from the runs that it has."""
+        return False
 
 
 class StoppedError(Exception):
     """Further runs would be wasted. The message says why."""
 
 
-class Training:
+class Executor:
     def __init__(
         self,
         pool: Pool,
@@ -38,7 +53,7 @@ class Training:
         self._killed: set[RunId] = set()
         self._echoed: set[str] = set()
 
-    def first_seed(self, *, budgeted: bool) -> None:
+    def run_first_seed(self, *, budgeted: bool) -> None:
         """Run it alone where faults show only in whole runs, or where its time decides the plan."""
         table = self._table
         self._stop_if_futile(first=True)  # stored runs may have been read again in vain
@@ -53,9 +68,9 @@ class Training:
                 f"{most}{self._total} runs to do and {len(table.results)} stored; "
                 f"workers={self._pool.workers} on {', '.join(sorted(devices))}."
             )
-        self._open(1, every_arm=budgeted)
+        self._run_and_review(1, every_arm=budgeted)
 
-    def open(self) -> None:
+    def run_opening_seeds(self) -> None:
         """Say how long the rest will take, and run and review the other opening seeds alone."""
         table = self._table
         self._take_looks()
@@ -66,9 +81,9 @@ class Training:
                 "more."
             )
         for seeds in range(2, 1 + max(c.arm.needs.opening_seeds for c in table.arms.values())):
-            self._open(seeds)
+            self._run_and_review(seeds)
 
-    def _open(self, seeds: int, *, every_arm: bool = False) -> None:
+    def _run_and_review(self, seeds: int, *, every_arm: bool = False) -> None:
         working = self._table.working
         while requests := [
             replace(request, first=request.checked.key not in working)
@@ -80,7 +95,7 @@ class Training:
             self._run(requests, first=any(request.first for request in requests))
         self._refuse_unsound()
 
-    def finish(self, margin: float | None) -> None:
+    def run_the_rest(self, margin: float | None) -> None:
         """Run the rest of the plan, and then any further runs that its results call for."""
         while requests := self._schedule.wave(self._pool.workers):
             self._run(requests)
