@@ -1,18 +1,15 @@
 import os
 import shutil
 import sys
-from functools import partial
 from importlib.metadata import version
 
 import pytest
 from hypothesis import settings
 
 from runner import secrets
-from runner.execution import worker
 from runner.store.tracking import client
 from runner.telemetry import turn_off_telemetry
-from tests.project import EXTRAS, SHARED, Project
-from tests.warm_start import warm_fork_server
+from tests.project import EXPORTERS, EXTRAS, SHARED, Project
 
 for _name in [name for name in os.environ if name.startswith(("MLFLOW_", "RAY_"))]:
     del os.environ[_name]  # no test may reach a server of the developer's
@@ -41,6 +38,21 @@ _EXTRAS_OF = {
     "test_a_script_that_logs_to_mlflow_and_keeps_checkpoints": ("mlflow",),
     "test_a_script_with_a_module_called_runner_that_reads_our_variables": ("diff",),
 }
+_PRELOAD_OF = {
+    "test_evaluate_text.py": (
+        "transformers.models.gpt2.modeling_gpt2",
+        "transformers.models.bart.modeling_bart",
+    ),
+    "test_port.py": EXPORTERS,
+    "test_runtimes.py": EXPORTERS,
+}
+
+
+def _preload(test):
+    if marked := test.get_closest_marker("preload"):
+        return marked.args
+    # One test still imports transformers while its run is watched.
+    return () if "num_beams" in test.name else _PRELOAD_OF.get(test.path.name, ())
 
 
 def _extras(test):
@@ -67,8 +79,7 @@ def folder(tmp_path, monkeypatch, capfd, request):
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "argv", list(sys.argv))
-    monkeypatch.setattr(worker, "ForkServer", partial(warm_fork_server, worker.ForkServer))
-    yield Project(path, capfd, monkeypatch, _extras(request.node))
+    yield Project(path, capfd, monkeypatch, _extras(request.node), _preload(request.node))
     secrets.hidden.clear()
     for name, module in list(sys.modules.items()):
         if str(vars(module).get("__file__") if hasattr(module, "__dict__") else "").startswith(

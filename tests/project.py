@@ -11,16 +11,18 @@ import textwrap
 import time
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import psutil
 
 from runner import cli
 from runner.analysis.report import files
+from runner.execution import worker
 from runner.execution.inspecting import Inspect
 from runner.execution.messages import Cause, Failure
 from runner.store.tracking.logger import MlflowLogger
-from tests.warm_start import warm_python
+from tests.warm_start import warm_command, warm_fork_server, warm_script
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared" / "data"
@@ -28,6 +30,13 @@ TINY = ("train.steps=2", "data.train_items=8", "data.test_items=4", "device=cpu"
 QUICK = (*TINY, "data.side=16", "train.crop=16")
 EXTRAS = frozenset({"diff", "plots", "mlflow"})
 """What a trial does besides its runs and its verdict. Together they are half of a tiny one."""
+EXPORTERS = (
+    "onnxscript.function_libs.torch_lib.ops",
+    "torch._functorch.aot_autograd",
+    "torch.export._trace",
+    "torch.onnx._internal.exporter._compat",
+)
+"""For the `preload` mark: the slow imports of a run that exports its model."""
 
 
 @dataclass
@@ -47,10 +56,12 @@ class Ended:
 
 
 class Project:
-    def __init__(self, folder, capture, monkeypatch, extras=EXTRAS):
-        """Trials in this process do only these `extras`. A spawned command does all of them."""
+    def __init__(self, folder, capture, monkeypatch, extras=EXTRAS, preload=()):
+        """Trials in this process do only these `extras`, and their runs find `preload` imported."""
         self.folder, self._capture, self._monkeypatch = folder, capture, monkeypatch
-        self._extras = extras
+        self._extras, self._preload = extras, preload
+        servers = partial(warm_fork_server, worker.ForkServer, preload)
+        monkeypatch.setattr(worker, "ForkServer", servers)
         if "plots" not in extras:
             monkeypatch.setattr(files, "_pictures", lambda _: {})
         if "mlflow" not in extras:
@@ -95,7 +106,7 @@ class Project:
         """What `python ARGUMENTS` prints, with no seedtrial. It must succeed."""
         environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
         if str(arguments[0]).endswith(".py"):
-            return warm_python(arguments, environment)
+            return finish(warm_script(arguments, environment, self._preload)).out
         return subprocess.check_output([sys.executable, *arguments], text=True, env=environment)
 
     def edited_score(self, script, old, new, name, launcher=(), seed=0):
@@ -120,7 +131,12 @@ class Project:
         assert status is None or ended.status == status, ended.out + ended.err
         return ended
 
-    def start(self, *arguments, **options):
+    def start(self, *arguments):
+        """A command with a process and fork servers of its own, as signals need."""
+        return warm_command(arguments, warm_servers=False)
+
+    def start_cold(self, *arguments, **options):
+        """A command in a new interpreter, as tests of start-up need. It takes seconds more."""
         return subprocess.Popen(
             [sys.executable, "-m", "runner", *arguments],
             cwd=self.folder,
@@ -131,8 +147,9 @@ class Project:
             **options,
         )
 
-    def spawn(self, *arguments, status=0, **options):
-        return finish(self.start(*arguments, **options), status)
+    def spawn(self, *arguments, status=0):
+        """A whole command, in a process of its own."""
+        return finish(warm_command(arguments, warm_servers=True), status)
 
     def verdict(self, out="out"):
         def not_strict(name):

@@ -1,7 +1,7 @@
-"""Fork servers and plain scripts that are forked from a process which has already imported torch.
+"""Fork servers, commands and plain scripts, forked from processes that have done their imports.
 
-The imports cost more than a tiny trial, and the suite has hundreds. A command that is spawned
-starts the ordinary way, so tests of start-up and of signals spawn theirs.
+The imports cost more than a tiny trial, and the suite has hundreds. There is one warm process for
+each role, set of preloaded modules, and set of variables that libraries read when they load.
 """
 
 import functools
@@ -9,47 +9,52 @@ import gc
 import importlib
 import os
 import runpy
+import select
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import threading
 import weakref
-from contextlib import suppress
-from multiprocessing.connection import Connection, Pipe
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from multiprocessing.connection import Client, Connection, Pipe
 from multiprocessing.reduction import recv_handle, send_handle
 
 import psutil
 
 _READ_AT_START = ("PYTHON", "OMP_", "MKL_", "OPENBLAS_", "TORCH", "PYTORCH", "ATEN_", "ONEDNN_")
-_PYTHONPATH = os.environ.get("PYTHONPATH")
-_lock = threading.Lock()
+_ONE_THREAD = {f"{name}_NUM_THREADS": "1" for name in ("OMP", "MKL", "OPENBLAS")}
+_OF_A_SERVER = {"PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
+_PYTHONPATH = os.environ.get("PYTHONPATH", "")
+_addresses, _kept, _lock = {}, [], threading.Lock()
 
 
-def warm_fork_server(ordinary, environment):
+def warm_fork_server(ordinary, preload, environment):
     """Stands in for `ordinary(environment)`, where `ordinary` is the class ForkServer."""
     server = ordinary.__new__(ordinary)
     server._lock, (server._control, theirs) = threading.Lock(), Pipe()
     with theirs:
-        server.process = _Forked(_fork("server", environment, [], theirs, 2, 2))
+        connection = _fork("server", preload, environment, [], [2, 2, theirs.fileno()])
+    with connection:
+        server.process = _Server(connection.recv())
     return server
 
 
-def warm_python(arguments, environment):
-    """Run `python SCRIPT ARGUMENTS`, with nothing of ours imported. Returns its standard output."""
-    ours, theirs = Pipe()
-    with ours, tempfile.TemporaryFile("w+") as out:
-        with theirs:
-            _fork("script", environment, list(map(str, arguments)), theirs, out.fileno(), 2)
-        status = ours.recv()
-        out.seek(0)
-        printed = out.read()
-    if status:
-        raise subprocess.CalledProcessError(status, arguments, printed)
-    return printed
+def warm_script(arguments, environment, preload=()):
+    """Start `python SCRIPT ARGUMENTS`, with nothing of ours imported."""
+    return _Program("script", preload, environment, list(map(str, arguments)))
 
 
-class _Forked(psutil.Process):
+def warm_command(arguments, *, warm_servers):
+    """Start `python -m runner ARGUMENTS`. Ordinary fork servers are its own children."""
+    if warm_servers:
+        _address("server", (), os.environ | _OF_A_SERVER | _ONE_THREAD)
+    return _Program("command", (), os.environ, (arguments, _addresses if warm_servers else None))
+
+
+class _Server(psutil.Process):
     def poll(self):
         return None if self.is_running() else -signal.SIGKILL
 
@@ -63,73 +68,140 @@ class _Forked(psutil.Process):
         return -signal.SIGKILL
 
 
-def _fork(role, environment, arguments, control, out, err):
-    """Returns the id of the new process."""
-    at_start = {k: v for k, v in environment.items() if k.startswith(_READ_AT_START)}
-    at_start["PYTHONPATH"] = _PYTHONPATH or ""  # the fork adds what a test has put before it
-    with _lock:
-        process, connection = _warm_process(role, frozenset(at_start.items()))
-        connection.send((dict(environment), os.getcwd(), arguments))
-        for descriptor in (control.fileno(), out, err):
-            send_handle(connection, descriptor, process.pid)
-        return connection.recv()
+class _Program:
+    """What the tests use of `subprocess.Popen`, with text pipes and a session of its own."""
+
+    def __init__(self, role, preload, environment, arguments):
+        readers, writers = zip(os.pipe(), os.pipe(), strict=True)
+        self.stdout, self.stderr = map(open, readers)
+        self._parent = _fork(role, preload, environment, arguments, writers)
+        for writer in writers:
+            os.close(writer)
+        self.pid, self.returncode = self._parent.recv(), None
+
+    def poll(self, seconds=0):
+        if self.returncode is None and self._parent.poll(seconds):
+            with self._parent:
+                self.returncode = self._parent.recv()
+        return self.returncode
+
+    def communicate(self, timeout=None):
+        threads = ThreadPoolExecutor(2)
+        reads = [threads.submit(stream.read) for stream in (self.stdout, self.stderr)]
+        threads.shutdown(wait=False)
+        printed = tuple(read.result(timeout) for read in reads)
+        self.stdout.close(), self.stderr.close(), self.poll(timeout)
+        return printed
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
 
 
-@functools.cache
-def _warm_process(role, variables):
-    connection, theirs = Pipe()
-    with theirs:
-        process = subprocess.Popen(
-            [sys.executable, __file__, role, str(theirs.fileno())],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            env=dict(variables),
-            cwd="/",
-            pass_fds=[theirs.fileno()],
-            start_new_session=True,
-        )
-    return process, connection
+def _fork(role, preload, environment, arguments, descriptors):
+    """Returns a connection that gives the new process's id, and for a program its exit status."""
+    connection = Client(_address(role, preload, environment))
+    connection.send((dict(environment), os.getcwd(), arguments, len(descriptors)))
+    for descriptor in descriptors:
+        send_handle(connection, descriptor, None)
+    return connection
 
 
-# The rest runs in the warm process and its forks.
+def _address(role, preload, environment):
+    """The socket of a warm process, which is started if need be and ends with this one."""
+    variables = {k: v for k, v in environment.items() if k.startswith(_READ_AT_START)}
+    variables.pop("PYTHONPATH", None)  # each fork follows its own
+    key = role, tuple(preload), frozenset(variables.items())
+    with _lock, ExitStack() as stack:
+        if key not in _addresses:
+            folder = tempfile.TemporaryDirectory()
+            listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+            listener.bind(f"{folder.name}/socket"), listener.listen()
+            process = subprocess.Popen(
+                [sys.executable, __file__, role, str(listener.fileno()), *preload],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                env=variables | {"PYTHONPATH": _PYTHONPATH},
+                cwd="/",
+                pass_fds=[listener.fileno()],
+                start_new_session=True,
+            )
+            _addresses[key] = listener.getsockname()
+            _kept.append((folder, process))
+        return _addresses[key]
 
 
-def _warm_up(role):
-    gc.disable()
-    importlib.import_module("torch._dynamo")  # every optimizer imports it
+# The rest runs in a warm process and its forks.
+
+
+def _imports_of(role):
+    if role != "script":
+        importlib.import_module("runner.telemetry").turn_off_telemetry()
+    if role == "command":
+        yield from ("runner.cli.trial", "runner.analysis.report.plots", "scipy.stats")
+        yield from ("mlflow", "mlflow.store.tracking.sqlalchemy_store")
+        return
+    yield "torch._dynamo"  # every optimizer imports it
     if role == "server":
-        from runner.cache.origins import loaded_packages
-        from runner.tasks.registry import task_kinds
+        yield "runner.execution.run_process"
+        for kind in importlib.import_module("runner.tasks.registry").task_kinds().values():
+            yield from kind.imports
 
-        importlib.import_module("runner.execution.run_process")
-        for kind in task_kinds().values():
-            for name in kind.imports:
-                importlib.import_module(name)
-        loaded_packages()
+
+def _warm_up(role, preload):
+    gc.disable()
+    for name in (*_imports_of(role), *preload):
+        importlib.import_module(name)
+    if role != "script":
+        importlib.import_module("runner.cache.origins").loaded_packages()
     for finalizer in list(weakref.finalize._registry):
         finalizer.atexit = False  # unregistering torch's ops at each exit takes 0.1 s
     gc.freeze()
     gc.enable()
 
 
-def _fork_on_request(connection):
-    """Returns, in each fork, its descriptor to the test and its arguments."""
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while True:
-        try:
-            environment, folder, arguments = connection.recv()
-        except EOFError:
-            os._exit(0)
-        control, out, err = (recv_handle(connection) for _ in range(3))
-        if pid := os.fork():
-            os.close(control), os.close(out), os.close(err), connection.send(pid)
+def _reap(*_):
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
+def _fork_on_request(listener):
+    """Returns, in each fork, its connection, folder and arguments, and any further descriptors."""
+    signal.signal(signal.SIGCHLD, _reap)
+    while sys.stdin not in select.select([sys.stdin, listener], [], [])[0]:
+        connection = Connection(listener.accept()[0].detach())
+        if os.fork():
+            connection.close()
             continue
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        connection.close(), os.setsid(), os.chdir(folder), os.dup2(out, 1), os.dup2(err, 2)
-        os.close(out), os.close(err)
-        os.environ.clear()
-        os.environ.update(environment)
-        return control, arguments
+        listener.close(), os.setsid()
+        environment, folder, arguments, count = connection.recv()
+        out, err, *others = (recv_handle(connection) for _ in range(count))
+        for number, descriptor in enumerate((os.open(os.devnull, os.O_RDONLY), out, err)):
+            os.dup2(descriptor, number), os.close(descriptor)
+        os.environ.clear(), os.environ.update(environment)
+        return connection, folder, arguments, others
+    os._exit(0)
+
+
+def _fork_program(connection):
+    """Returns in the program, whose parent stays to report its exit status."""
+    if pid := os.fork():
+        os.close(1), os.close(2)
+        with suppress(OSError):
+            connection.send(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        os._exit(0)
+    os.setsid()
+    # A shell's background job, and so all that it starts, ignores Ctrl-C.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _follow_pythonpath():
@@ -142,29 +214,37 @@ def _follow_pythonpath():
         importlib.import_module("sitecustomize")
 
 
-def _serve(control):
-    sys.orig_argv.append("fork_server")  # by which `Project.before_runs` knows one
-    _follow_pythonpath()
-    importlib.import_module("runner.execution.fork_server").serve(control)
+def _run_command(arguments, addresses):
+    from runner import cli
+    from runner.execution import worker
+
+    if addresses:
+        _addresses.update(addresses)
+        worker.ForkServer = functools.partial(warm_fork_server, worker.ForkServer, ())
+    # The old ones take their descriptors for the files that they were before the fork.
+    sys.stdout, sys.stderr = (os.fdopen(n, "w", buffering=1, closefd=False) for n in (1, 2))
+    sys.argv[1:], sys.path[0] = arguments, os.getcwd()
+    sys.exit(cli.main())
 
 
-def _run_script(control, arguments):
-    if pid := os.fork():
-        with suppress(OSError):
-            Connection(control).send(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
-        os._exit(0)
-    os.close(control)
-    sys.argv, sys.path[0] = arguments, os.path.dirname(os.path.realpath(arguments[0]))
+def _main(role, listener, *preload):
+    sys.path[0] = os.path.dirname(sys.path[0])
+    _warm_up(role, preload)
+    connection, folder, arguments, others = _fork_on_request(socket.socket(fileno=int(listener)))
+    if role == "server":
+        sys.orig_argv.append("fork_server")  # by which `Project.before_runs` knows one
+    else:
+        _fork_program(connection)
+    os.chdir(folder), connection.send(os.getpid()), connection.close()
     _follow_pythonpath()
-    runpy.run_path(os.path.abspath(arguments[0]), run_name="__main__")
+    if role == "server":
+        importlib.import_module("runner.execution.fork_server").serve(*others)
+    elif role == "command":
+        _run_command(*arguments)
+    else:
+        sys.argv, sys.path[0] = arguments, os.path.dirname(os.path.realpath(arguments[0]))
+        runpy.run_path(os.path.abspath(arguments[0]), run_name="__main__")
 
 
 if __name__ == "__main__":
-    sys.path[0] = os.path.dirname(sys.path[0])
-    _role, _socket = sys.argv[1:]
-    _warm_up(_role)
-    _control, _arguments = _fork_on_request(Connection(int(_socket)))
-    if _role == "server":
-        _serve(_control)
-    else:
-        _run_script(_control, _arguments)
+    _main(*sys.argv[1:])

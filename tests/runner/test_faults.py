@@ -9,6 +9,7 @@ import sys
 import time
 import urllib.request
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import mlflow
 import psutil
@@ -149,7 +150,7 @@ def test_an_interrupt_while_the_workers_start(project, number):
         with suppress(psutil.Error):
             return any("fork_server" in str(child.cmdline()) for child in project.processes())
 
-    process = project.start(*V, "workers=2")
+    process = project.start_cold(*V, "workers=2")
     wait_until(starting)
     time.sleep(0.3)
     os.killpg(process.pid, number)
@@ -158,10 +159,10 @@ def test_an_interrupt_while_the_workers_start(project, number):
 
 def test_a_moved_project_is_told_of_its_stores_old_path(folder):
     os.mkdir("old")
-    command = [sys.executable, "-m", "runner", *V, "seed=0"]
-    subprocess.run(command, cwd="old", check=True, capture_output=True)
-    os.rename("old", "new")
-    said = subprocess.run(command, cwd="new", check=True, capture_output=True, text=True).stderr
+    os.chdir("old")
+    folder.spawn(*V, "seed=0")
+    os.rename("../old", "../new")
+    said = folder.spawn(*V, "seed=0").err
     assert "delete the store" in said and folder.counts("new/out") == (0, 2)
 
 
@@ -193,12 +194,8 @@ def test_a_deleted_store_or_experiment_is_rebuilt_without_training(project):
 
 def test_a_disk_that_takes_no_more(project):
     project.trial(*V, "seed=0")
-    ended = project.spawn(
-        *V,
-        "seed=range(3)",
-        status=3,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000)),
-    )
+    limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (3000, 3000))
+    ended = finish(project.start_cold(*V, "seed=range(3)", preexec_fn=limit), 3)
     assert "Cannot write" in ended.err and "Traceback" not in ended.err
     assert not (project.folder / "out/verdict.json").exists()
     project.trial(*V, "seed=range(3)")

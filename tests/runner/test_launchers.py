@@ -24,14 +24,14 @@ from runner.store.results import Results
 from runner.trial.pairs import CheckedPair
 from runner.trial.runs import RunTable
 from runner.trial.schedule import Schedule
-from tests.project import QUICK
+from tests.project import QUICK, finish
 
 SETTINGS = ("variant=chained_interp", "seed=range(30)", "stop=early", "margin=0.2", *QUICK)
 
 
-def same_as_one_worker(project, *launcher):
+def same_as_one_worker(project, start, *launcher):
     project.trial(*SETTINGS, "results=alone", "out=alone")
-    project.spawn(*SETTINGS, *launcher, "out=out")
+    finish(start(*SETTINGS, *launcher, "out=out"))
     assert project.scores() == project.scores("alone") and project.comparison()["stopped_early"]
     assert project.comparison() == project.comparison("alone")
     assert not project.processes()
@@ -41,14 +41,14 @@ def same_as_one_worker(project, *launcher):
 @pytest.mark.parametrize("launcher", [(), ("hydra/launcher=joblib",), ("hydra/launcher=basic",)])
 @pytest.mark.extras("diff")
 def test_on_this_machine(project, launcher):
-    same_as_one_worker(project, *launcher, "workers=3")
+    same_as_one_worker(project, project.start, *launcher, "workers=3")
 
 
 @pytest.mark.slow
 @pytest.mark.extras("diff")
 def test_submitit(project):
     pytest.importorskip("submitit", reason="needs the slurm extra")
-    same_as_one_worker(project, "hydra/launcher=submitit_local", "workers=2")
+    same_as_one_worker(project, project.start, "hydra/launcher=submitit_local", "workers=2")
 
 
 @pytest.mark.ray
@@ -56,7 +56,7 @@ def test_ray(project):
     pytest.importorskip("ray", reason="needs the ray extra")
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
         pytest.skip("Ray is started only where there is nothing but loopback: see .ci/loopback")
-    same_as_one_worker(project, "hydra/launcher=ray")
+    same_as_one_worker(project, project.start_cold, "hydra/launcher=ray")
 
 
 @pytest.mark.parametrize(("named", "kind"), [([], Local), (["hydra/launcher=joblib"], Joblib)])

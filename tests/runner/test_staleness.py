@@ -16,7 +16,7 @@ from runner.cache.code import our_code
 from runner.cache.fingerprints import FileHashes
 from runner.cache.origins import is_local
 from runner.models.unet import UNet
-from tests.project import QUICK, ROOT
+from tests.project import QUICK, ROOT, finish
 from tests.runner.test_data import GREY, fill, save
 
 V = ("variant=chained_interp", "seed=0")
@@ -163,19 +163,24 @@ def test_an_installed_package_that_is_edited_in_place(project, monkeypatch, midw
     project.write("site-packages/ops-1.dist-info/RECORD", f"ops.py,sha256={hashed[:-1]},29\n")
     monkeypatch.setenv("PYTHONPATH", str(module.parent), prepend=os.pathsep)
     command = (*MINE, "seed=0", *QUICK, "out=out", "workers=1")
+
+    def spawn(status=0):
+        """A warm fork server is older than the package, and would take that for an edit."""
+        return finish(project.start(*command), status)
+
     if midway:  # the worker holds the old code, and the disk the new
         edit = f"import ops; os.system('echo >> {module}')"
         project.edit("net.py", "    width =", f"    {edit}\n    width =")
-        assert "Changed while the trial ran: ops" in project.spawn(*command, status=3).err
+        assert "Changed while the trial ran: ops" in spawn(status=3).err
         assert project.comparison()["seeds"] == 0
         return
-    project.spawn(*command)
+    spawn()
     before = project.scores()
     module.touch()
-    project.spawn(*command)
+    spawn()
     assert project.counts() == (0, 2)
     module.write_text(source.replace("* 1", "* 99"))
-    assert "ops changed" in project.spawn(*command).err
+    assert "ops changed" in spawn().err
     assert project.scores() != before
 
 
