@@ -6,7 +6,9 @@ import sys
 import pytest
 import torch
 
+from runner.analysis.numerics.difference import EQUAL
 from runner.inspection.questions import BlameQuestion, DiffOptions, DiffQuestion, OpsQuestion
+from runner.inspection.variant_diff import on_rank_0
 from runner.instrument.model_calls import ModelCall, Sample
 from runner.rewriting.rewrite import Rewrite
 from tests.project import QUICK, ROOT, TINY
@@ -140,3 +142,11 @@ def test_an_answer_from_one_rank_of_several_says_so(ranks):
         assert any("rank 0" in text for text in answer.not_covered) == (ranks == 2)
     assert diff.kind == "identical" and diff.unseen_ranks == ranks - 1
     assert ("No trial is needed" in diff.advice) == (ranks == 1)
+
+
+@pytest.mark.parametrize(("ranks", "status"), [(1, 0), (2, 1)])
+def test_a_rank_that_was_not_seen_fails_the_gate(folder, monkeypatch, ranks, status):
+    found = on_rank_0(EQUAL, ranks)
+    monkeypatch.setattr("runner.cli.diff.inspect_pairs", lambda *_: [(None, found)])
+    assert folder.run("diff", "--require", "edge", "variant=manual_linear").status == status
+    assert folder.run("diff", "variant=manual_linear").status == 0

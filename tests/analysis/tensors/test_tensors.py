@@ -1,16 +1,22 @@
 """Walking nested values, and reading any kind of tensor without changing it."""
 
 import hashlib
+import math
 from collections import OrderedDict, UserDict, deque, namedtuple
 from dataclasses import dataclass
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
+import numpy as np
 import pytest
 import torch
 from omegaconf import OmegaConf
 from torch import nn
 
+import runner
+from runner.analysis.outputs.recorder import OutputRecorder
+from runner.analysis.tensors.distances import relative_error
+from runner.analysis.tensors.matching import match_by_shape, match_by_value
 from runner.analysis.tensors.values import as_array, same_values, weights_fingerprint
 from runner.analysis.tensors.walking import leaves, leaves_with_paths, map_tensors, tensors_in
 
@@ -117,3 +123,45 @@ def test_a_weight_that_was_read_can_be_freed_and_read_again():
     model.weight.untyped_storage().resize_(0)  # as FSDP does
     assert weights_fingerprint(model) == weights_fingerprint([model.bias])
     assert weights_fingerprint(nn.LazyLinear(2)) == weights_fingerprint([])
+
+
+@pytest.mark.parametrize("make", [torch.tensor, np.array])
+@pytest.mark.parametrize(
+    ("old", "new", "error"),
+    [
+        ([3.0, 4.0], [3.0, 5.0], 0.2),
+        ([3.0, 4.0, math.nan], [3.0, 5.0, math.inf], 0.2),
+        ([3.0, 4.0], [3.0, math.nan], math.inf),
+        ([3.0, 4.0], [3.0], math.inf),
+        ([0.0], [2.0], 1),
+        ([], [], 0),
+    ],
+)
+def test_relative_errors_by_hand(make, old, new, error):
+    assert relative_error(make(old), make(new)) == pytest.approx(error)
+
+
+def test_weights_are_matched_by_name_and_else_by_value_or_order():
+    one, two = torch.arange(2.0), torch.arange(3.0)
+    own, others = {"a.weight": one, "b": two}, {"c.weight": one.clone(), "b": -two}
+    assert match_by_value(own, others) == {"a.weight": "c.weight"}
+    assert match_by_shape(own, others) == {"a.weight": "c.weight", "b": "b"}
+    assert match_by_shape(own, {"c": two, "b": two}) == {"b": "b"}
+
+
+def test_diff_differentiates_through_a_dataclass():
+    def cut(given):
+        return Record(given.a.detach() * given.b, None)
+
+    inputs = (Record(torch.randn(4), torch.randn(4)),)
+    found = runner.diff(lambda given: Record(given.a * given.b, None), cut, inputs)
+    assert found.kind == "different" and "a cut gradient" in found.cause
+
+
+def test_recording_leaves_the_models_outputs_resizable(tmp_path):
+    model, x = nn.Linear(2, 2), torch.ones(3, 2)
+    returned, outputs = OutputRecorder(tmp_path).call(
+        "model", model, lambda: Record(model(x), {"past_keys": x}), (x,), {}
+    )
+    assert list(outputs) == ["a"]
+    assert returned.a.untyped_storage().resizable() and x.untyped_storage().resizable()
