@@ -2,7 +2,77 @@
 
 from runner.analysis.notes import Note
 
-WORDING: dict[str, str] = {}
+WORDING = {
+    # What a rewrite did not reach
+    "replacement_never_ran": "{0} was replaced at {1}, but its forward never ran there.",
+    "fused_op": (
+        "{0} in {1} also computes {2}, and the rewrite does not reach it. Give it a rewrite of "
+        "its own."
+    ),
+    "torchscript_module": "{0} is TorchScript, which no rewrite can reach inside.",
+    "torchscript_call": (
+        "{0} in {1} is TorchScript, which no rewrite can reach inside. PYTORCH_JIT=0 runs "
+        "scripted code as Python."
+    ),
+    "graph_from_elsewhere": (
+        "The code runs a graph that it did not make from its own model. That has the original "
+        "{0}, which no rewrite can reach there."
+    ),
+    "method_left_out": (
+        "{0} mentions a swapped function, which is left as it is there unless a forward calls "
+        "it. If that use is part of the model, move it into a forward."
+    ),
+    "op_outside_model": (
+        "{0} is also called in training outside every module's forward, as in a loss or a "
+        "training step. It is not swapped there."
+    ),
+    "op_between_parts": (
+        "{0} is also called between two parts of a model, outside every forward. It is not "
+        "swapped there."
+    ),
+    "saved_without_swap": (
+        "The code writes its model with {0}, but the rewrite {1} is not part of the module, so "
+        "the saved or exported file may hold the original op. For the model that was tested, use "
+        "runner.apply(model, variant) or seedtrial port."
+    ),
+    "not_fired_yet": (
+        "The rewrite {0} has not fired in {1} steps. Unless it is used later, as in evaluation, "
+        "stop now: the trial would be refused."
+    ),
+    # How the code ran
+    "compile_off": "torch.compile was turned off: it may undo the op under test.",
+    "mixed_precision": "The code asks for mixed precision, which may drown the rewrite.",
+    "tf32": (
+        "The code runs with TF32, which on a GPU may drown the rewrite. NVIDIA_TF32_OVERRIDE=0 "
+        "turns it off."
+    ),
+    "runtime_gets_layers": (
+        "The code runs {0} through a method, so the runtime gets its layers one by one, and what "
+        "lies between them runs as it is written."
+    ),
+    "untracked_file_read": (
+        "The baseline too read {0}, which git does not track. If it is part of the change, git "
+        "add it."
+    ),
+    "items_so_far": "{0}: {1} items so far",
+    # How a run diverged
+    "weights_not_finite": "It ended on weights that are not finite, such as {0}.",
+    "loss_not_finite": "It ended on a loss of {0}.",
+    "scored_on_nan": "It was scored on outputs that hold NaN.",
+    "ended_on_nan": "It ended on outputs that hold NaN.",
+    # How an evaluation draws random numbers
+    "draws_initial_weight": "the weight {0} keeps its random initial value",
+    "draws_in_model": "the model draws them, as with dropout left on",
+    "draws_outside_model": "as for a shuffle, a sample of items or noise",
+    "draws_unseeded": "from a generator that no seed reaches",
+    "draws_in_workers": "its data loader's workers do",
+    "draws_samples": "it samples",
+    # Why a sample of a model's calls is taken to be from code that does not train
+    "untrained_at_end": "the code ended without training",
+    "untrained_when_sampled": "the code had not trained by then",
+    "untrained_at_first_call": "the code had made no optimizer by its first call",
+    "untrained_in_time": "the code had not trained {0} s after its first call",
+}
 """For each code, a `str.format` template over the note's values."""
 
 
@@ -11,3 +81,7 @@ def word(note: Note) -> str:
     if note.code in WORDING:
         return WORDING[note.code].format(*note.values)
     return f"{note.code}: {', '.join(note.values)}" if note.values else note.code
+
+
+def worded(code: str, *values: object) -> str:
+    return word(Note(code, tuple(map(str, values))))

@@ -5,7 +5,6 @@ A process may be killed at any moment, so each use is written down as it happens
 
 import atexit
 import functools
-import genericpath
 import json
 import os
 import re
@@ -17,15 +16,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
-from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
 from runner.cache.fingerprints import FileHashes, path_kind
-from runner.cache.imports import when_imported
 from runner.cache.origins import is_local, is_users, loaded_packages, local_modules
-from runner.cache.run_folder import RunFolder, SharedSet, append_line
+from runner.cache.run_folder import OUR_VARIABLES, RunFolder, SharedSet, append_line
+from runner.patches import patch
 
 MAX_FILES = 2000
 """Files beyond these are known by their size and time, and not by their content."""
@@ -231,80 +229,60 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
             recorder.downloading = arguments[1].startswith(b"GET ")
 
 
-def _watch_file_argument(module: str, name: str, place: int, keyword: str, writing: bool) -> None:
+def _opening(
+    place: int, keyword: str, writing: bool, native: Any, /, *args: Any, **kwargs: Any
+) -> Any:
     """For functions that open a file from native code."""
+    if ReadRecorder.current:
+        file = args[place] if len(args) > place else kwargs.get(keyword)
+        path = getattr(file, "name", file) if hasattr(file, "write") else file
+        ReadRecorder.current.opened(path, writing=writing, how="tensors")
+    return native(*args, **kwargs)
 
-    def patch() -> None:
-        native = getattr(sys.modules[module], name)
 
-        @functools.wraps(native)
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            if ReadRecorder.current:
-                file = args[place] if len(args) > place else kwargs.get(keyword)
-                ReadRecorder.current.opened(
-                    getattr(file, "name", file) if hasattr(file, "write") else file,
-                    writing=writing,
-                    how="tensors",
-                )
-            return native(*args, **kwargs)
+def _get_code(native: Any, loader: Any, name: str) -> Any:
+    """Cached bytecode is trusted by size and whole seconds, which misses a quick edit."""
+    if ReadRecorder.current and is_local(os.path.abspath(loader.path)):
+        return loader.source_to_code(loader.get_data(loader.path), loader.path)
+    return native(loader, name)
 
-        setattr(sys.modules[module], name, watched)
 
-    when_imported(module, patch)
+def _get_variable(native: Any, environ: Any, name: Any) -> Any:
+    if ReadRecorder.current and isinstance(name, str) and not name.startswith(OUR_VARIABLES):
+        ReadRecorder.current.asked(name, sys._getframe(2))
+    return native(environ, name)
+
+
+def _looking(by_anyone: bool, native: Any, /, *args: Any, **kwargs: Any) -> Any:
+    answer = native(*args, **kwargs)
+    if ReadRecorder.current and args and (by_anyone or is_users(sys._getframe(2))):
+        ReadRecorder.current.looked_at(args[0])
+    return answer
+
+
+def _end() -> None:
+    while ReadRecorder.current and ReadRecorder.current.at_exit:
+        ReadRecorder.current.at_exit.pop()()
+
+
+def _exit_now(native: Any, status: int) -> None:
+    try:
+        _end()
+    finally:
+        native(status)
 
 
 @functools.cache
 def _install() -> None:
     """Python cannot remove an audit hook, so all of these stay, and idle between recordings."""
-
-    def get_code(loader: Any, name: str) -> Any:
-        # Cached bytecode is trusted by size and whole seconds, which misses a quick edit.
-        if ReadRecorder.current and is_local(os.path.abspath(loader.path)):
-            return loader.source_to_code(loader.get_data(loader.path), loader.path)
-        return cached_code(loader, name)
-
-    def get_variable(environ: Any, name: Any) -> Any:
-        if ReadRecorder.current and isinstance(name, str):
-            ReadRecorder.current.asked(name, sys._getframe(1))
-        return variable(environ, name)
-
-    def looking(look: Callable[..., Any], *, by_anyone: bool = False) -> Callable[..., Any]:
-        @functools.wraps(look)
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            answer = look(*args, **kwargs)
-            if ReadRecorder.current and args and (by_anyone or is_users(sys._getframe(1))):
-                ReadRecorder.current.looked_at(args[0])
-            return answer
-
-        return watched
-
-    def end() -> None:
-        while ReadRecorder.current and ReadRecorder.current.at_exit:
-            ReadRecorder.current.at_exit.pop()()
-
-    def exit_now(status: int) -> None:  # as multiprocessing's forks do
-        try:
-            end()
-        finally:
-            native_exit(status)
-
-    cached_code, variable, native_exit = (
-        SourceFileLoader.get_code, type(os.environ).__getitem__, os._exit,
-    )  # fmt: skip
     sys.addaudithook(_audit)
-    atexit.register(end)
-    for owner, name, patch in (
-        (SourceFileLoader, "get_code", get_code),
-        (type(os.environ), "__getitem__", get_variable),
-        (os, "_exit", exit_now),
-        (os, "readlink", looking(os.readlink, by_anyone=True)),
-        (Path, "exists", looking(Path.exists)),
-        (Path, "is_file", looking(Path.is_file)),
-    ):
-        setattr(owner, name, patch)
-    for name in ("exists", "isfile"):
-        setattr(genericpath, name, looking(getattr(os.path, name)))  # where pickle looks for it
-        setattr(os.path, name, getattr(genericpath, name))
-    _watch_file_argument("torch", "save", 1, "f", True)
-    _watch_file_argument("safetensors", "serialize_file", 1, "filename", True)
-    _watch_file_argument("safetensors", "safe_open", 0, "filename", False)
+    atexit.register(_end)
+    patch("importlib.machinery:SourceFileLoader.get_code", _get_code)
+    patch("os:_Environ.__getitem__", _get_variable)
+    patch("os:_exit", _exit_now)
+    patch("os:readlink", functools.partial(_looking, True))
+    for name in ("os.path:exists", "os.path:isfile", "pathlib:Path.exists", "pathlib:Path.is_file"):
+        patch(name, functools.partial(_looking, False))
+    patch("torch:save", functools.partial(_opening, 1, "f", True))
+    patch("safetensors:serialize_file", functools.partial(_opening, 1, "filename", True))
+    patch("safetensors:safe_open", functools.partial(_opening, 0, "filename", False))

@@ -10,13 +10,17 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+OUR_VARIABLES = "SEEDTRIAL_"
+"""How their names begin. They differ for each run, and no score depends on them."""
 VARIABLE, SCRATCH = "SEEDTRIAL_RUN", "SEEDTRIAL_SCRATCH"
 _SLOTS = 1 << 23
-RANK_OUTPUT = ".printed"
+RANK_OUTPUT, REPORT, DRAWS = ".printed", ".report", ".draws"
+"""Each process may leave what it printed, its report, and how it drew random numbers."""
 OTHER_RANKS = "--- printed by ranks above 0 ---\n"
 
 
@@ -59,6 +63,17 @@ class RunFolder:
     def recording(self) -> Path:
         """The settings of every process's `ReadRecorder`."""
         return self.path / "recording"
+
+    def mark(self, fact: str) -> None:
+        """Tell the run's other processes something, also those that start later."""
+        with suppress(OSError):  # the run has ended
+            self._mark(fact).touch()
+
+    def has_mark(self, fact: str) -> bool:
+        return self._mark(fact).exists()
+
+    def _mark(self, fact: str) -> Path:
+        return self.path / f"{hashlib.sha256(fact.encode()).hexdigest()[:24]}.mark"
 
     def new_file(self, suffix: str) -> Path:
         """A name for this process alone. The names sort by time."""

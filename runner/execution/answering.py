@@ -65,5 +65,5 @@ def as_failure(error: BaseException) -> Failure:
 
 
 def _is_ours(file: str) -> bool:
-    between = ("execution", "rewriting", "tasks/command")
-    return "runpy" in file or file.startswith(tuple(f"{PACKAGE}/{part}/" for part in between))
+    between = ("execution/", "instrument/", "patches.py", "rewriting/", "tasks/command/")
+    return "runpy" in file or file.startswith(tuple(f"{PACKAGE}/{part}" for part in between))

@@ -17,6 +17,7 @@ from runner.cache.recording import ReadRecorder
 from runner.cache.run_folder import VARIABLE
 from runner.execution.answering import attempt, remember_our_modules, restore_our_modules
 from runner.execution.messages import Reply, Setup
+from runner.patches import patch
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -66,8 +67,8 @@ def _set_up(setup: Setup) -> None:
     torch.set_num_threads(setup.threads)
     torch.backends.cudnn.deterministic = True
     if torch.backends.mps.is_built():  # Metal is not safe after a fork, and the key says cpu
-        for module in (torch.backends.mps, torch.mps):
-            setattr(module, "is_available", lambda: False)  # noqa: B010
+        for name in ("torch.backends.mps:is_available", "torch.mps:is_available"):
+            patch(name, lambda _: False)
     keep_freed_memory()
 
 

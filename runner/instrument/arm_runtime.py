@@ -10,29 +10,26 @@ from runner.cache.recording import unrecorded
 from runner.instrument.spec import RunSpec
 from runner.runtimes.choice import runtime_for
 from runner.runtimes.interface import Forward, Runtime
+from runner.torch_internals import allow_compiling
 
 
 class ArmRuntime:
     """It is made for the first model, since a process that runs none needs none."""
 
-    def __init__(self, spec: RunSpec, warn: Callable[[str], None]) -> None:
-        self._spec, self._warn = spec, warn
+    def __init__(self, spec: RunSpec, note: Callable[[str, str], None]) -> None:
+        self._spec, self._note = spec, note
         self._runtime: Runtime | None = None
-
-    @property
-    def is_in_use(self) -> bool:
-        return self._runtime is not None
 
     @property
     def shows_layers(self) -> bool:
         return self._runtime is None or self._runtime.shows_layers
 
     def prepare(self, model: nn.Module, *, is_called_whole: bool) -> None:
+        if not self._spec.runtime:
+            return
         if not is_called_whole:
-            self._warn(
-                f"The code runs {type(model).__name__} through a method, so the runtime gets its "
-                "layers one by one, and what lies between them runs as it is written."
-            )
+            self._note("runtime_gets_layers", type(model).__name__)
+        allow_compiling(model)
         try:
             with unrecorded():
                 self._runtime = self._runtime or runtime_for(self._spec.runtime)
@@ -42,7 +39,8 @@ class ArmRuntime:
             self._spec.refuse(error)
 
     def run(self, model: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
-        assert self._runtime
+        if not self._runtime:
+            return forward(*args, **kwargs)
         try:
             return self._runtime(model, forward, args, kwargs)
         except InputError as error:

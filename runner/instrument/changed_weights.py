@@ -17,14 +17,23 @@ import torch
 from torch import Tensor, nn
 
 from runner.analysis.errors import InputError
-from runner.analysis.numerics.state import copy_module, weights_fingerprint
+from runner.analysis.numerics.state import copy_module
+from runner.analysis.tensors.values import weights_fingerprint
 from runner.cache.origins import is_users
-from runner.instrument.patching import wrap
 from runner.instrument.spec import RunSpec
+from runner.patches import patch
 from runner.rewriting.modules import named_tensors
+from runner.rewriting.places import Place
 from runner.rewriting.replacements import is_replacement, replacement_for
 from runner.rewriting.resolved import Swap
 from runner.rewriting.swaps import Swaps
+from runner.torch_internals import (
+    all_weights,
+    children,
+    set_state_dict_notes,
+    state_dict_notes,
+    without_modes,
+)
 
 _REPLACES, _MARK = "_seedtrial_replaces", "seedtrial"
 _KEEP_NAMES = (
@@ -43,18 +52,25 @@ class ChangedWeights:
         self._changes: dict[tuple[Swap, type], bool] = {}
         self._new: list[tuple[Swap, nn.Module, nn.Module]] = []
         self._unowned: list[tuple[Swap, list[nn.Parameter], str]] = []
-        self._busy = False
+        self.is_busy = False
 
     def install(self) -> None:
         self._swaps.on_replaced = lambda swap, old, new, _: self._new.append((swap, old, new))
-        wrap(torch.optim.Optimizer, "__init__", self._make_optimizer)
-        wrap(nn.parallel.DistributedDataParallel, "__init__", self._make_ddp)
-        wrap(nn.Module, "__getstate__", self._copy)
-        wrap(nn.Module, "parameters", self._list_parameters)
-        wrap(nn.Module, "named_parameters", self._list_parameters)
-        wrap(nn.Module, "requires_grad_", self._list_parameters)
-        wrap(nn.Module, "state_dict", self._save)
-        wrap(nn.Module, "load_state_dict", self._load)
+        patch("torch.optim:Optimizer.__init__", self._make_optimizer)
+        patch("torch.nn.parallel:DistributedDataParallel.__init__", self._make_ddp)
+        patch("torch.nn:Module.__getstate__", self._copy)
+        for method in ("parameters", "named_parameters", "requires_grad_"):
+            patch(f"torch.nn:Module.{method}", self._list_parameters)
+        patch("torch.nn:Module.state_dict", self._save)
+        patch("torch.nn:Module.load_state_dict", self._load)
+
+    def is_trained(self, module: nn.Module) -> bool:
+        """As far as can be told now: its weights take gradients, and any optimizer has them."""
+        learning = {weight for weight in all_weights(module) if weight.requires_grad}
+        held = {
+            w for one in self._optimizers for group in one.param_groups for w in group["params"]
+        }
+        return bool(learning & held if held else learning)
 
     def adopt(self, model: nn.Module, *, place: str = "", at_call: bool = True) -> nn.Module:
         """`Swaps.adopt`, with all that follows from any change to the weights."""
@@ -94,18 +110,18 @@ class ChangedWeights:
 
     @contextmanager
     def _working(self) -> Iterator[None]:
-        before, self._busy = self._busy, True
+        before, self.is_busy = self.is_busy, True
         try:
-            with torch._C.DisableTorchFunction():
+            with without_modes():
                 yield
         except InputError as error:
             self._spec.refuse(error)
         finally:
-            self._busy = before
+            self.is_busy = before
 
     def _swap_early(self, model: nn.Module, *, asked: bool) -> None:
         """Unless the user's code `asked`, only a model like one that is swapped already."""
-        if self._busy or not vars(model).get("_modules") or self._swaps.knows(model):
+        if self.is_busy or not children(model) or self._swaps.knows(model):
             return
         with self._working():
             if not (asked or (self._swapped and _structure(model) in self._swapped)):
@@ -119,7 +135,11 @@ class ChangedWeights:
     def _would_change(self, model: nn.Module) -> bool:
         for swap in (swap for swap in self._swaps.all if swap.is_module):
             for name, module in _unswapped(model, swap):
-                if isinstance(module, swap.target) and name and swap.covers([name]):
+                if (
+                    isinstance(module, swap.target)
+                    and name
+                    and swap.covers([Place.of(module, name)])
+                ):
                     if (swap, type(module)) not in self._changes:
                         old = copy_module(module)
                         if (new := replacement_for(swap, old, name, model)) is None:
@@ -142,7 +162,7 @@ class ChangedWeights:
         return original(model)
 
     def _list_parameters(self, original: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        self._swap_early(model, asked=not self._busy and is_users(sys._getframe(2)))
+        self._swap_early(model, asked=not self.is_busy and is_users(sys._getframe(2)))
         return original(model, *args, **kwargs)
 
     def _save(self, original: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -150,16 +170,16 @@ class ChangedWeights:
             return original(model, *args, **kwargs)
         self._swap_early(model, asked=False)
         state = original(model, **kwargs)
-        if self._swapped and hasattr(state, "_metadata") and any(_replacements(model)):
-            state._metadata.setdefault("", {})[_MARK] = True
+        if self._swapped and (notes := state_dict_notes(state)) and any(_replacements(model)):
+            notes.setdefault("", {})[_MARK] = True
         return state
 
     def _load(
         self, original: Any, model: nn.Module, state_dict: Mapping[str, Any], *args: Any, **kw: Any
     ) -> Any:
-        if not self._busy and isinstance(state_dict, Mapping):
+        if not self.is_busy and isinstance(state_dict, Mapping):
             self._filled.update(model.modules())
-            marked = getattr(state_dict, "_metadata", {}).get("", {}).get(_MARK, False)
+            marked = (state_dict_notes(state_dict) or {}).get("", {}).get(_MARK, False)
             with self._working():
                 own = _shapes(model.state_dict())
             self._swap_early(model, asked=marked or not _shapes(state_dict).items() <= own.items())
@@ -170,7 +190,7 @@ class ChangedWeights:
     def _converted(self, model: nn.Module, state: Mapping[str, Any]) -> Mapping[str, Any]:
         """Weights that were saved without the rewrite, as the rewrite makes them."""
         converted = OrderedDict(state)
-        vars(converted)["_metadata"] = getattr(state, "_metadata", None)
+        set_state_dict_notes(converted, state_dict_notes(state))
         for name, new, old in _replacements(model):
             prefix = f"{name}." if name else ""
             given = {k[len(prefix) :]: v for k, v in state.items() if k.startswith(prefix)}
@@ -196,7 +216,11 @@ class ChangedWeights:
     def _check_places(self, model: nn.Module) -> None:
         for name, new, _ in _replacements(model):
             for swap in self._swaps.all:
-                if is_replacement(new, swap.rewrite) and name and not swap.covers([name]):
+                if (
+                    is_replacement(new, swap.rewrite)
+                    and name
+                    and not swap.covers([Place.of(new, name)])
+                ):
                     raise InputError(
                         f"The rewrite {swap.rewrite.label} had to be made before the model was "
                         f"whole, and so reached {name} too. {_KEEP_NAMES}"
@@ -220,11 +244,9 @@ class ChangedWeights:
 
 
 def weights_before_swaps(model: nn.Module) -> set[Tensor]:
-    weights: set[Tensor] = {
-        p for m in model.modules() for p in m._parameters.values() if p is not None
-    }
+    weights = all_weights(model)
     for _, new, old in _replacements(model):
-        weights -= {p for m in new.modules() for p in m._parameters.values()}
+        weights -= all_weights(new)
         weights |= weights_before_swaps(old) if old is not new else set()
     return weights
 

@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from runner.cache.code import PACKAGE
-from runner.cache.imports import when_imported
 from runner.cache.recording import ReadRecorder, unrecorded
-from runner.cache.run_folder import RunFolder
+from runner.cache.run_folder import OUR_VARIABLES, RunFolder
 from runner.instrument import redirecting, seeding
 from runner.instrument.ranks import separate_output
+from runner.patches import when_imported
 
 _STARTUP = Path(__file__).parent / "startup"
-_SETTINGS, _ORDERS = "joining.json", "spec.pickle"
+_SETTINGS, _SPEC = "joining.json", "spec.pickle"
 _ours = {name: module for name, module in sys.modules.items() if name.split(".")[0] == "runner"}
 
 
@@ -39,7 +39,7 @@ def invite(folder: RunFolder, joining: Joining, spec: object) -> None:
     """Have every Python that this process starts join the run."""
     with unrecorded():
         (folder.path / _SETTINGS).write_text(json.dumps(asdict(joining)))
-        (folder.path / _ORDERS).write_bytes(pickle.dumps(spec))
+        (folder.path / _SPEC).write_bytes(pickle.dumps(spec))
         os.environ["SEEDTRIAL_STARTUP"] = str(_STARTUP / "sitecustomize.py")
         paths = [str(_STARTUP), os.environ.get("PYTHONPATH", "")]
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
@@ -57,13 +57,13 @@ def join_at_start() -> None:
 
 def join(folder: RunFolder, joining: Joining) -> None:
     with unrecorded():
-        kept = {name: value for name, value in os.environ.items() if name.startswith("SEEDTRIAL_")}
+        kept = {name: os.environ[name] for name in os.environ if name.startswith(OUR_VARIABLES)}
     sys.addaudithook(functools.partial(_pass_on, kept))
     separate_output(folder)
     if joining.moved:
         redirecting.redirect_imports(*joining.moved)
     seeding.seed_when_imported(joining.seed, override=joining.override_seed)
-    when_imported("torch", functools.partial(_install_hooks, folder, joining))
+    when_imported("torch", functools.partial(_install_tap, folder, joining))
 
 
 def release_our_name(*folders: str) -> None:
@@ -74,18 +74,18 @@ def release_our_name(*folders: str) -> None:
             _ours.update(_take_modules())
 
 
-def _install_hooks(folder: RunFolder, joining: Joining) -> None:
+def _install_tap(folder: RunFolder, joining: Joining) -> None:
     try:
         with unrecorded(), _our_modules(joining.packages):
-            from runner.instrument.install import Hooks
+            from runner.instrument.install import install
 
-            spec = pickle.loads((folder.path / _ORDERS).read_bytes())
+            spec = pickle.loads((folder.path / _SPEC).read_bytes())
     except Exception as error:
         with (folder.path / "unreachable").open("a") as file:
             print(f"{sys.executable} ({type(error).__name__}: {error})", file=file)
         print(f"seedtrial cannot run in {sys.executable}: {error}", file=sys.stderr)
         os._exit(1)  # or it would train for hours without the rewrite
-    Hooks(spec).install()
+    install(spec)
 
 
 @contextmanager

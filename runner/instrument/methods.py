@@ -15,8 +15,8 @@ from torch import nn
 from runner.cache.origins import is_local
 from runner.rewriting.interception import Handler, as_written, intercept
 from runner.rewriting.method_names import SCORES, SETS_UP
+from runner.torch_internals import is_compiled, own_weights
 
-WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _DATA, _FROM_A_LAYER, _FROM_THE_OP, _BACK_IN_A_LAYER = range(4)
 
 
@@ -24,7 +24,7 @@ def intercept_methods(handler: Handler) -> Callable[..., None]:
     """A wrapper for `Module.__init__` that takes the methods of each class of the user's own."""
     seen: set[type] = set()
 
-    def construct(original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+    def construct(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
         original(module, *args, **kwargs)
         for kind in set(type(module).__mro__) - seen:
             seen.add(kind)
@@ -60,6 +60,12 @@ def methods_left_out(model: nn.Module, ops: frozenset[str]) -> Iterator[str]:
                     yield inspect.unwrap(method).__qualname__
 
 
+def is_wrapper(module: nn.Module) -> bool:
+    """One of torch's that only passes calls on to the model."""
+    parallel = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+    return isinstance(module, parallel) or is_compiled(module)
+
+
 def running_owner(module: nn.Module) -> nn.Module | None:
     """The outermost module that holds this one and has a method running."""
     owner = None
@@ -67,7 +73,7 @@ def running_owner(module: nn.Module) -> nn.Module | None:
     while frame:
         if frame.f_code.co_argcount and frame.f_code.co_name != "__init__":
             other = frame.f_locals.get(frame.f_code.co_varnames[0])
-            if isinstance(other, nn.Module) and not isinstance(other, WRAPPERS):
+            if isinstance(other, nn.Module) and not is_wrapper(other):
                 if other is not module and module in set(other.modules()):
                     owner = other
         frame = frame.f_back
@@ -75,7 +81,7 @@ def running_owner(module: nn.Module) -> nn.Module | None:
 
 
 def _has_weights(module: nn.Module) -> bool:
-    return any(part._parameters for part in module.modules())
+    return any(map(own_weights, module.modules()))
 
 
 def _users_methods(kind: type) -> Iterator[FunctionType]:

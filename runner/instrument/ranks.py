@@ -1,6 +1,5 @@
 """What the ranks of a distributed run need from us."""
 
-import functools
 import os
 import signal
 import sys
@@ -10,6 +9,7 @@ from typing import Any
 
 from runner.cache.recording import unrecorded
 from runner.cache.run_folder import RANK_OUTPUT, RunFolder
+from runner.patches import patch
 
 _OUTPUT = "SEEDTRIAL_OUTPUT"
 
@@ -59,19 +59,14 @@ def report_when_terminated() -> None:
 
 def take_turns_on_ports(folder: RunFolder) -> None:
     """Two runs at once on one fixed port would fail, or worse, join each other's ranks."""
-    store = getattr(sys.modules["torch.distributed"], "TCPStore", None)
-    if store is None:
-        return
-    connect = store.__init__
 
-    @functools.wraps(connect)
-    def connect_in_turn(self: Any, *args: Any, **kwargs: Any) -> None:
+    def connect_in_turn(native: Any, store: Any, /, *args: Any, **kwargs: Any) -> None:
         if port := args[1] if len(args) > 1 else kwargs.get("port"):
             with unrecorded():
                 _wait_for_port(folder, port)
-        connect(self, *args, **kwargs)
+        native(store, *args, **kwargs)
 
-    store.__init__ = connect_in_turn
+    patch("torch.distributed:TCPStore.__init__", connect_in_turn)
 
 
 def _wait_for_port(folder: RunFolder, port: int) -> None:

@@ -7,19 +7,21 @@ from typing import TYPE_CHECKING, NoReturn
 
 from runner.analysis.errors import InputError
 from runner.cache.run_folder import RunFolder
-from runner.changes import RuntimeChange
 from runner.instrument.model_calls import Sample, Wanted
 from runner.rewriting.rewrite import Rewrite
+from runner.runtimes.choice import RuntimeSpec
 
 if TYPE_CHECKING:
     from runner.rewriting.swaps import Swaps
 
-
-SAMPLES = "it samples"
-"""One way in which an evaluation draws random numbers. Its outputs need not show it."""
-
-
+FIRST_STEPS = 3
+"""The steps by which two runs are told apart."""
+ITEMS_KEPT = 128
+"""The hashes of test items that a run reports."""
+SAMPLES = "draws_samples"
+"""The code of one way to draw random numbers, which an evaluation's outputs need not show."""
 Ending = Callable[[Callable[[], object]], NoReturn]
+"""Ends the whole run, from any of its processes, with what a function returns or raises."""
 
 
 @dataclass(frozen=True)
@@ -43,29 +45,52 @@ class Sources:
 
 
 @dataclass(frozen=True)
-class RunSpec:
-    rewrites: tuple[Rewrite, ...]
-    seed: int
-    folder: RunFolder
-    end: Ending
-    cwd: str
-    override_seed: bool
-    is_first: bool
+class SeedCheck:
+    """For finding out, in a run's first steps, whether the code ignores its seed."""
+
+    is_overridden: bool
     compare_with: str | None
-    fixed_seed: str
-    """The refusal for a seed that changes nothing."""
-    sources: Sources | None = None
-    receive: Callable[[Sample], NoReturn] | None = None
-    """If given, it gets the model's first calls, and nothing is trained."""
+    """Another seed's `Restart.start`. The run then ends after its first steps."""
+    refusal: str
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Hand over the model's first calls, and train nothing."""
+
+    receive: Callable[[Sample], NoReturn]
     follow: bool = False
+    """Also those that follow the first."""
     wanted: Wanted | None = None
-    shadow: "Callable[..., Swaps] | None" = None
-    runtime: RuntimeChange | None = None
-    outputs_to: Path | None = None
-    """If given, the run is an evaluation."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Record the models' outputs."""
+
+    outputs_to: Path
+    label: str
     class_axis: int | str | None = None
     is_repeat: bool = False
-    label: str = ""
+    """It is the baseline again, on another seed."""
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """The run, and the settings of each observer that only some runs have."""
+
+    seed: int
+    folder: RunFolder
+    cwd: str
+    end: Ending
+    rewrites: tuple[Rewrite, ...] = ()
+    runtime: RuntimeSpec | None = None
+    shadow: "Callable[..., Swaps] | None" = None
+    """Makes swaps that only look on, to use in place of the rewrites."""
+    sources: Sources | None = None
+    seed_check: SeedCheck | None = None
+    sampling: Sampling | None = None
+    evaluation: Evaluation | None = None
 
     def refuse(self, error: InputError | str) -> NoReturn:
         """Ends the whole run. An exception might be caught, or be lost in another process."""
@@ -74,3 +99,12 @@ class RunSpec:
             raise error if isinstance(error, InputError) else InputError(error)
 
         self.end(refusal)
+
+
+def trains_its_model() -> InputError:
+    """The refusal of an evaluation."""
+    return InputError(
+        "The code trains its model, so the arms would be evaluated on other weights, and their gap "
+        "may be seed noise. Load trained weights, or run a trial: the same command without "
+        "evaluate."
+    )

@@ -9,8 +9,8 @@ from typing import Any
 
 from runner.analysis.errors import InputError
 from runner.analysis.numerics.state import random_state_kept
-from runner.cache.imports import when_imported
 from runner.instrument.spec import RunSpec
+from runner.patches import when_imported
 from runner.rewriting.names import is_loaded
 from runner.rewriting.resolved import Swap
 from runner.rewriting.swaps import Swaps

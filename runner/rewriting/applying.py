@@ -23,6 +23,7 @@ from runner.rewriting.rewrite import Rewrite, never_fired, rewrite_from_text
 from runner.rewriting.swaps import Swaps
 from runner.rewriting.variant_files import read_rewrites
 from runner.settings import parse
+from runner.torch_internals import pre_hooks
 
 M = TypeVar("M", bound=nn.Module)
 Named = str | os.PathLike[str]
@@ -88,7 +89,7 @@ class _InForce:
     def hook_parts(self) -> None:
         """For code that calls one by itself, as `generate` does an encoder."""
         for part in list(self._model.modules())[1:]:
-            if self.enter not in part._forward_pre_hooks.values():
+            if self.enter not in pre_hooks(part).values():
                 part.register_forward_pre_hook(self.enter, prepend=True)
                 part.register_forward_hook(self.leave, always_call=True)
 

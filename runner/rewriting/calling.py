@@ -11,6 +11,7 @@ import torch
 from runner.analysis.errors import InputError
 from runner.rewriting.rewrite import Rewrite
 from runner.rewriting.spellings import Function
+from runner.torch_internals import with_the_real_signature
 
 CallArguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -104,8 +105,7 @@ def _binds(signature: inspect.Signature, args: Any, kwargs: dict[str, Any]) -> b
 def _defaults(function: Function) -> dict[str, Any]:
     if not isinstance(function, FunctionType):
         return {"approximate": "none"}  # nn.GELU spells it out, and a built-in has no signature
-    # The max pools only choose between two functions, which have the real signature.
-    chosen = torch._jit_internal.boolean_dispatched.get(function, {}).get("if_false", function)
+    chosen = with_the_real_signature(function)
     return {name: p.default for name, p in _cached_signature(chosen).parameters.items()}
 
 

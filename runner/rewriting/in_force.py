@@ -3,11 +3,13 @@
 import threading
 from typing import TYPE_CHECKING, ClassVar, cast
 
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.overrides import TorchFunctionMode
 
 from runner.rewriting.calling import CallArguments
+from runner.rewriting.places import Place
 from runner.rewriting.resolved import Swap
 from runner.rewriting.spellings import Function
+from runner.torch_internals import mode_stack
 
 if TYPE_CHECKING:
     from runner.rewriting.swaps import Swaps
@@ -32,14 +34,14 @@ class _Running(threading.local):
         self.inside = 0
         self.in_replacement = False
         """That of a torch function is running, with the mode on again."""
-        self.recomputing: list[str] | None = None
+        self.recomputing: list[Place] | None = None
 
 
 running = _Running()
 
 
 def active() -> "Swaps | None":
-    modes = (mode for mode in _get_current_function_mode_stack() if isinstance(mode, SwapMode))
+    modes = (mode for mode in mode_stack() if isinstance(mode, SwapMode))
     return cast("Swaps | None", next(modes, None))
 
 

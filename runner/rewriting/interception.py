@@ -55,3 +55,20 @@ def copy_function(function: FunctionType, namespace: dict[str, Any]) -> Function
     )
     copy.__kwdefaults__, copy.__qualname__ = function.__kwdefaults__, function.__qualname__
     return copy
+
+
+_DISPATCH_CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+
+
+@functools.cache
+def undispatched(function: FunctionType) -> FunctionType | None:
+    """A copy of one of torch's Python functions that runs its body without dispatching again.
+
+    A mode is off inside a function that it lets through, so it would miss the linear maps in
+    `multi_head_attention_forward`. The copy can be called with the mode on.
+    """
+    function = as_written(function)
+    if not set(_DISPATCH_CHECKS) & set(function.__code__.co_names):
+        return None
+    never = dict.fromkeys(_DISPATCH_CHECKS, lambda *_: False)
+    return copy_function(function, function.__globals__ | never)

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from runner.analysis.errors import InputError
 from runner.analysis.numerics.state import copy_module, random_state_kept
+from runner.analysis.tensors.values import same_values
+from runner.torch_internals import HOOKS, pre_hooks
 
 
 def build_replacement(
@@ -34,15 +36,14 @@ def build_replacement(
     kept = {id(tensor) for tensor in before.values()}
     for tensor in named_tensors(new).values():
         if like is not None and id(tensor) not in kept:
-            tensor.data = tensor.data.to(
-                like.device, like.dtype if tensor.is_floating_point() else None
-            )
+            dtype = like.dtype if tensor.is_floating_point() and like.is_floating_point() else None
+            if (tensor.device, tensor.dtype) != (like.device, dtype or tensor.dtype):
+                tensor.data = tensor.data.to(like.device, dtype)
     _keep_weights(before, new, _derived(pristine, build))
     if (weights := list(old.parameters())) and not any(w.requires_grad for w in weights):
         new.requires_grad_(False)
-    if old not in set(new.modules()):  # as a script sets them, to collect features
-        new._forward_hooks.update(old._forward_hooks)
-        new._forward_hooks_with_kwargs.update(old._forward_hooks_with_kwargs)
+    if old not in set(new.modules()):
+        _keep_hooks(old, new)
     existing = set(old.modules())
     for module in new.modules():
         if module not in existing:
@@ -59,6 +60,19 @@ def loose_tensors(module: nn.Module) -> Iterator[Tensor]:
     return (v for m in module.modules() for v in vars(m).values() if isinstance(v, Tensor))
 
 
+def _keep_hooks(old: nn.Module, new: nn.Module) -> None:
+    """A script sets them to collect features or change inputs, and may remove them again."""
+    for name in HOOKS:
+        hooks, own = getattr(old, name), getattr(new, name)
+        # Torch's own pre-hooks, as of `weight_norm`, serve the old weights.
+        left = ("runner.", "torch.") if hooks is pre_hooks(old) else ("runner.",)
+        kept = {k: h for k, h in hooks.items() if not getattr(h, "__module__", "").startswith(left)}
+        if own or kept != hooks or hooks is pre_hooks(old):  # ours mark a module as a replacement
+            own.update(kept)
+        else:
+            setattr(new, name, hooks)
+
+
 def _derived(old: nn.Module, build: Callable[[nn.Module], Any]) -> Callable[[str], bool]:
     """Tells whether `build` computes a tensor from the old weights, or initialises it afresh."""
     builds: list[dict[str, Tensor]] = []
@@ -71,7 +85,7 @@ def _derived(old: nn.Module, build: Callable[[nn.Module], Any]) -> Callable[[str
                     tensor.data += shift
             with random_state_kept():
                 builds.append(named_tensors(build(shifted)))
-        return not torch.equal(builds[0][name], builds[1][name])
+        return not same_values(builds[0][name], builds[1][name])
 
     return is_derived
 
@@ -91,5 +105,5 @@ def _keep_weights(
         if id(tensor) in kept or original is None or original.shape != tensor.shape:
             continue
         same_kind = isinstance(original, nn.Parameter) == isinstance(tensor, nn.Parameter)
-        if same_kind and (torch.equal(original, tensor) or not is_derived(name)):
+        if same_kind and (same_values(original, tensor) or not is_derived(name)):
             setattr(new.get_submodule(owner), leaf, original)

@@ -11,8 +11,10 @@ from torch import nn
 from runner.rewriting.constructing import factory_for
 from runner.rewriting.in_force import OUTSIDE, current
 from runner.rewriting.modules import build_replacement
+from runner.rewriting.places import names_of, set_names
 from runner.rewriting.resolved import Swap
 from runner.rewriting.rewrite import Rewrite
+from runner.torch_internals import pre_hooks
 
 
 @dataclass(frozen=True)
@@ -53,32 +55,33 @@ def replacement_for(swap: Swap, old: nn.Module, place: str, model: nn.Module) ->
         return None
     may_be_a_loss = swap.is_loss or place == OUTSIDE
     if (swap.rewrite.when or ("grad" if may_be_a_loss else "always")) != "always":
-        new = _Either(old, new, swap.rewrite, place)
+        new = _Either(old, new, swap.rewrite, str(place))
     for name, value in vars(old).items():  # such as fc.in_features
         if isinstance(value, int | float | str | tuple) and not hasattr(new, name):
             setattr(new, name, value)
+    set_names(new, names_of(old))
     return new
 
 
 def count_calls(replacement: nn.Module, rewrite: Rewrite, place: str) -> None:
-    replacement.register_forward_pre_hook(_Count(rewrite, place))
+    replacement.register_forward_pre_hook(_Count(rewrite, str(place)))
 
 
 def is_replacement(module: nn.Module, rewrite: Rewrite) -> bool:
-    hooks = module._forward_pre_hooks.values()
+    hooks = pre_hooks(module).values()
     return any(isinstance(hook, _Count) and hook.rewrite == rewrite for hook in hooks)
 
 
 def replacements_in(model: nn.Module) -> Iterator[tuple[Rewrite, str, nn.Module]]:
     for module in model.modules():
-        for hook in module._forward_pre_hooks.values():
+        for hook in pre_hooks(module).values():
             if isinstance(hook, _Count):
                 yield hook.rewrite, hook.place, module
 
 
 @contextmanager
 def without_counting(model: nn.Module) -> Iterator[None]:
-    hooks = [module._forward_pre_hooks for module in model.modules()]
+    hooks = [pre_hooks(module) for module in model.modules()]
     ours = [(h, key, hook) for h in hooks for key, hook in h.items() if isinstance(hook, _Count)]
     for held, key, _ in ours:
         del held[key]

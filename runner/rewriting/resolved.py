@@ -6,7 +6,6 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from types import FunctionType
 from typing import Any
 
@@ -16,8 +15,10 @@ from torch import nn
 from runner.analysis.errors import InputError
 from runner.analysis.numerics.state import random_state_kept
 from runner.rewriting.names import resolve
+from runner.rewriting.places import is_named, is_within
 from runner.rewriting.rewrite import Rewrite
 from runner.rewriting.spellings import Function
+from runner.torch_internals import is_torch_loss, without_modes
 
 _LOSS = re.compile(r"(loss(es|_?fn|_?func(tion)?)?|criterion|cross_?entropy\w*|kl_div)$", re.I)
 
@@ -58,7 +59,7 @@ class Swap:
 
     @functools.cached_property
     def replacement(self) -> Function:
-        with random_state_kept():
+        with random_state_kept(), without_modes():  # a package may run ops as it is imported
             found: Function = resolve(self.rewrite.replacement, "The rewrite's replacement")
             if self.is_module or not is_module_class(found):
                 return found
@@ -97,16 +98,13 @@ class Swap:
         return when == "always" or torch.is_grad_enabled() == (when == "grad")
 
     def covers(self, scope: Sequence[str]) -> bool:
-        """Whether `where` matches one of these modules, or one that holds them."""
-        where = self.rewrite.where
-        if any(fnmatchcase(scope[0], pattern) for pattern in self.rewrite.left_out):
+        """Whether it acts where these modules are running. The innermost is the first."""
+        if any(is_named(scope[0], pattern) for pattern in self.rewrite.left_out):
             return False
-        if where is None:
-            return True
-        paths = [name.split(".") for name in scope]
-        names = {".".join(path[: end + 1]) for path in paths for end in range(len(path))}
-        patterns = [where] if isinstance(where, str) else where
-        return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
+        patterns = self.rewrite.limited_to
+        return self.rewrite.where is None or any(
+            is_within(place, pattern) for place in scope for pattern in patterns
+        )
 
 
 def is_module_class(value: object) -> bool:
@@ -114,7 +112,7 @@ def is_module_class(value: object) -> bool:
 
 
 def is_loss(target: Any) -> bool:
-    if isinstance(target, type) and issubclass(target, nn.modules.loss._Loss):
+    if isinstance(target, type) and is_torch_loss(target):
         return True
     return bool(_LOSS.search(getattr(target, "__name__", "")))
 

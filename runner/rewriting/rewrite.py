@@ -39,6 +39,10 @@ class Rewrite(Section):
         return {k: v for k, v in dump(self).items() if v or k not in optional}
 
     @property
+    def limited_to(self) -> tuple[str, ...]:
+        return (self.where,) if isinstance(self.where, str) else self.where or ()
+
+    @property
     def left_out(self) -> tuple[str, ...]:
         return (self.excepting,) if isinstance(self.excepting, str) else self.excepting or ()
 

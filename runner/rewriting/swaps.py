@@ -1,10 +1,9 @@
 """A variant's rewrites, in force while a model's forward runs."""
 
 import functools
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from types import FrameType, FunctionType
+from types import FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,12 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from runner.analysis.errors import InputError
+from runner.analysis.notes import Note
 from runner.analysis.numerics.difference import ROOT
-from runner.rewriting import nested
+from runner.analysis.report.run_notes import word
+from runner.patches import patch
 from runner.rewriting.calling import CallArguments, call_replacement, in_place
 from runner.rewriting.constructing import record_arguments
 from runner.rewriting.in_force import OUTSIDE, SwapMode, active, current, running
-from runner.rewriting.interception import intercept
+from runner.rewriting.interception import intercept, undispatched
+from runner.rewriting.places import Place
 from runner.rewriting.replacements import (
     count_calls,
     is_replacement,
@@ -27,16 +29,16 @@ from runner.rewriting.replacements import (
 from runner.rewriting.resolved import Swap
 from runner.rewriting.rewrite import Rewrite
 from runner.rewriting.spellings import Function, in_place_spellings, out_of_reach, spellings
+from runner.torch_internals import check_version, children, running_modules
 
-_MODULE_CALL = nn.Module._call_impl.__code__
 Computation = Callable[[], Any]
 
 
 class Swaps(SwapMode):
     """Swaps modules in `adopt`, and functions inside `with swaps:`. Counts where each fires.
 
-    The baseline runs under one too, with nothing to swap: a mode turns off torch's fused fast
-    paths, and both arms must lose them alike.
+    In our own loop the baseline runs under one too, with nothing to swap: a mode turns off torch's
+    fused fast paths, and both arms must lose them alike.
     """
 
     def __init__(self, rewrites: Sequence[Rewrite], *, look_up: bool = True) -> None:
@@ -48,7 +50,7 @@ class Swaps(SwapMode):
         self._by_python_function: dict[Function, list[Swap]] = {}
         self._in_place: set[Function] = set()
         self._unreached: dict[Function, Swap] = {}
-        self._names: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
+        self._names: WeakKeyDictionary[nn.Module, Place] = WeakKeyDictionary()
         self.replaced: WeakKeyDictionary[nn.Module, nn.Module] = WeakKeyDictionary()
         """Each swapped module's replacement, for as long as something holds the old one."""
         self.on_replaced: Callable[[Swap, nn.Module, nn.Module, nn.Module], None] = lambda *_: None
@@ -61,12 +63,13 @@ class Swaps(SwapMode):
         self.ops = 0
         self.paused = False
         """Whatever is called meanwhile is ours, and no part of the user's run."""
-        self._missed: dict[str, None] = {}
+        self._missed: dict[Note, None] = {}
         for swap in self.all if look_up else ():
             self.put_in_force(swap)
             _ = swap.replacement
 
     def put_in_force(self, swap: Swap) -> None:
+        _patch_torch()
         swap.look_up()
         if swap.is_module:
             record_arguments(swap.target)
@@ -102,7 +105,9 @@ class Swaps(SwapMode):
         return model
 
     def learn_names(self, model: nn.Module) -> None:
-        self._names.update({module: name or ROOT for name, module in model.named_modules()})
+        self._names.update(
+            {module: Place.of(module, name) for name, module in model.named_modules()}
+        )
 
     def forget_names(self, model: nn.Module) -> None:
         for module in model.modules():
@@ -120,28 +125,33 @@ class Swaps(SwapMode):
         return {swap.rewrite.label: dict(+swap.fired) for swap in self.all}
 
     @property
-    def missed(self) -> list[str]:
-        """Sentences on what the rewrites could not reach."""
+    def notes(self) -> list[Note]:
+        """On what the rewrites could not reach."""
         idle = [
-            f"{swap.rewrite.target} was replaced at {place}, but its forward never ran there."
+            Note("replacement_never_ran", (swap.rewrite.target, place))
             for swap in self.all
             for place, calls in swap.fired.items()
             if not calls
         ]
         return [*self._missed, *idle]
 
+    @property
+    def missed(self) -> list[str]:
+        """The notes, in words."""
+        return list(map(word, self.notes))
+
+    def note_missed(self, code: str, *values: str) -> None:
+        if self.all:
+            self._missed[Note(code, tuple(map(str, values)))] = None
+
     def count(self, swap: Swap, place: str) -> None:
-        swap.fired[place] += running.recomputing is None
+        swap.fired[str(place)] += running.recomputing is None
 
     def count_as(self, other: "Swaps") -> None:
         """Take the counts of the swaps under which this model was trained, as one of a stack."""
         for own, others in zip(self.all, other.all, strict=True):
             own.fired = others.fired.copy()
         self._missed = dict(other._missed)
-
-    def note_missed(self, sentence: str) -> None:
-        if self.all:
-            self._missed[sentence] = None
 
     @contextmanager
     def outside_the_model(self) -> Iterator[None]:
@@ -195,12 +205,9 @@ class Swaps(SwapMode):
                 return output
         elif (unreached := self._unreached.get(func)) and unreached.covers(scope := self._scope()):
             if not any(outer in self._unreached or outer in self.by_function for outer in entered):
-                self.note_missed(
-                    f"{func.__name__} in {scope[0]} also computes {unreached.rewrite.target}, and "
-                    "the rewrite does not reach it. Give it a rewrite of its own."
-                )
+                self.note_missed("fused_op", func.__name__, scope[0], unreached.rewrite.target)
         plain = all(kind in (Tensor, nn.Parameter) or "Fake" in kind.__name__ for kind in types)
-        if plain and isinstance(func, FunctionType) and (body := nested.body(func)):
+        if plain and isinstance(func, FunctionType) and (body := undispatched(func)):
             entered.append(func)
             try:
                 with self:
@@ -229,11 +236,13 @@ class Swaps(SwapMode):
             replacement = functools.partial(_call, swap, original, call, filled)
             if writes:
                 replacement = functools.partial(in_place, replacement)
-            fired = self.before_call(swap.rewrite, scope[0], original, replacement, args, kwargs)
+            fired = self.before_call(
+                swap.rewrite, str(scope[0]), original, replacement, args, kwargs
+            )
             new, old = (functools.partial(f, *args, **kwargs) for f in (replacement, original))
             if self._nests and swap.target not in self._by_python_function:
                 new = functools.partial(self._with_the_mode_on, new)
-            if (output := self.fire(swap, scope[0], new, old)) is not NotImplemented:
+            if (output := self.fire(swap, str(scope[0]), new, old)) is not NotImplemented:
                 fired()
                 return output
         return NotImplemented
@@ -247,16 +256,14 @@ class Swaps(SwapMode):
         finally:
             running.in_replacement, running.entered = before, entered
 
-    def _scope(self) -> list[str]:
-        """The names of the modules that are running, innermost first."""
-        names = []
-        frame: FrameType | None = sys._getframe(1)
-        while frame:
-            if frame.f_code is _MODULE_CALL and (name := self._names.get(frame.f_locals["self"])):
-                names.append(name)
-            frame = frame.f_back
-        names += running.recomputing or []
-        return names or [OUTSIDE if SwapMode.everywhere is self and not running.inside else ROOT]
+    def _scope(self) -> list[Place]:
+        """The places of the modules that are running, innermost first."""
+        places = [
+            *filter(None, map(self._names.get, running_modules())),
+            *(running.recomputing or ()),
+        ]
+        outside = SwapMode.everywhere is self and not running.inside
+        return places or [Place(OUTSIDE if outside else ROOT)]
 
     def _swap_modules(
         self,
@@ -271,18 +278,18 @@ class Swaps(SwapMode):
         if is_replacement(module, swap.rewrite):
             return module  # a copy of a model that was swapped before
         if isinstance(module, torch.jit.ScriptModule):
-            self.note_missed(f"{name or ROOT} is TorchScript, which no rewrite can reach inside.")
+            self.note_missed("torchscript_module", name or ROOT)
             return module
-        for child_name, child in list(module._modules.items()):
+        for child_name, child in list(children(module).items()):
             if child is not None:
                 path = f"{name}.{child_name}" if name else child_name
-                module._modules[child_name] = self._swap_modules(swap, child, path, model, done)
-        place, new = name or ROOT, None
+                children(module)[child_name] = self._swap_modules(swap, child, path, model, done)
+        place, new = Place.of(module, name), None
         if isinstance(module, swap.target) and swap.covers([place]):
             known = self.replaced.get(module)  # it is part of another model too
             new = known if known is not None and is_replacement(known, swap.rewrite) else None
             if new is None and (new := replacement_for(swap, module, place, model)) is not None:
-                swap.fired[place] += 0
+                swap.fired[str(place)] += 0
                 count_calls(new, swap.rewrite, place)
                 self.replaced[module] = new
                 self.on_replaced(swap, module, new, model)
@@ -327,10 +334,11 @@ def _take_call(
         running.passed.pop(function, None)
 
 
-def _keep_in_force(function: Function) -> Function:
+def _checkpoint(native: Any, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """A checkpointed block is computed again outside any mode, which would lose the swaps."""
     swaps = active()
     if swaps is None:
-        return function
+        return native(function, *args, **kwargs)
     scope = swaps._scope()
 
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
@@ -343,16 +351,20 @@ def _keep_in_force(function: Function) -> Function:
         finally:
             running.recomputing = outer
 
-    return checkpointed
+    return native(checkpointed, *args, **kwargs)
 
 
-def _note_torchscript(name: str) -> None:
+def _call_torchscript(native: Any, script: Any, /, *args: Any, **kwargs: Any) -> Any:
     if (swaps := active()) and not all(swap.is_module for swap in swaps.all):
-        swaps.note_missed(
-            f"{name} in {swaps._scope()[0]} is TorchScript, which no rewrite can reach inside. "
-            "PYTORCH_JIT=0 runs scripted code as Python."
-        )
+        swaps.note_missed("torchscript_call", script.name, swaps._scope()[0])
+    return native(script, *args, **kwargs)
 
 
-nested.wrap_checkpointed(_keep_in_force)
-nested.watch_torchscript(_note_torchscript)
+@functools.cache
+def _patch_torch() -> None:
+    """These stay, since a model may keep its swaps, and they do nothing where none is in force."""
+    check_version()
+    patch("torch.utils.checkpoint:CheckpointFunction.apply", _checkpoint)
+    patch("torch.utils.checkpoint:_checkpoint_without_reentrant_generator", _checkpoint)
+    patch("torch._C:ScriptFunction.__call__", _call_torchscript)
+    patch("torch._C:ScriptMethod.__call__", _call_torchscript)

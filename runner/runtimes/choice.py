@@ -1,25 +1,51 @@
-"""The runtime that a variant names."""
+"""The runtime that a variant names. Its module is imported only when it is made."""
 
-import torch
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
 
-from runner.changes import RuntimeChange
-from runner.runtimes.compiled import Compiled
-from runner.runtimes.interface import Runtime
-from runner.runtimes.onnx_runtime import ExportedToOnnx
-from runner.runtimes.own_files import OwnOnnxFile, OwnProgram
-from runner.runtimes.precision import Autocast, Cast
+if TYPE_CHECKING:
+    from runner.runtimes.interface import Runtime
 
 
-def runtime_for(change: RuntimeChange | None) -> Runtime | None:
-    if not (change and change.runtime):
+class NamedRuntime(Protocol):
+    @property
+    def runtime(self) -> str | None: ...
+    @property
+    def file(self) -> str | None: ...
+    @property
+    def optimize(self) -> bool: ...
+
+
+@dataclass(frozen=True)
+class RuntimeSpec:
+    """A variant's runtime as plain data, for the user's processes."""
+
+    runtime: str | None
+    file: str | None = None
+    optimize: bool = True
+
+
+def runtime_for(named: NamedRuntime | None) -> "Runtime | None":
+    if not (named and named.runtime):
         return None
-    if change.runtime == "torch_compile":
+    if named.runtime == "torch_compile":
+        from runner.runtimes.compiled import Compiled
+
         return Compiled()
-    if change.runtime == "exported" and change.file:
-        return OwnProgram(change.file)
-    if change.runtime == "onnxruntime" and change.file:
-        return OwnOnnxFile(change.file, optimize=change.optimize)
-    if change.runtime == "onnxruntime":
-        return ExportedToOnnx(optimize=change.optimize)
-    how, _, dtype = change.runtime.rpartition("_")
+    if named.file:
+        from runner.runtimes.own_files import OwnOnnxFile, OwnProgram
+
+        is_onnx = named.runtime == "onnxruntime"
+        return (
+            OwnOnnxFile(named.file, optimize=named.optimize) if is_onnx else OwnProgram(named.file)
+        )
+    if named.runtime == "onnxruntime":
+        from runner.runtimes.onnx_runtime import ExportedToOnnx
+
+        return ExportedToOnnx(optimize=named.optimize)
+    import torch
+
+    from runner.runtimes.precision import Autocast, Cast
+
+    how, _, dtype = named.runtime.rpartition("_")
     return (Autocast if how else Cast)(getattr(torch, dtype))

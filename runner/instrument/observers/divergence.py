@@ -1,40 +1,49 @@
 """Whether a process's training has diverged, by its weights, losses and outputs.
 
-Nothing here waits for the device until it is asked.
+Nothing here waits for the device until the run has ended, or a new model appears.
 """
 
-import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
+
+from runner.analysis.report.run_notes import worded
+from runner.analysis.tensors.values import stored_parts
+from runner.instrument.events import Call, Observer
 
 _OVERFLOWS_IN_A_ROW = 10
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-class Health:
-    def __init__(self) -> None:
+class Divergence(Observer):
+    def start(self) -> None:
         self._losses: deque[Tensor] = deque(maxlen=_OVERFLOWS_IN_A_ROW)
-        self._scaled = False
+        self._scaled = self._evaluating = False
         self._unscaled: Sequence[Tensor] | None = None
         self._last_outputs: Sequence[Tensor] = ()
         """Of a forward pass with gradients that no backward pass has followed."""
         self._nan_outputs: Tensor | None = None
         """In the last stretch of evaluation."""
-        self._evaluating = False
-        self._masks: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
+        self._masks: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
+        """The weights that were infinite from the start."""
         self._earlier_weights: str | None = None
 
-    def new_model(self, model: nn.Module, earlier: Sequence[nn.Module]) -> None:
-        """The `earlier` ones are looked at now, so that they need not be kept alive."""
-        self._earlier_weights = self._earlier_weights or self._bad_weights(earlier)
-        self._masks[model] = {name for name, p in _weights(model) if p.isinf().any()}
+    def forked(self) -> None:
+        self.start()
 
-    def forward(self, outputs: Sequence[Tensor], *, training: bool) -> None:
+    def new_model(self, model: nn.Module, weights_before_swaps: set[Tensor]) -> None:
+        """The earlier ones are looked at now, so that they need not be kept alive."""
+        self._earlier_weights = self._earlier_weights or self._bad_weights()
+        self._masks[model] = {name for name, weight in _weights(model) if weight.isinf().any()}
+
+    def after_call(self, call: Call, outputs: Sequence[Tensor]) -> None:
         floats = [output.detach() for output in outputs if output.is_floating_point()]
-        if training:
+        if torch.is_grad_enabled() and call.module.training:
             self._last_outputs = floats
             return
         if not self._evaluating:
@@ -43,28 +52,33 @@ class Health:
             found, before = output.isnan().any(), self._nan_outputs
             self._nan_outputs = found if before is None else before | found.to(before.device)
 
-    def scaling(self, losses: Sequence[Tensor]) -> None:
+    def before_scaling(self, losses: Sequence[Tensor]) -> None:
         self._unscaled = [loss.detach() for loss in losses]
 
-    def backward(self, roots: Sequence[Tensor]) -> None:
+    def before_backward(self, roots: Sequence[Tensor], *, keeps_graph: bool) -> None:
         self._scaled, self._evaluating = self._unscaled is not None, False
         self._losses.extend(root.detach() for root in self._unscaled or roots if root.numel() == 1)
         self._unscaled, self._last_outputs, self._earlier_weights = None, (), None
 
-    def diverged(self, models: Sequence[nn.Module]) -> str | None:
+    def report(self, *, ended: bool) -> dict[str, Any]:
+        with suppress(RuntimeError):  # a device that has failed cannot be asked
+            return {"diverged": self._how() if ended else None}
+        return {}
+
+    def _how(self) -> str | None:
         losses = list(self._losses)[0 if self._scaled else -1 :]
-        if name := self._bad_weights(models) or self._earlier_weights:
-            return f"It ended on weights that are not finite, such as {name}."
+        if name := self._bad_weights() or self._earlier_weights:
+            return worded("weights_not_finite", name)
         if losses and not any(loss.isfinite() for loss in losses):
-            return f"It ended on a loss of {losses[-1].item()}."
+            return worded("loss_not_finite", losses[-1].item())
         if self._nan_outputs is not None and self._nan_outputs:
-            return "It was scored on outputs that hold NaN."
+            return worded("scored_on_nan")
         if any(output.isnan().any() for output in self._last_outputs):
-            return "It ended on outputs that hold NaN."
+            return worded("ended_on_nan")
         return None
 
-    def _bad_weights(self, models: Sequence[nn.Module]) -> str | None:
-        for model in models:
+    def _bad_weights(self) -> str | None:
+        for model in self.tap.in_use:
             for name, weight in _weights(model):
                 masks = name in self._masks.get(model, ())
                 if weight.isnan().any() if masks else not weight.isfinite().all():
@@ -72,11 +86,6 @@ class Health:
         return None
 
 
-def _weights(model: nn.Module) -> list[tuple[str, Tensor]]:
-    named = ((n, getattr(p, "_local_tensor", p)) for n, p in model.named_parameters())
-    return [
-        (name, weight.detach())
-        for name, weight in named
-        if not (is_lazy(weight) or weight.is_meta)
-        and weight.dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-    ]
+def _weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    for name, weight in model.named_parameters():
+        yield from ((name, part) for part in stored_parts(weight) if part.dtype in _FLOATS)

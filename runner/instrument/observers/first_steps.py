@@ -1,6 +1,7 @@
 """Finding, in a long run's first steps, the faults that would otherwise show only at its end."""
 
 import inspect
+import json
 import os
 import re
 import sys
@@ -11,65 +12,68 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
-from torch import nn
 
+from runner.analysis.report.run_notes import worded
 from runner.cache.origins import local_modules
 from runner.cache.recording import unrecorded
-from runner.cache.run_folder import append_line
+from runner.cache.run_folder import REPORT, append_line
 from runner.instrument import seeding
+from runner.instrument.events import Observer
 from runner.instrument.ranks import rank_and_world
-from runner.instrument.spec import Restart, RunSpec
-from runner.instrument.watching import Watch
+from runner.instrument.spec import FIRST_STEPS, Restart, RunSpec
 from runner.rewriting.resolved import Swap
 from runner.rewriting.rewrite import never_fired
-from runner.rewriting.swaps import Swaps
-from runner.tasks.command.details import reports_in
 
 LONG_RUN_SECONDS = 5.0
 """A run that ends sooner is checked as a whole, which is surer and costs nothing more."""
 
 
-class FirstSteps:
-    def __init__(self, spec: RunSpec, swaps: Swaps, watch: Watch) -> None:
-        self._spec, self._swaps, self._watch = spec, swaps, watch
-        self.timer: threading.Timer | None = None
+class FirstSteps(Observer):
+    @classmethod
+    def is_wanted(cls, spec: RunSpec) -> bool:
+        return spec.seed_check is not None and not spec.sampling
 
-    def taken(self, models: Sequence[nn.Module]) -> None:
-        """Call this once, after the first steps."""
-        spec, start = self._spec, str(self._watch.start)
-        if rank_and_world()[0] or not (spec.is_first or spec.compare_with):
+    def start(self) -> None:
+        self._timer: threading.Timer | None = None
+
+    def before_backward(self, roots: Sequence[torch.Tensor], *, keeps_graph: bool) -> None:
+        tap, spec, check = self.tap, self.spec, self.spec.seed_check
+        if not (check and tap.steps == FIRST_STEPS and tap.calls) or rank_and_world()[0]:
             return
-        if start == spec.compare_with:
-            spec.refuse(spec.fixed_seed)
-        if spec.compare_with:
+        start = tap.report()["start"]
+        if start == check.compare_with:
+            spec.refuse(check.refusal)
+        if check.compare_with:
             spec.end(list)
         reseeded = torch.initial_seed() not in (seeding.given.get("torch"), spec.seed)
-        restart = reseeded and not spec.override_seed
-        kinds = {type(part) for model in models for part in model.modules()}
-        wait = self._watch.first_call + LONG_RUN_SECONDS - time.time()
-        self.timer = threading.Timer(wait, self._check, (kinds, start if restart else None))
-        self.timer.daemon = True
-        self.timer.start()
+        restart = reseeded and not check.is_overridden
+        kinds = {type(part) for model in tap.in_use for part in model.modules()}
+        wait = tap.first_call + LONG_RUN_SECONDS - time.time()
+        self._timer = threading.Timer(wait, self._check, (kinds, start if restart else None))
+        self._timer.daemon = True
+        self._timer.start()
+
+    def at_exit(self) -> None:
+        if self._timer:
+            self._timer.cancel()
 
     def _check(self, kinds: set[type], start: str | None) -> None:
         with unrecorded():
             self._report_idle(kinds)
         if start:
-            self._spec.end(lambda: Restart((self._spec.seed + 1) % 2**32, start))
+            self.spec.end(lambda: Restart((self.spec.seed + 1) % 2**32, start))
 
     def _report_idle(self, kinds: set[type]) -> None:
-        fired = [self._swaps.fired, *(report.fired for report in reports_in(self._spec.folder))]
-        for swap in self._swaps.all:
+        swaps, folder = self.tap.swaps, self.spec.folder
+        reports = (json.loads(path.read_bytes()) for path in folder.files(REPORT))
+        fired = [swaps.fired, *(report["fired"] for report in reports)]
+        for swap in swaps.all:
             label = swap.rewrite.label
             if swap.rewrite.when == "no_grad" or any(counts.get(label) for counts in fired):
                 continue
             if not (swap.fired or _is_named(swap, kinds)):
-                self._spec.refuse(str(never_fired({label: {}}, self._swaps.missed)))
-            append_line(
-                self._spec.folder.notes,
-                f"The rewrite {label} has not fired in {self._watch.steps} steps. Unless it is "
-                "used later, as in evaluation, stop now: the trial would be refused.",
-            )
+                self.spec.refuse(str(never_fired({label: {}}, swaps.missed)))
+            append_line(folder.notes, worded("not_fired_yet", label, self.tap.steps))
 
 
 def _is_named(swap: Swap, kinds: set[type]) -> bool:

@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from runner.analysis.numerics.difference import ROOT
 from runner.analysis.numerics.state import random_state_kept
+from runner.analysis.tensors.walking import tensors_in
+from runner.instrument.events import Call, Observer
 from runner.rewriting.in_force import OUTSIDE, running
 from runner.rewriting.resolved import Swap
 from runner.rewriting.swaps import Computation
@@ -25,8 +26,9 @@ _LINEAR = (
 )  # fmt: skip
 
 
-class LossValues:
-    def __init__(self) -> None:
+class LossValues(Observer):
+    def start(self) -> None:
+        self.tap.swapper.after_rewrite = self._after_rewrite
         self._linear: dict[Swap, bool] = {}
         self._undecided: dict[Any, Swap] = {}
         """By their outputs' nodes in the graph."""
@@ -34,9 +36,9 @@ class LossValues:
         self._at_the_root = False
         self._own_values: set[Swap] = set()
         """The losses whose last value was the rewrite's."""
-        self._surely_scores = False
+        self._surely_scores = self._evaluated = False
 
-    def after_call(self, swap: Swap, place: str, output: Any, original: Computation) -> Any:
+    def _after_rewrite(self, swap: Swap, place: str, output: Any, original: Computation) -> Any:
         when = swap.rewrite.when
         scalar = isinstance(output, Tensor) and output.ndim == 0 and output.is_floating_point()
         if scalar and when is None and not swap.is_loss:
@@ -51,7 +53,7 @@ class LossValues:
         if when in ("always", "no_grad"):
             self._surely_scores = True
             return output
-        if not any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in tree_leaves(output)):
+        if not any(tensor.requires_grad for tensor in tensors_in(output)):
             return NotImplemented
         if self._linear.get(swap) and isinstance(output, Tensor):
             with torch.no_grad(), random_state_kept():
@@ -64,27 +66,29 @@ class LossValues:
             self._undecided[output.grad_fn] = swap
         return output
 
-    def before_model(self) -> None:
+    def before_call(self, call: Call) -> None:
+        self._evaluated |= bool(self.tap.steps) and not torch.is_grad_enabled()
         for swap in running.swaps:  # the original would run the model a second time
             self._linear[swap] = False
         self._scalars.clear()
         self._at_the_root = False
 
-    def after_model(self, outputs: Sequence[Tensor]) -> None:
+    def after_call(self, call: Call, outputs: Sequence[Tensor]) -> None:
         for output in outputs:
             if id(output) in self._scalars:
                 self._scalars[id(output)][0].is_loss = True
             elif output.ndim == 0 and self._at_the_root and not torch.is_grad_enabled():
                 self._surely_scores = True  # the op may be part of a loss that is written out
 
-    def before_backward(self, roots: Sequence[Tensor]) -> None:
+    def before_backward(self, roots: Sequence[Tensor], *, keeps_graph: bool) -> None:
         for node, linear in _paths(roots, self._undecided) if self._undecided else ():
             swap = self._undecided[node]
             self._linear[swap] = self._linear.get(swap, True) and linear
         self._undecided.clear()
 
-    def may_score(self, *, evaluated_without_gradients: bool) -> bool:
-        return self._surely_scores or (bool(self._own_values) and not evaluated_without_gradients)
+    def report(self, *, ended: bool) -> dict[str, Any]:
+        may_score = self._surely_scores or (bool(self._own_values) and not self._evaluated)
+        return {"rewrite_may_score": may_score}
 
 
 def _paths(roots: Sequence[Tensor], ends: Any) -> Iterator[tuple[Any, bool]]:

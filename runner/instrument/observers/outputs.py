@@ -1,96 +1,75 @@
-"""What a process does besides, when its run is an evaluation."""
+"""Recording what an evaluation's models give for each test item, and how the script uses that."""
 
-import itertools
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakSet
 
 import torch
-from torch import nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch import Tensor, nn
 
-from runner.analysis.numerics.difference import ROOT
 from runner.analysis.outputs.recorder import OutputRecorder
+from runner.analysis.report.run_notes import worded
 from runner.cache.recording import unrecorded
 from runner.cache.run_folder import append_line
-from runner.instrument.observers.prediction_detection import Uses
-from runner.instrument.observers.random_draws import Draws
-from runner.instrument.spec import RunSpec
-from runner.tasks.command.soundness import TRAINS
+from runner.instrument.events import Call, Observer
+from runner.instrument.prediction_detection import PredictionDetector
+from runner.instrument.spec import RunSpec, trains_its_model
+from runner.torch_internals import is_making_a_graph
 
 _SECONDS_A_LINE = 15
 
 
-class Evaluating:
-    def __init__(self, spec: RunSpec) -> None:
-        self._spec, self.draws = spec, Draws(spec)
+class Outputs(Observer):
+    @classmethod
+    def is_wanted(cls, spec: RunSpec) -> bool:
+        return spec.evaluation is not None
+
+    def start(self) -> None:
         self._recorder: OutputRecorder | None = None
-        self._uses = Uses(self._note_uses)
+        self._detector = PredictionDetector(self.tap.ops, self._note_uses)
         self._next_line = time.monotonic() + _SECONDS_A_LINE
-        self._pending: tuple[int, str, dict[str, torch.Tensor]] | None = None
-        self._owners: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
-        self._numbers = itertools.count()
+        self._recorded: tuple[int, str, dict[str, Tensor]] | None = None
+        self._models: WeakSet[nn.Module] = WeakSet()
 
-    def install(self) -> None:
-        self.draws.install()
-        register_optimizer_step_pre_hook(self._refuse_training)
+    def new_model(self, model: nn.Module, weights_before_swaps: set[Tensor]) -> None:
+        self._models.add(model)
 
-    def name_of(self, whole: nn.Module, place: str) -> str:
-        """The same in both arms, for a model or a part of one that the code calls by itself."""
-        if whole not in self._owners:
-            self._owners[whole] = next(self._numbers)
-            self.draws.new_model(whole)
-        part = "" if place == ROOT else f".{place}"
-        return f"{self._owners[whole]} {type(whole).__name__}{part}"
+    def before_call(self, call: Call) -> None:
+        self._recorded = None
+        self._detector.before_model((call.args, call.kwargs))
 
-    def forward(
-        self,
-        name: str,
-        model: nn.Module,
-        compute: Callable[[], Any],
-        args: Any,
-        kwargs: Any,
-        *,
-        layers: bool,
-    ) -> Any:
-        if torch._C._get_tracing_state() or torch.compiler.is_exporting():
+    def around_call(self, call: Call, compute: Callable[[], Any]) -> Any:
+        if is_making_a_graph():
             return compute()
+        evaluation = self.spec.evaluation
+        assert evaluation
         if not (self._recorder and self._recorder.pid == os.getpid()):
-            assert self._spec.outputs_to
             with unrecorded():
-                self._recorder = OutputRecorder(self._spec.outputs_to, self._spec.class_axis)
+                self._recorder = OutputRecorder(evaluation.outputs_to, evaluation.class_axis)
         recorder = self._recorder
-        with self.draws.in_a_model():
-            returned, outputs = recorder.call(name, model, compute, args, kwargs, layers=layers)
+        returned, outputs = recorder.call(
+            call.name, call.module, compute, call.args, call.kwargs, layers=self.tap.shows_layers
+        )
         if time.monotonic() > self._next_line:
             self._next_line = time.monotonic() + _SECONDS_A_LINE
             with unrecorded():
-                line = f"{self._spec.label}: {recorder.items:,} items so far"
-                append_line(self._spec.folder.notes, line)
-        self._pending = recorder.calls - 1, name, outputs
+                line = worded("items_so_far", evaluation.label, f"{recorder.items:,}")
+                append_line(self.spec.folder.notes, line)
+        self._recorded = recorder.calls - 1, call.name, outputs
         return returned
 
-    def before_model(self, args: Any, kwargs: Any) -> None:
-        self._pending = None
-        self._uses.before_model((args, kwargs))
+    def after_call(self, call: Call, outputs: Sequence[Tensor]) -> None:
+        if recorded := self._recorded:
+            self._recorded = None
+            self._detector.after_model(*recorded)
 
-    def after_model(self) -> None:
-        """Called once nothing else of ours will look at the outputs."""
-        if pending := self._pending:
-            self._pending = None
-            self._uses.after_model(*pending)
-
-    def end(self) -> None:
-        self._uses.stop()
-        self.draws.check()
-
-    def _refuse_training(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         trained = {weight for group in optimizer.param_groups for weight in group["params"]}
-        if any(not trained.isdisjoint(model.parameters()) for model in self._owners):
-            self._spec.refuse(TRAINS)
+        if any(not trained.isdisjoint(model.parameters()) for model in self._models):
+            self.spec.refuse(trains_its_model())
 
     def _note_uses(self) -> None:
         if self._recorder and self._recorder.pid == os.getpid():
-            self._recorder.note_uses(self._uses.found, self._uses.warm_up or 0)
+            self._recorder.note_uses(self._detector.found, self._detector.warm_up or 0)

@@ -9,107 +9,109 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, ClassVar, NoReturn
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from runner.analysis.numerics.state import copy_module, copy_values
+from runner.analysis.outputs.batches import outputs_of
+from runner.analysis.report.run_notes import worded
+from runner.analysis.tensors.walking import leaves, tensors_in
 from runner.cache.recording import ReadRecorder
 from runner.instrument import ranks
-from runner.instrument.methods import running_owner
-from runner.instrument.model_calls import ModelCall, Sample
-from runner.instrument.observers.capturing import Capture
-from runner.instrument.patching import wrap
+from runner.instrument.events import Call, Observer
+from runner.instrument.model_calls import ModelCall, Sample, Wanted
+from runner.instrument.op_watcher import OpWatcher
+from runner.instrument.prediction_detection import PredictionDetector
 from runner.instrument.spec import RunSpec
-from runner.instrument.targets import Targets
+from runner.patches import patch
+from runner.rewriting.interception import intercept
+from runner.torch_internals import leave_process_group, unwrap_compiled, without_modes
 
-_SECONDS, _SECONDS_TO_CAPTURE, _MOST_CALLS = 3, 20, 8
+_SECONDS, _SECONDS_FOR_TEST_ITEMS, _MOST_CALLS = 3, 20, 8
+_LONGEST_WARM_UP, _LEAST_CALLS = 64, 8
 
 
-class Sampler:
+class Sampler(Observer):
     _waiting: ClassVar["Sampler | None"] = None
 
-    def __init__(self, spec: RunSpec, native_call: Callable[..., Any], targets: Targets) -> None:
-        self._spec, self._native_call, self._targets = spec, native_call, targets
-        self._calls: dict[object, ModelCall] = {}
-        self._copies: WeakKeyDictionary[nn.Module, nn.Module] = WeakKeyDictionary()
-        self._capture = Capture(spec.wanted) if spec.wanted else None
-        self._main, self._pid = sys.modules["__main__"], 0
-        self._trains = self._in_model = self._due = self._twice = self.is_done = False
+    @classmethod
+    def is_wanted(cls, spec: RunSpec) -> bool:
+        return spec.sampling is not None
 
     @classmethod
     def code_ended(cls) -> None:
         if cls._waiting and cls._waiting._pid == os.getpid():
-            cls._waiting._hand_over("the code ended without training")
+            cls._waiting._hand_over(worded("untrained_at_end"))
 
-    def install(self) -> None:
-        wrap(torch.optim.Optimizer, "__init__", self._new_optimizer)
-        wrap(torch.autograd, "backward", self._backward)
-        wrap(torch.autograd, "grad", self._grad)
+    def start(self) -> None:
+        assert self.spec.sampling
+        self._sampling, wanted = self.spec.sampling, self.spec.sampling.wanted
+        self._calls: dict[object, ModelCall] = {}
+        self._copies: WeakKeyDictionary[nn.Module, nn.Module] = WeakKeyDictionary()
+        self._items = _TestItems(wanted, self.tap.ops) if wanted else None
+        self._main, self._pid = sys.modules["__main__"], 0
+        self._trains = self._in_model = self._due = self._twice = False
+        patch("torch.optim:Optimizer.__init__", self._new_optimizer)
+        patch("torch.autograd:grad", self._grad)
 
-    def forward(
-        self, model: nn.Module, args: Any, kwargs: Any, method: Callable[..., Any] | None = None
-    ) -> Any:
+    def around_call(self, call: Call, compute: Callable[[], Any]) -> Any:
         is_first = not self._pid
-        if self._capture and self._capture.is_full((args, kwargs)):
-            self._hand_over("the code had not trained by then")
+        if self._items and self._items.is_full((call.args, call.kwargs)):
+            self._hand_over(worded("untrained_when_sampled"))
         if is_first:
-            self._targets.make_importable()
+            self.tap.swapper.targets.make_importable()
             self._main, self._pid = sys.modules["__main__"], os.getpid()
         can_wait = threading.current_thread() is threading.main_thread()
-        if is_first and not (self._spec.follow and can_wait and ranks.rank_and_world()[1] == 1):
-            name = method.__name__ if method else ""
-            self._calls[None] = replace(_as_called(model, args, kwargs), method=name)
-            self._hand_over("the code had made no optimizer by its first call")
+        is_alone = ranks.rank_and_world()[1] == 1
+        if is_first and not (self._sampling.follow and can_wait and is_alone):
+            self._calls[None] = _as_called(unwrap_compiled(call.module), call)
+            self._hand_over(worded("untrained_at_first_call"))
         self._in_model = True
         try:
             if is_first:
                 self._wait()
-            compute = partial(method or self._native_call, model, *args, **kwargs)
-            if self._capture:
-                return self._capture.add(self._in_its_model(model, args, kwargs, method), compute)
-            self._keep(model, args, kwargs)
+            if self._items:  # in the whole model, so that its places have their names in a run
+                whole = replace(_as_called(self._copy(call.model), call), part=call.part)
+                return self._items.add(whole, compute)
+            self._keep(call)
             return compute()
         finally:
             self._in_model = False
             if is_first:
                 signal.signal(signal.SIGALRM, self._time_is_up)
-                signal.setitimer(
-                    signal.ITIMER_REAL, _SECONDS_TO_CAPTURE if self._capture else _SECONDS
-                )
+                seconds = _SECONDS_FOR_TEST_ITEMS if self._items else _SECONDS
+                signal.setitimer(signal.ITIMER_REAL, seconds)
             elif self._due and self._pid == os.getpid():
                 self._time_is_up()
 
-    def _in_its_model(
-        self, module: nn.Module, args: Any, kwargs: Any, method: Callable[..., Any] | None
-    ) -> ModelCall:
-        """So that its places have the names that they have in a run."""
-        held = (m for m in self._copies if module in set(m.modules()))
-        model = next(m for m in (*held, running_owner(module), module) if m is not None)
-        if model not in self._copies:
-            self._copies[model] = copy_module(model, model.parameters())
-        part = next(name for name, inner in model.named_modules() if inner is module)
-        call = _as_called(self._copies[model], args, kwargs, module.training)
-        return replace(call, part=part, method=method.__name__ if method else "")
+    def before_backward(self, roots: Sequence[Tensor], *, keeps_graph: bool) -> None:
+        self._trains = True
+        self._twice |= keeps_graph
+        if Sampler._waiting and not self._in_model and self._pid == os.getpid():
+            self._hand_over("")
 
-    def _keep(self, model: nn.Module, args: Any, kwargs: Any) -> None:
+    def _copy(self, model: nn.Module) -> nn.Module:
+        """The code may go on to convert or move the model."""
+        if model not in self._copies:
+            self._copies[model] = unwrap_compiled(copy_module(model, model.parameters()))
+        return self._copies[model]
+
+    def _keep(self, call: Call) -> None:
         forms = [
             (leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else _plain(leaf)
-            for leaf in tree_leaves((args, kwargs))
+            for leaf in leaves((call.args, call.kwargs))
         ]
-        if model not in self._copies:  # the code may go on to convert or move it
-            self._copies[model] = copy_module(model, model.parameters())
-        key = id(self._copies[model]), model.training, torch.is_grad_enabled(), *forms
+        copy = self._copy(call.module)
+        key = id(copy), call.module.training, torch.is_grad_enabled(), *forms
         if key not in self._calls:
             if len(self._calls) == _MOST_CALLS:
                 self._calls.popitem()  # the latest, which is often the longest, is always kept
-            self._calls[key] = _as_called(self._copies[model], args, kwargs, model.training)
+            self._calls[key] = _as_called(copy, call)
 
     def _wait(self) -> None:
         Sampler._waiting = self
@@ -121,28 +123,20 @@ class Sampler:
     def _time_is_up(self, *_: Any) -> None:
         self._due = True
         if not self._in_model:
-            self._hand_over(f"the code had not trained {_SECONDS} s after its first call")
+            self._hand_over(worded("untrained_in_time", _SECONDS))
 
-    def _new_optimizer(self, native: Any, *args: Any, **kwargs: Any) -> None:
+    def _new_optimizer(self, native: Any, /, *args: Any, **kwargs: Any) -> None:
         self._trains = True
         native(*args, **kwargs)
 
-    def _grad(self, native: Any, *args: Any, **kwargs: Any) -> Any:
+    def _grad(self, native: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._twice |= bool(kwargs.get("create_graph"))
-        return native(*args, **kwargs)
-
-    def _backward(self, native: Any, *args: Any, **kwargs: Any) -> Any:
-        self._trains = True
-        self._twice |= bool(kwargs.get("create_graph"))
-        if Sampler._waiting and not self._in_model and self._pid == os.getpid():
-            self._hand_over("")
         return native(*args, **kwargs)
 
     def _hand_over(self, grounds: str) -> NoReturn:
-        assert self._spec.receive
-        Sampler._waiting, self.is_done = None, True
+        Sampler._waiting = None
         signal.setitimer(signal.ITIMER_REAL, 0)
-        setattr(nn.Module, "__call__", self._native_call)  # noqa: B010
+        self.tap.remove()
         sys.modules["__main__"] = self._main
         backends: Any = torch.backends
         if backends.fp32_precision == "none":  # or the older switch would clash with the code's
@@ -152,26 +146,75 @@ class Sampler:
         rank, world = ranks.rank_and_world()
         if rank:
             threading.Event().wait()
-        if world > 1:  # or a layer such as SyncBatchNorm would wait for the other ranks
-            torch.distributed.distributed_c10d._update_default_pg(None)
-        first, *later = (self._capture and self._capture.calls) or self._calls.values()
+        if world > 1:
+            _go_on_alone(world)
+        first, *later = (self._items and self._items.calls) or self._calls.values()
         never_trained = None if self._trains else grounds
-        sample = Sample(first.model, first.model, first, later, never_trained, self._twice)
-        with torch._C._EnableTorchFunction():
-            self._spec.receive(sample)
+        sample = Sample(first.model, first.model, first, later, never_trained, self._twice, world)
+        with without_modes():
+            self._sampling.receive(sample)
 
 
-def _as_called(model: nn.Module, args: Any, kwargs: Any, training: bool | None = None) -> ModelCall:
+class _TestItems:
+    """Real test items for `blame` and `port`: the model's calls after any warm-up."""
+
+    def __init__(self, wanted: Wanted, ops: OpWatcher) -> None:
+        self._wanted, self._batches = wanted.items, wanted.batches
+        self._detector = PredictionDetector(ops)
+        self._calls: list[tuple[ModelCall, int]] = []
+
+    @property
+    def calls(self) -> list[ModelCall]:
+        return self._enough()[0]
+
+    def is_full(self, inputs: Any) -> bool:
+        """Call it before each call of a model."""
+        self._detector.before_model(inputs)
+        known = self._detector.warm_up is not None or len(self._calls) >= _LONGEST_WARM_UP
+        return known and self._enough()[1]
+
+    def add(self, call: ModelCall, compute: Callable[[], Any]) -> Any:
+        tensors = (x for x in tensors_in(call.batch) if x.ndim)
+        self._calls.append((call, next(map(len, tensors), 1)))
+        output = compute()
+        self._detector.after_model(len(self._calls) - 1, "", outputs_of(output))
+        return output
+
+    def _enough(self) -> tuple[list[ModelCall], bool]:
+        """The first calls that give some model the items that are wanted, and whether any do."""
+        calls: list[ModelCall] = []
+        counts: dict[object, int] = {}
+        for call, items in self._calls[self._detector.warm_up or 0 :]:
+            key = call.model, call.part, call.method
+            has_items = counts.get(key, 0) >= self._wanted and len(calls) >= self._batches
+            if has_items or len(calls) >= max(self._wanted, _LEAST_CALLS):
+                return calls, True
+            counts[key] = counts.get(key, 0) + items
+            calls.append(call)
+        has_plenty = len(counts) == 1 and max(counts.values()) >= 2 * self._wanted
+        return calls, has_plenty and len(calls) >= self._batches
+
+
+def _go_on_alone(world: int) -> None:
+    """A layer such as SyncBatchNorm must not wait for the other ranks, but may ask about them."""
+    leave_process_group()
+    distributed: Any = torch.distributed
+    intercept(distributed.get_rank, lambda *_: 0, "alone")
+    intercept(distributed.get_world_size, lambda *_: world, "alone")
+
+
+def _as_called(model: nn.Module, call: Call) -> ModelCall:
     casting = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
     gradients = torch.is_grad_enabled()
     with torch.inference_mode(False):
-        batch = copy_values((args, kwargs))
+        batch = copy_values((call.args, call.kwargs))
     return ModelCall(
         model,
         batch,
-        training=model.training if training is None else training,
+        training=call.module.training,
         gradients=gradients,
         autocast=torch.get_autocast_dtype(casting[0]) if casting else None,
+        method=call.method,
     )
 
 

@@ -1,16 +1,17 @@
 """What only the user's own command or function reports."""
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
-from runner.cache.run_folder import RunFolder
+from runner.analysis.notes import Note
+from runner.cache.run_folder import REPORT, RunFolder
 from runner.store.files import Stored
 from runner.store.results import Outcome, Usage
 
-REPORT, DREW = ".report", ".drew"
-
 
 class Observed(Stored):
-    """What was seen of a run from outside."""
+    """What was seen of a run from outside. It has a field for all that an observer reports."""
+
+    model_config = ConfigDict(extra="allow")
 
     random_state: str | None = None
     """A fingerprint of torch's generator at the first forward pass."""
@@ -33,6 +34,8 @@ class Observed(Stored):
     is_evaluation: bool = False
     draws: str | None = None
     """How an evaluation drew random numbers."""
+    samples: bool = False
+    """One way was sampling, which its outputs need not show."""
     changed_files_loaded: list[str] = Field(default_factory=list)
     label: str | None = None
     """The words printed before the score, which may tell its direction."""
@@ -46,22 +49,21 @@ class CommandDetails(Stored):
     observed: Observed = Observed()
 
 
-class ProcessReport(Stored):
-    """One process's part. It is written again as the process goes on."""
+class ProcessReport(Observed):
+    """One process's part, as `Tap.report` gives it. It is written again as the process goes on."""
 
     pid: int
-    rank: int = 0
-    world: int = 1
-    calls: int = 0
+    rank: int
+    world: int
+    calls: int
     """Forward passes."""
-    first_call: float = 0.0
-    ended: bool = False
-    fired: dict[str, dict[str, int]] = Field(default_factory=dict)
-    warnings: list[str] = Field(default_factory=list)
+    first_call: float
+    ended: bool
+    fired: dict[str, dict[str, int]]
+    notes: list[Note]
     initial_weights: str | None = None
-    observed: Observed = Observed()
     usage: Usage = Usage()
-    error: str | None = None
+    error: str | None
     """The last line of the exception that ended it."""
 
 

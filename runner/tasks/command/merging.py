@@ -1,15 +1,16 @@
 """One outcome from the reports of all a run's processes."""
 
+import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from runner.analysis.errors import InputError
+from runner.analysis.report.run_notes import worded
 from runner.cache.fingerprints import fingerprint
-from runner.cache.run_folder import RunFolder
+from runner.cache.run_folder import DRAWS, RunFolder
+from runner.instrument.spec import ITEMS_KEPT, SAMPLES
 from runner.store.results import Outcome, Status, Usage
-from runner.tasks.command.details import DREW, CommandDetails, Observed, ProcessReport, reports_in
-
-ITEMS_KEPT = 128
+from runner.tasks.command.details import CommandDetails, Observed, ProcessReport, reports_in
 
 
 def merged(folder: RunFolder) -> Outcome:
@@ -27,13 +28,13 @@ def merged(folder: RunFolder) -> Outcome:
     for report in reports:
         for rewrite, places in report.fired.items():
             fired.setdefault(rewrite, Counter()).update(places)
-    warnings = [text for report in ran for text in report.warnings]
-    draws = "; ".join(dict.fromkeys(path.read_text() for path in folder.files(DREW))) or None
-    seen = _observed(reports, ran).model_copy(update={"draws": draws})
+    ways = [json.loads(path.read_text() or "[]") for path in folder.files(DRAWS)]
+    draws = "; ".join(dict.fromkeys(worded(*way) for way in ways if way)) or None
+    seen = _observed(reports, ran).model_copy(update={"draws": draws, "samples": [SAMPLES] in ways})
     return Outcome(
         status=Status.FINISHED,
         fired={rewrite: dict(places) for rewrite, places in fired.items()},
-        warnings=list(dict.fromkeys(warnings)),
+        notes=list(dict.fromkeys(note for report in ran for note in report.notes)),
         initial_weights=_together(report.initial_weights for report in ran[:1]),
         usage=Usage(
             processes=len(ran),
@@ -55,22 +56,22 @@ def refuse_unreachable(folder: RunFolder) -> None:
 
 
 def _observed(reports: Sequence[ProcessReport], ran: Sequence[ProcessReport]) -> Observed:
-    seen = [report.observed for report in ran]
-    loaded = sorted({path for r in reports for path in r.observed.changed_files_loaded})
-    if not seen:
+    loaded = sorted({path for r in reports for path in r.changed_files_loaded})
+    if not ran:
         return Observed(changed_files_loaded=loaded)
     return Observed(
-        random_state=seen[0].random_state,
-        start=_together(one.start for one in seen),
-        ops=_together(one.ops for one in seen),
-        early_weights=_together(one.early_weights for one in seen),
-        final_weights=_together(one.final_weights for one in seen),
-        trained=any(one.trained for one in seen),
-        steps=max(one.steps for one in seen),
-        items=sorted({item for one in seen for item in one.items})[:ITEMS_KEPT],
-        diverged=next((one.diverged for one in seen if one.diverged), None),
-        rewrite_may_score=any(one.rewrite_may_score for one in seen),
+        random_state=ran[0].random_state,
+        start=_together(one.start for one in ran),
+        ops=_together(one.ops for one in ran),
+        early_weights=_together(one.early_weights for one in ran),
+        final_weights=_together(one.final_weights for one in ran),
+        trained=any(one.trained for one in ran),
+        steps=max(one.steps for one in ran),
+        items=sorted({item for one in ran if not one.error for item in one.items})[:ITEMS_KEPT],
+        diverged=next((one.diverged for one in ran if one.diverged), None),
+        rewrite_may_score=any(one.rewrite_may_score for one in ran),
         changed_files_loaded=loaded,
+        **ran[0].model_extra or {},
     )
 
 

@@ -5,16 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from runner.analysis.errors import InputError
+from runner.instrument.spec import ITEMS_KEPT, trains_its_model
 from runner.store.results import Result, Status
 from runner.tasks.command.details import observed
-from runner.tasks.command.merging import ITEMS_KEPT
 from runner.tasks.interface import ContaminatedError, PairedRuns, TrainsNothingError
 
 OPENING_SEEDS = 2
-TRAINS = (
-    "The code trains its model, so the arms would be evaluated on other weights, and their gap may "
-    "be seed noise. Load trained weights, or run a trial: the same command without evaluate."
-)
 _KERNEL_NOISE = 0.05
 """Gaps below this share of the seeds' own difference, between equal ops, are the kernels' noise."""
 
@@ -22,7 +18,7 @@ _KERNEL_NOISE = 0.05
 def evaluation_refusal(runs: PairedRuns, same_command: bool) -> InputError | None:
     for old, new in zip(runs.baseline, runs.variant, strict=True):
         if observed(old).steps and observed(old).trained:
-            return InputError(TRAINS)
+            return trains_its_model()
         unchanged = new.outputs is None or new.outputs.identical
         if unchanged and (how := _same_code(runs, same_command)):
             return _changes_nothing(runs, how)

@@ -13,7 +13,8 @@ from runner.instrument import ranks
 from runner.instrument.joining import Joining, invite, join
 from runner.instrument.model_calls import Sample
 from runner.instrument.redirecting import moved
-from runner.instrument.spec import RunSpec, Sources
+from runner.instrument.spec import Evaluation, RunSpec, Sampling, SeedCheck, Sources
+from runner.runtimes.choice import RuntimeSpec
 from runner.tasks import revisions
 from runner.tasks.command.leftovers import wait_for_ranks
 from runner.tasks.interface import Run
@@ -32,29 +33,25 @@ def take_over(
     """Returns a function that gives a path of the repository in this arm's copy of it."""
     assert ReadRecorder.current and run.shared and run.end
     sources = _enter_sources(run, against, checkout=checkout) if against else None
+    variant = run.arm.variant
+    runtime = None if receive else variant.runtime
+    label = variant.name + (", on another seed" if run.is_repeat else "")
+    checks_seed, outputs = run.first or run.compare_with, run.outputs_to
     spec = RunSpec(
-        rewrites=run.arm.variant.rewrites,
         seed=run.seeds[0],
         folder=run.shared,
-        end=run.end,
         cwd=os.getcwd(),
-        override_seed=override_seed,
-        is_first=run.first,
-        compare_with=run.compare_with,
-        fixed_seed=fixed_seed,
-        sources=sources,
-        receive=receive,
-        follow=run.follow,
-        wanted=run.wanted,
+        end=run.end,
+        rewrites=() if receive else variant.rewrites,
+        runtime=RuntimeSpec(runtime.runtime, runtime.file, runtime.optimize) if runtime else None,
         shadow=run.shadow,
-        runtime=None if receive else run.arm.variant.runtime,
-        outputs_to=run.outputs_to,
-        class_axis=class_axis,
-        is_repeat=run.is_repeat,
-        label=run.arm.variant.name + (", on another seed" if run.is_repeat else ""),
+        sources=sources,
+        seed_check=SeedCheck(override_seed, run.compare_with, fixed_seed) if checks_seed else None,
+        sampling=Sampling(receive, run.follow, run.wanted) if receive else None,
+        evaluation=Evaluation(outputs, label, class_axis, run.is_repeat) if outputs else None,
     )
     places = (sources.other, sources.own) if sources and sources.other else None
-    joining = Joining(spec.seed, spec.override_seed, sysconfig.get_path("purelib"), places)
+    joining = Joining(spec.seed, override_seed, sysconfig.get_path("purelib"), places)
     ranks.prepare_environment()
     invite(spec.folder, joining, spec)
     ReadRecorder.current.at_exit.append(partial(wait_for_ranks, spec.folder, os.getpid()))

@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
-from torch.utils._pytree import tree_leaves
 
 from runner.analysis.outputs.predictions import Predictor
+from runner.analysis.tensors.walking import tensors_in
+from runner.instrument.op_watcher import OpWatcher
 
 _CALLS_AFTER_A_USE, _MOST_CALLS, _MOST_OPS = 8, 256, 20_000
 _CLASS_AXIS_AT = {
@@ -53,11 +53,11 @@ class _Origin:
     """Over several calls or rows, as over the views of one image."""
 
 
-class Uses(TorchFunctionMode):
-    """In force between the calls of models, and only where the code has no mode of its own."""
+class PredictionDetector:
+    """Listens to the ops between the calls of models."""
 
-    def __init__(self, on_news: Callable[[], None] = lambda: None) -> None:
-        super().__init__()
+    def __init__(self, ops: OpWatcher, on_news: Callable[[], None] = lambda: None) -> None:
+        self._watcher = ops
         self.found: dict[str, dict[str, Predictor]] = {}
         """By model, and by output."""
         self.warm_up: int | None = None
@@ -67,34 +67,29 @@ class Uses(TorchFunctionMode):
         self._last_call, self._ops = _MOST_CALLS, 0
 
     def before_model(self, inputs: Any) -> None:
-        self.stop()
+        self._watcher.listen(self._see, on=False)
         if self.warm_up is None:
-            self._note_first_use(self._origins_of(tree_leaves(inputs)))
+            self._note_first_use(self._origins_of(tensors_in(inputs)))
 
     def after_model(self, call: int, model: str, outputs: Mapping[str, Tensor]) -> None:
         is_main = threading.current_thread() is threading.main_thread()
-        if call > self._last_call or not is_main or _get_current_function_mode_stack():
+        if call > self._last_call or not is_main:
             return
         for name, x in outputs.items():
             self._origins[id(x)] = _Origin(weakref.ref(x), call, model, name, tuple(x.shape))
         self._ops = 0
-        self.__enter__()  # type: ignore[no-untyped-call]
+        self._watcher.listen(self._see)
 
-    def stop(self) -> None:
-        if _get_current_function_mode_stack() == [self]:
-            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
+    def _see(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
         self._ops += 1
         if self._ops > _MOST_OPS:
-            return result
+            return
         op = getattr(func, "__name__", "").strip("_")
-        origins = self._origins_of(tree_leaves((args, kwargs)))
+        origins = self._origins_of(tensors_in((args, kwargs)))
         if origins and (op not in _ONLY_LOOKS or isinstance(result, Tensor)):
             self._note_first_use(origins)
             origin = origins[-1] if op == "cat" else origins[0]
-            if use := _use(op, origin, args, kwargs or {}):
+            if use := _use(op, origin, args, kwargs):
                 known = self.found.setdefault(origin.model, {})
                 if _FIRMNESS[use.kind] > _FIRMNESS.get(
                     getattr(known.get(origin.name), "kind", ""), 0
@@ -103,7 +98,6 @@ class Uses(TorchFunctionMode):
                     self._on_news()
             if isinstance(result, Tensor) and op in _STILL_SCORES:
                 self._origins[id(result)] = _following(op, origins, result)
-        return result
 
     def _origins_of(self, values: Iterable[Any]) -> list[_Origin]:
         found = ((self._origins.get(id(value)), value) for value in values)

@@ -1,0 +1,225 @@
+"""The private names of torch that seedtrial uses, and a check that this version has them.
+
+Those that are patched are in `patches.py`.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import AbstractContextManager, contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from runner.analysis.errors import InputError
+
+_COMPILED_CHILD = "_orig_mod"
+_WRAPPED_CHILDREN = (_COMPILED_CHILD, "_checkpoint_wrapped_module")
+_NAMES = (
+    "_C.DisableTorchFunction", "_C._EnableTorchFunction", "_C._current_graph_task_id",
+    "_C._functorch.is_functorch_wrapped_tensor", "_C._get_tracing_state", "_C._set_tracing_state",
+    "_jit_internal.boolean_dispatched", "nn.Module._call_impl", "nn.modules.loss._Loss",
+    "overrides._get_current_function_mode_stack", "overrides._pop_mode", "overrides._push_mode",
+    "_ops.OpOverload",
+)  # fmt: skip
+_MODULE_CALL = getattr(getattr(nn.Module, "_call_impl", None), "__code__", None)
+HOOKS = (
+    "_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called",
+    "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_backward_pre_hooks",
+)  # fmt: skip
+
+
+@functools.cache
+def check_version() -> None:
+    """Raises `InputError` where this torch would make a swap miss, or an observer fail."""
+    seen: list[nn.Module] = []
+
+    class Probe(nn.Module):
+        def forward(self) -> None:
+            seen.extend(running_modules())
+
+    probe = Probe()
+    missing = [name for name in _NAMES if not _has(torch, name)]
+    missing += [name for name in ("_modules", "_parameters", *HOOKS) if not _has(probe, name)]
+    if not missing:
+        nn.Module._call_impl(probe)  # type: ignore[no-untyped-call]
+        missing = [] if probe in seen else ["a frame for each running module"]
+    if missing:
+        raise InputError(
+            f"seedtrial cannot work with torch {torch.__version__}, which lacks {missing[0]}. "
+            "Upgrade seedtrial, or install a torch that it was tested with."
+        )
+
+
+def _has(owner: Any, path: str) -> bool:
+    return functools.reduce(lambda o, n: getattr(o, n, None), path.split("."), owner) is not None
+
+
+# Function modes
+
+
+def modes_off() -> AbstractContextManager[Any]:
+    """No mode sees what is computed here, and no tensor subclass overrides it."""
+    return torch._C.DisableTorchFunction()
+
+
+def modes_on() -> AbstractContextManager[Any]:
+    """Undoes `modes_off`."""
+    return torch._C._EnableTorchFunction()
+
+
+def mode_stack() -> list[TorchFunctionMode]:
+    """This thread's function modes. The last sees each op first."""
+    return list(torch.overrides._get_current_function_mode_stack())
+
+
+def set_mode_stack(modes: list[TorchFunctionMode]) -> None:
+    for _ in mode_stack():
+        torch.overrides._pop_mode()
+    for mode in modes:
+        torch.overrides._push_mode(mode)
+
+
+def push_below(mode: TorchFunctionMode) -> None:
+    """Under the modes that the script may yet leave. `torch.device` insists on the bottom."""
+    modes = mode_stack()
+    modes.insert(sum(type(one).__name__ == "DeviceContext" for one in modes[:1]), mode)
+    set_mode_stack(modes)
+
+
+@contextmanager
+def without_modes(kinds: type | tuple[type, ...] = TorchFunctionMode) -> Iterator[None]:
+    """Unlike `modes_off`, tensor subclasses still work, and new modes may be entered."""
+    modes = mode_stack()
+    set_mode_stack([mode for mode in modes if not isinstance(mode, kinds)])
+    try:
+        with modes_on():
+            yield
+    finally:
+        set_mode_stack(modes)
+
+
+# Autograd and tracing
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() >= 0
+
+
+def is_making_a_graph() -> bool:
+    """`torch.jit.trace` or `torch.export` is running the code."""
+    return bool(torch._C._get_tracing_state()) or torch.compiler.is_exporting()
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """What is computed here stays out of a `torch.jit.trace`."""
+    trace = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(trace)  # type: ignore[attr-defined]
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """An ordinary dense tensor, whose values can be read at any time."""
+    odd = (
+        tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.layout != torch.strided
+    )
+    wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return type(tensor) in (Tensor, nn.Parameter) and not (odd or wrapped)
+
+
+def with_the_real_signature(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The max pools only choose between two functions, which have the signature."""
+    return torch._jit_internal.boolean_dispatched.get(function, {}).get("if_false", function)
+
+
+# Modules
+
+
+def running_modules() -> Iterator[nn.Module]:
+    """Innermost first. Hooks that kept a stack would slow every module of the process."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if frame.f_code is _MODULE_CALL:
+            yield frame.f_locals["self"]
+        frame = frame.f_back
+
+
+def children(module: nn.Module) -> MutableMapping[str, nn.Module | None]:
+    """Under every name that each has. It can be written to, and is empty before `__init__`."""
+    return vars(module).get("_modules", {})  # type: ignore[no-any-return]
+
+
+def own_weights(module: nn.Module) -> list[Tensor]:
+    """Its own parameters, read without the methods that we patch."""
+    return [p for p in vars(module).get("_parameters", {}).values() if p is not None]
+
+
+def all_weights(model: nn.Module) -> set[Tensor]:
+    return {weight for module in model.modules() for weight in own_weights(module)}
+
+
+def pre_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
+    return module._forward_pre_hooks
+
+
+def has_script_hooks(model: nn.Module) -> bool:
+    hooks = (h for m in model.modules() for h in (m._forward_hooks | m._forward_pre_hooks).values())
+    return any(not getattr(hook, "__module__", "").startswith("runner.") for hook in hooks)
+
+
+def is_replica(module: nn.Module) -> bool:
+    """`DataParallel` makes one for each pass and device."""
+    return bool(vars(module).get("_is_replica"))
+
+
+def is_torch_loss(kind: type) -> bool:
+    return issubclass(kind, nn.modules.loss._Loss)
+
+
+def state_dict_notes(state: Any) -> dict[Any, Any] | None:
+    """A state dict's notes on each module, which `torch.save` keeps."""
+    return getattr(state, "_metadata", None)
+
+
+def set_state_dict_notes(state: Any, notes: dict[Any, Any] | None) -> None:
+    state._metadata = notes
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """What `torch.compile` returns for a module."""
+    return _COMPILED_CHILD in children(module)
+
+
+def name_as_written(name: str) -> str:
+    """A module's name without the parts that compiling and checkpointing put into it."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPED_CHILDREN)
+
+
+def unwrap_compiled(model: nn.Module) -> nn.Module:
+    """Put each compiled module inside `model` back as it was written."""
+    for module in list(model.modules()):
+        for name, child in list(children(module).items()):
+            if child is not None and is_compiled(child):
+                children(module)[name] = children(child)[_COMPILED_CHILD]
+    return model
+
+
+def allow_compiling(model: nn.Module) -> None:
+    """Its parts whose own `torch.compile` was turned off would be left out of the model's."""
+    for module in filter(is_compiled, model.modules()):
+        vars(module)["forward"] = functools.partial(nn.Module._call_impl, module._orig_mod)  # type: ignore[arg-type]
+
+
+# Ranks
+
+
+def leave_process_group() -> None:
+    """Unlike destroying the group, it waits for no other rank."""
+    torch.distributed.distributed_c10d._update_default_pg(None)
