@@ -29,3 +29,10 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 class RunFailedError(Exception):
     """A run failed in a way that the message and its output explain, with no traceback of ours."""
+
+
+def one_line(error: BaseException) -> str:
+    """An exception's type and the start of its message."""
+    return (
+        f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:200].rstrip('.')}"
+    )

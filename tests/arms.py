@@ -8,9 +8,8 @@ from runner.config.plan import plan_for
 from runner.config.sweep import BUILT_IN
 from runner.tasks.builtin.data import synthetic
 from runner.tasks.builtin.training.batches import Batches
-from runner.tasks.builtin.training.loop import Learner, train
+from runner.tasks.builtin.training.loop import Learner, configure, train
 from runner.tasks.builtin.training.scoring import predict, score
-from runner.tasks.builtin.training.switches import configure
 
 VARIANTS = sorted({path.stem for path in BUILT_IN.glob("variant/*.yaml")} - {"baseline"})
 ONLY_ON = dict.fromkeys(("chained_interp", "compiler_port", "matmul_interp"), "unet")

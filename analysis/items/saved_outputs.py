@@ -9,15 +9,16 @@ import numpy as np
 from tqdm import tqdm
 
 from ..errors import InputError, listed
-from ..outputs.kept import Kept
-from ..outputs.predictions import Array, predictors
-from ..outputs.saved import SavedArray, SavedOutputs, holds_arrays, read_saved
-from ..outputs.tally import Tally
+from ..outputs.error_tally import Tally
+from ..outputs.predictions import predictors
+from ..outputs.saved_arrays import SavedArray, SavedOutputs, holds_arrays, read_saved
+from ..outputs.stored_output import StoredOutput
 from ..report.findings import Evidence, Findings
 from ..statistics.compare import judge, with_outputs
 from ..statistics.comparison import Labels
 from ..statistics.design import Design, Unit
 from ..tables.formats import read_table
+from ..tensors.distances import Array
 
 _VALUES_AT_ONCE = 1 << 20
 _LABEL_COLUMNS = (
@@ -204,7 +205,7 @@ def _items(arrays: Sequence[SavedArray], *, per_file: bool) -> Iterator[tuple[st
 
 def _chunks(
     streams: Sequence[Iterator[tuple[str, Array]]], names: Sequence[str], labels: Labels
-) -> Iterator[list[tuple[str, dict[str, Kept], dict[str, Kept]]]]:
+) -> Iterator[list[tuple[str, dict[str, StoredOutput], dict[str, StoredOutput]]]]:
     """`streams` has the baseline's and the variant's items for each of the `names` in turn."""
     chunk, size = [], 0
     everything = tqdm(zip_longest(*streams), "Comparing", unit=" items", delay=2, leave=False)
@@ -216,7 +217,7 @@ def _chunks(
                 f"{(labels.baseline, labels.variant)[short % 2]}, but there are more elsewhere. "
                 "Every output needs the same items in both arms."
             )
-        arms: tuple[dict[str, Kept], dict[str, Kept]] = {}, {}
+        arms: tuple[dict[str, StoredOutput], dict[str, StoredOutput]] = {}, {}
         for name, (item, old), (_, new) in zip(names, parts[::2], parts[1::2], strict=True):
             if old.squeeze().shape != new.squeeze().shape:
                 raise InputError(
@@ -230,7 +231,7 @@ def _chunks(
                 )
             shape = old.shape[:1] if old.ndim and old.size == len(old) else old.shape
             for arm, array in zip(arms, (old, new), strict=True):
-                arm[name] = Kept(shape, array.reshape(shape))
+                arm[name] = StoredOutput(shape, array.reshape(shape))
             size += old.size + 100
         chunk.append((parts[0][0], *arms))
         if size > _VALUES_AT_ONCE:

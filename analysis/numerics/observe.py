@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..errors import one_line
 from ..tensors import walking
 from ..tensors.values import dense, same_values
 from .call import Call, in_dtype, is_continuous, is_mask
@@ -136,7 +137,7 @@ def observe(
                     _other_call(side, call, leaves, inputs, (args, kwargs), 0.75)
             outputs = dict(named(returned))
         except Exception as error:
-            seen.error = describe(error)
+            seen.error = one_line(error)
             return seen
         seen.random = _draws() != drawn
         tensors = {name: value for name, value in outputs.items() if isinstance(value, Tensor)}
@@ -168,12 +169,6 @@ def as_called(call: Call, *, autocast: bool = True) -> Iterator[None]:
         )
     with casting, torch.set_grad_enabled(call.gradients != "none"):
         yield
-
-
-def describe(error: BaseException) -> str:
-    return (
-        f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:200].rstrip('.')}"
-    )
 
 
 @torch.no_grad()
@@ -259,7 +254,7 @@ def _differentiate(
                     roots + penalties, leaves, cotangents, allow_unused=True
                 )
         except Exception as error:
-            seen.backward_error = describe(error)
+            seen.backward_error = one_line(error)
             return
     for (name, source), gradient in zip(sources.items(), gradients, strict=True):
         seen.values[GRADIENT + name] = _plain(

@@ -12,8 +12,6 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from ..tensors.values import weights_fingerprint as weights_fingerprint
-
 T = TypeVar("T")
 
 

@@ -16,10 +16,10 @@ import numpy as np
 
 from ..numerics.difference import Layer
 from ..tensors.distances import finite, relative_error
-from .figures import OutputChanges
+from .changes import OutputChanges
+from .error_tally import ItemMove, Tally
 from .predictions import Predictor, predictors
 from .record import SUFFIX, USES, WARM_UP, RecordedCall, RecordReader
-from .tally import ItemMove, Tally
 
 
 @dataclass(frozen=True)

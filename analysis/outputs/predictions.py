@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from ..tensors.distances import Array as Array
+from ..tensors.distances import Array
 
 _SCORES = re.compile(r"logit|prob", re.I)
 _FEATURES = re.compile(r"hidden|embed|feat|pool|latent|attention|box|coord|recon|sample", re.I)

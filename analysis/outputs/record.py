@@ -13,8 +13,8 @@ import numpy as np
 
 from ..errors import InputError
 from ..tensors.distances import Array
-from .kept import Kept
 from .predictions import Predictor
+from .stored_output import StoredOutput
 
 FORMAT = 1
 SUFFIX = ".sqlite"
@@ -67,7 +67,9 @@ class RecordWriter:
                 for name, array in item.items():
                     room = self._values + _VALUES_A_BATCH_ITEM <= _WHOLE_VALUES
                     most = size if fits else _VALUES_A_BATCH_ITEM if room else _SAMPLED_VALUES
-                    kept = Kept(array.shape, array).at_most(most, predictors.get(name, Predictor()))
+                    kept = StoredOutput(array.shape, array).at_most(
+                        most, predictors.get(name, Predictor())
+                    )
                     self._values += kept.values.size
                     yield call.number, place, name, *_packed(kept)
 
@@ -113,7 +115,7 @@ class RecordReader:
         query = "SELECT call, place FROM items WHERE key = ? LIMIT 1"
         return next(self._database.execute(query, (key,)), None)
 
-    def outputs(self, call: int, place: int) -> dict[str, Kept]:
+    def outputs(self, call: int, place: int) -> dict[str, StoredOutput]:
         query = "SELECT name, form, data, predicted FROM outputs WHERE call = ? AND place = ?"
         return {name: _kept(*rest) for name, *rest in self._database.execute(query, (call, place))}
 
@@ -141,7 +143,7 @@ def _call(row: tuple[Any, ...]) -> RecordedCall:
     return RecordedCall(row[0], row[1], bool(row[2]), keys, tokens)
 
 
-def _packed(kept: Kept) -> tuple[str, bytes, bytes | None]:
+def _packed(kept: StoredOutput) -> tuple[str, bytes, bytes | None]:
     form: list[Any] = [kept.shape, kept.values.dtype.str]
     if kept.predictor:
         form += [kept.values.shape, kept.steps, astuple(kept.predictor)]
@@ -151,11 +153,13 @@ def _packed(kept: Kept) -> tuple[str, bytes, bytes | None]:
     return json.dumps(form), kept.values.tobytes(), zlib.compress(kept.predicted.tobytes(), 1)
 
 
-def _kept(form: str, data: bytes, predicted: bytes | None) -> Kept:
+def _kept(form: str, data: bytes, predicted: bytes | None) -> StoredOutput:
     shape, dtype, *sample = json.loads(form)
     values = np.frombuffer(data, dtype, math.prod(sample[0] if sample else shape))
     if not sample:
-        return Kept(tuple(shape), values.reshape(shape))
+        return StoredOutput(tuple(shape), values.reshape(shape))
     classes = np.frombuffer(zlib.decompress(predicted), sample[3]) if predicted else None
     steps = sample[1][0], sample[1][1]
-    return Kept(tuple(shape), values.reshape(sample[0]), Predictor(*sample[2]), classes, steps)
+    return StoredOutput(
+        tuple(shape), values.reshape(sample[0]), Predictor(*sample[2]), classes, steps
+    )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from .figures import ROUNDING, MovedItem, OutputChanges, OutputError
+from .changes import ROUNDING, MovedItem, OutputChanges, OutputError
 
 _OTHER_OUTPUTS = 3
 

@@ -1,6 +1,6 @@
 """The wording of the notes that runs make."""
 
-from runner.analysis.notes import Note
+from ..notes import Note
 
 WORDING = {
     # What a rewrite did not reach

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..outputs import wording
-from ..outputs.figures import OutputChanges
+from ..outputs.changes import OutputChanges
 from .comparison import Comparison, Labels, Support, Verdict
 from .design import Design, Unit
 from .direction import usual_direction

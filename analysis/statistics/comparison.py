@@ -1,7 +1,6 @@
 """The result of comparing a variant with a baseline."""
 
 import dataclasses
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
@@ -9,7 +8,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..outputs.figures import OutputChanges
+from ..outputs.changes import OutputChanges
+from ..tensors.distances import finite
 from . import wording
 from .design import Design
 from .rows import Floats
@@ -205,10 +205,6 @@ class Comparison:
 
     def __str__(self) -> str:
         return wording.sentence(self)
-
-
-def finite(value: float) -> float | None:
-    return float(value) + 0.0 if math.isfinite(value) else None  # adding 0 turns -0.0 into 0.0
 
 
 def ordered(one: float, other: float) -> tuple[float, float] | None:

@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from ..tensors.distances import finite
 from .compare import judge
-from .comparison import ArmSummary, Comparison, Labels, finite, ordered
+from .comparison import ArmSummary, Comparison, Labels, ordered
 from .design import Design
 from .rows import Floats, mean_of
 

@@ -6,8 +6,9 @@ import numpy as np
 from scipy import special
 
 from ..errors import InputError
+from ..tensors.distances import finite
 from . import items, rule
-from .comparison import ArmSummary, Comparison, ItemChanges, Labels, Verdict, finite, ordered
+from .comparison import ArmSummary, Comparison, ItemChanges, Labels, Verdict, ordered
 from .design import Design
 from .items import ItemEstimate
 from .rows import Flags, Floats

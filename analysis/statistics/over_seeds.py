@@ -8,8 +8,9 @@ import numpy as np
 import scipy
 from scipy import special
 
+from ..tensors.distances import finite
 from . import rule
-from .comparison import ArmSummary, Comparison, Labels, Support, Verdict, finite, ordered
+from .comparison import ArmSummary, Comparison, Labels, Support, Verdict, ordered
 from .design import Design
 from .interval import MIN_SEEDS, Estimate
 from .rows import Floats

@@ -9,8 +9,7 @@ from pathlib import Path
 
 from runner.analysis.errors import InputError
 from runner.analysis.outputs.wording import percent
-from runner.cli.console import answer, say
-from runner.cli.exits import Exit
+from runner.cli.console import Exit, answer, say
 from runner.cli.inspection import answer_entries, heading, names, parse_with_command
 from runner.cli.parser import Parser
 from runner.config.inline import split_command

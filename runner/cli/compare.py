@@ -21,8 +21,7 @@ from runner.analysis.statistics.warnings import DOUBTFUL_MARGIN
 from runner.analysis.tables.formats import read_table
 from runner.analysis.tables.paths import ARM, files_by_arm
 from runner.analysis.tables.table import Table
-from runner.cli.console import answer, answer_json, say
-from runner.cli.exits import Exit
+from runner.cli.console import Exit, answer, answer_json, say
 from runner.cli.parser import Parser
 from runner.cli.saved_outputs import are_outputs, from_outputs
 from runner.secrets import redact

@@ -1,4 +1,4 @@
-"""The terminal: answers go to standard output, all else to standard error, and Ctrl-C can wait."""
+"""The terminal: answers on standard output, all else on standard error, exit statuses, Ctrl-C."""
 
 import json
 import os
@@ -6,12 +6,22 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from enum import IntEnum
 from typing import Any
 
 from tqdm import tqdm
 
-from runner.cli.exits import Exit
 from runner.secrets import redact
+
+
+class Exit(IntEnum):
+    """The program's exit statuses."""
+
+    DONE = 0
+    NOT_MET = 1
+    BAD_INPUT = 2
+    FAILED = 3
+    INTERRUPTED = 130
 
 
 def say(text: str) -> None:

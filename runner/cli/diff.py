@@ -13,8 +13,7 @@ from typing import Any
 from runner.analysis.errors import InputError
 from runner.analysis.numerics import progress
 from runner.analysis.numerics.difference import MODES, Difference, Kind
-from runner.cli.console import answer, answer_json, say
-from runner.cli.exits import Exit
+from runner.cli.console import Exit, answer, answer_json, say
 from runner.cli.inspection import heading, names, parse_with_command
 from runner.cli.parser import Parser
 from runner.config.plan import ArmPair, plan_for

@@ -12,8 +12,7 @@ from itertools import takewhile
 
 import runner
 from runner.analysis.errors import InputError, suggest
-from runner.cli.console import answer, say
-from runner.cli.exits import Exit
+from runner.cli.console import Exit, answer, say
 from runner.store.files import StorageError
 
 _COMMANDS = ("blame", "compare", "diff", "evaluate", "list", "ops", "port", "ui")

@@ -9,8 +9,7 @@ import yaml
 
 import runner.conf
 from runner.analysis.errors import InputError
-from runner.cli.console import answer, answer_json
-from runner.cli.exits import Exit
+from runner.cli.console import Exit, answer, answer_json
 from runner.cli.parser import Parser
 from runner.store.files import FORMAT
 from runner.store.trials import TrialRecord, Trials

@@ -8,8 +8,7 @@ import yaml
 
 from runner.analysis.errors import listed
 from runner.analysis.numerics.target import read_target
-from runner.cli.console import answer, say
-from runner.cli.exits import Exit
+from runner.cli.console import Exit, answer, say
 from runner.cli.inspection import answer_entries, heading, names, parse_with_command
 from runner.cli.parser import Parser
 from runner.config.plan import ArmPair, plan_for

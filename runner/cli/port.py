@@ -11,17 +11,15 @@ from tempfile import TemporaryDirectory
 
 from runner.analysis.errors import InputError
 from runner.analysis.numerics.target import read_target
-from runner.analysis.outputs.figures import ROUNDING
+from runner.analysis.outputs.changes import ROUNDING
 from runner.changes import RuntimeChange, Variant
 from runner.cli import blame, trial
-from runner.cli.console import answer, say
-from runner.cli.exits import Exit
+from runner.cli.console import Exit, answer, say
 from runner.cli.inspection import parse_with_command
-from runner.cli.next_steps import without_the_question
 from runner.cli.parser import Parser
-from runner.config.fixed_weights import refuse_what_needs_fixed_weights
+from runner.cli.trial import without_the_question
 from runner.config.inline import Inline, split_command
-from runner.config.plan import Plan, plan_for
+from runner.config.plan import Plan, plan_for, refuse_what_needs_fixed_weights
 from runner.execution.inspecting import Inspect
 from runner.inspection.questions import DiffOptions, DiffQuestion
 from runner.instrument.model_calls import Wanted
@@ -31,8 +29,7 @@ from runner.store import outputs
 from runner.store.files import storing
 from runner.store.trials import new_id
 from runner.tasks.interface import Arm
-from runner.trial.inspecting import inspect_pairs
-from runner.trial.weights import weights_to_port
+from runner.trial.inspecting import inspect_pairs, weights_to_port
 
 _VARIANT, _REPORT = "variant.yaml", "port.json"
 _WANTED = Wanted(items=32, batches=6)

@@ -1,8 +1,9 @@
 """The main job: train the arms over the seeds, and give a verdict."""
 
+import shlex
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from typing import NoReturn
 
@@ -10,15 +11,19 @@ from tqdm import tqdm
 
 from runner.analysis.report.findings import Findings
 from runner.analysis.report.text import as_text
-from runner.cli.console import answer, deferred_interrupts, say
-from runner.cli.exits import Exit
-from runner.cli.next_steps import next_steps
+from runner.cli.console import Exit, answer, deferred_interrupts, say
+from runner.config.inline import split_command
 from runner.config.plan import Plan, plan_for
 from runner.tasks.interface import TrainsNothingError
 from runner.trial.engine import run_trial
 from runner.trial.executor import Listener
 
 _SECONDS_A_LINE = 15
+_FAR_FROM_ROUNDING = 0.01
+_ONLY_FOR_A_VERDICT = (
+    "margin=", "require=", "max_changed=", "task.item", "out=", "seed=", "stop=", "budget=",
+    "alpha=", "fresh=", "variant=",
+)  # fmt: skip
 
 
 def main(arguments: Sequence[str], *, evaluates: bool = False) -> Exit:
@@ -28,7 +33,7 @@ def main(arguments: Sequence[str], *, evaluates: bool = False) -> Exit:
     except TrainsNothingError as reason:
         say(f"{reason} So it is evaluated once for each arm, as seedtrial evaluate would at once.")
         return main([a for a in arguments if a != "apply=training"], evaluates=True)
-    for line in next_steps(plan, findings, arguments):
+    for line in _next_steps(plan, findings, arguments):
         say(line)
     return status
 
@@ -81,3 +86,28 @@ class _Terminal(Listener):
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
+
+
+def without_the_question(settings: Sequence[str]) -> list[str]:
+    """Those that say what runs, and not which variant or how it is judged."""
+    return [word for word in settings if not word.startswith(_ONLY_FOR_A_VERDICT)]
+
+
+def _next_steps(plan: Plan, findings: Findings, arguments: Sequence[str]) -> Iterator[str]:
+    """The command to type after a verdict that finds fault."""
+    variants = {pair.variant.variant.name: pair.variant for pair in plan.pairs}
+    for c in findings.comparisons:
+        arm, error = variants[c.labels.variant], c.outputs and c.outputs.error
+        at_fault = c.verdict == "worse" or (error and error.relative > _FAR_FROM_ROUNDING)
+        if not at_fault or len(arm.variant.rewrites) < 1 + arm.mode.trains_variant:
+            continue
+        ours, command = split_command(arguments)
+        named = [word for word in ours if word.startswith("variant=")]
+        words = without_the_question(ours)
+        words += named if plan.inline.rewrites else [f"variant={arm.variant.name}"]
+        line = shlex.join(["seedtrial", "blame", *words, *(["--", *command] if command else [])])
+        if arm.mode.trains_variant:
+            yield f"To rank its rewrites, and get each alone as a variant for a trial: {line}"
+        else:
+            yield f"To find the rewrite and the layer at fault: {line}"
+        return

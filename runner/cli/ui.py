@@ -12,8 +12,7 @@ from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
 from runner.analysis.errors import InputError
-from runner.cli.console import answer, deferred_interrupts, say
-from runner.cli.exits import Exit
+from runner.cli.console import Exit, answer, deferred_interrupts, say
 from runner.cli.parser import Parser
 from runner.execution.cleanup import cleaned_up
 from runner.secrets import redact

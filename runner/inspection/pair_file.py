@@ -6,10 +6,9 @@ from pathlib import Path
 
 import torch
 
-from runner.analysis.errors import InputError
+from runner.analysis.errors import InputError, one_line
 from runner.analysis.numerics.diff import diff
 from runner.analysis.numerics.difference import Difference
-from runner.analysis.numerics.observe import describe
 from runner.analysis.numerics.outside_torch import as_function
 from runner.analysis.numerics.state import seed_everything
 from runner.inspection.questions import DiffOptions
@@ -34,6 +33,6 @@ def diff_pair_file(path: Path, options: DiffOptions) -> Difference:
     except InputError:
         raise
     except (Exception, SystemExit) as error:
-        raise InputError(f"Running {path} raised {describe(error)}.") from None
+        raise InputError(f"Running {path} raised {one_line(error)}.") from None
     sides = names["reference"], names["candidate"]
     return diff(*sides, inputs, modes=options.modes, fixed_shapes=options.fixed_shapes)

@@ -8,13 +8,12 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor, nn
 
-from runner.analysis.errors import InputError
-from runner.analysis.numerics.observe import describe
+from runner.analysis.errors import InputError, one_line
 from runner.analysis.numerics.state import copy_values, seed_generators_in_use
 from runner.analysis.outputs.batches import Inputs, is_decoder, outputs_of, split
-from runner.analysis.outputs.kept import Kept
+from runner.analysis.outputs.error_tally import Tally
 from runner.analysis.outputs.predictions import Predictor, predictors
-from runner.analysis.outputs.tally import Tally
+from runner.analysis.outputs.stored_output import StoredOutput
 from runner.analysis.tensors.walking import leaves, map_tensors
 from runner.inspection.rewritten import Rewritten
 from runner.instrument.model_calls import ModelCall
@@ -62,7 +61,7 @@ class Replay:
             except InputError:
                 raise
             except Exception as error:
-                outputs, found.raised = [], describe(error)
+                outputs, found.raised = [], one_line(error)
             if len(outputs) != len(expected):
                 found.error = math.inf
                 found.by_item.append([math.inf] * len(expected))
@@ -116,7 +115,7 @@ def some_items(
     return part if part.items == len(rows) else None
 
 
-def _outputs(rewritten: Rewritten, call: ModelCall) -> list[dict[str, Kept]]:
+def _outputs(rewritten: Rewritten, call: ModelCall) -> list[dict[str, StoredOutput]]:
     module = rewritten.model.get_submodule(call.part)
     if module.training != call.training:
         module.train(call.training)
@@ -131,7 +130,7 @@ def _outputs(rewritten: Rewritten, call: ModelCall) -> list[dict[str, Kept]]:
     chosen, _ = predictors(items[0], {})
     return [
         {
-            n: Kept(x.shape, x).at_most(_VALUES_AN_ITEM, chosen.get(n, Predictor()))
+            n: StoredOutput(x.shape, x).at_most(_VALUES_AN_ITEM, chosen.get(n, Predictor()))
             for n, x in item.items()
         }
         for item in items

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from runner.analysis.errors import InputError, listed
+from runner.analysis.errors import InputError, listed, one_line
 from runner.analysis.numerics import causes, evidence, layers, progress
 from runner.analysis.numerics.call import Call
 from runner.analysis.numerics.classification import (
@@ -28,7 +28,7 @@ from runner.analysis.numerics.difference import (
     Layer,
     after_comma,
 )
-from runner.analysis.numerics.observe import Copies, Observation, describe, observe
+from runner.analysis.numerics.observe import Copies, Observation, observe
 from runner.analysis.numerics.pair import SAME_FUNCTION, Case, Observations, Pair
 from runner.analysis.numerics.trace import Trace
 from runner.analysis.tensors.distances import relative_error
@@ -92,7 +92,7 @@ def against(sample: Sample, question: DiffQuestion, path: Path) -> Difference:
         old: _BaselineRecord = torch.load(path, weights_only=False)
     except Exception as error:
         raise InputError(
-            f"The baseline's batch cannot be given to the variant ({describe(error)}). Compare the "
+            f"The baseline's batch cannot be given to the variant ({one_line(error)}). Compare the "
             "two forms in a pair file."
         ) from None
     names, notes = _load_weights(sample.variant, old.weights)

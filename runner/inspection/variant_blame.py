@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from runner.analysis.errors import InputError, NotApplicableError, listed
 from runner.analysis.numerics import progress
 from runner.analysis.numerics.classification import leaving_no_trace
-from runner.analysis.outputs.figures import ROUNDING
+from runner.analysis.outputs.changes import ROUNDING
 from runner.analysis.outputs.wording import percent
 from runner.analysis.tensors.distances import finite
 from runner.inspection.questions import (

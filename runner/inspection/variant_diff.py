@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from torch import nn
 
-from runner.analysis.errors import InputError, NotApplicableError
+from runner.analysis.errors import InputError, NotApplicableError, one_line
 from runner.analysis.numerics import layers, progress
 from runner.analysis.numerics.call import Call, is_continuous, is_mask
 from runner.analysis.numerics.classification import (
@@ -17,7 +17,7 @@ from runner.analysis.numerics.classification import (
     with_training_aside,
 )
 from runner.analysis.numerics.difference import MODES, ROOT, Difference, Kind, Layer, Place, Timing
-from runner.analysis.numerics.observe import BUFFER, OUTPUT, describe
+from runner.analysis.numerics.observe import BUFFER, OUTPUT
 from runner.analysis.numerics.pair import Pair
 from runner.analysis.numerics.timing import timed
 from runner.inspection.call_findings import CallClassifier, Finding, PlaceResult, by_place, combined
@@ -144,7 +144,7 @@ class _Passes:
         except Exception as error:
             if is_first:
                 raise
-            self.failed.append(f"a later call, which could not be repeated ({describe(error)})")
+            self.failed.append(f"a later call, which could not be repeated ({one_line(error)})")
             return
         new = self._arms[model][1].forward(call, **how)
         self.layers.append(layers.errors(old.layers, new.layers))

@@ -9,8 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from runner.analysis.errors import InputError
-from runner.analysis.numerics.observe import describe
+from runner.analysis.errors import InputError, one_line
 from runner.cache.recording import unrecorded
 from runner.cache.run_folder import shared_scratch
 from runner.runtimes.interface import Forward, Runtime
@@ -41,7 +40,7 @@ class Compiled(Runtime):
             torch._dynamo.exc.FailOnRecompileLimitHit,
         ) as error:
             raise InputError(
-                f"torch.compile cannot compile the model ({describe(error)})."
+                f"torch.compile cannot compile the model ({one_line(error)})."
             ) from None
         if not torch._dynamo.utils.counters["stats"]["unique_graphs"]:
             raise InputError(

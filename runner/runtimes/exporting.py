@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
-from runner.analysis.errors import InputError
-from runner.analysis.numerics.observe import describe
+from runner.analysis.errors import InputError, one_line
 from runner.analysis.numerics.state import random_state_kept
 from runner.analysis.tensors.walking import (
     leaves,
@@ -145,7 +144,7 @@ def exporting(refusal: str = "The model cannot be exported") -> Iterator[None]:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
-        why = describe(cause)
+        why = one_line(cause)
         if "data-dependent" in str(cause):
             why = f"its control flow or a shape depends on a tensor's values; {why}"
         raise InputError(f"{refusal} ({why}).") from None

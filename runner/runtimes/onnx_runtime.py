@@ -10,8 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from runner.analysis.errors import InputError
-from runner.analysis.numerics.observe import describe
+from runner.analysis.errors import InputError, one_line
 from runner.analysis.numerics.state import random_state_kept
 from runner.cache.recording import unrecorded
 from runner.cache.run_folder import shared_scratch
@@ -35,7 +34,7 @@ class Session:
         try:
             self._session = runtime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
         except Exception as error:
-            raise InputError(f"ONNX Runtime cannot load {name} ({describe(error)}).") from None
+            raise InputError(f"ONNX Runtime cannot load {name} ({one_line(error)}).") from None
         self.inputs = {one.name: one for one in self._session.get_inputs()}
         self.outputs: list[str] = [one.name for one in self._session.get_outputs()]
 

@@ -7,8 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from runner.analysis.errors import InputError
-from runner.analysis.numerics.observe import describe
+from runner.analysis.errors import InputError, one_line
 from runner.analysis.tensors.walking import tensors_by_name
 from runner.runtimes.exporting import Form, inputs_by_name
 from runner.runtimes.interface import Forward, Runtime
@@ -83,4 +82,4 @@ class OwnProgram(_OwnFile):
             return tensors_by_name(self._module(*given[: self._positional], **named), "output")
         except Exception as error:
             shapes = ", ".join(str(tuple(x.shape)) for x in given)
-            raise InputError(f"{self.name} cannot run on {shapes} ({describe(error)}).") from None
+            raise InputError(f"{self.name} cannot run on {shapes} ({one_line(error)}).") from None

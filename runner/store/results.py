@@ -10,7 +10,7 @@ from typing import TypeVar
 from pydantic import ConfigDict, Field
 
 from runner.analysis.notes import Note
-from runner.analysis.outputs.figures import OutputChanges
+from runner.analysis.outputs.changes import OutputChanges
 from runner.cache.fingerprints import file_fingerprint, fingerprint
 from runner.cache.keys import Identity
 from runner.cache.reads import Reads

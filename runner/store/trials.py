@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 from pydantic import Field
 
-from runner.analysis.outputs.figures import OutputError
+from runner.analysis.outputs.changes import OutputError
 from runner.analysis.statistics.comparison import Support
 from runner.store import files
 from runner.store.files import Stored

@@ -12,8 +12,7 @@ from runner.analysis.errors import InputError, listed
 from runner.analysis.report.files import render
 from runner.analysis.report.findings import Findings
 from runner.analysis.statistics.interval import MIN_SEEDS
-from runner.config.fixed_weights import refuse_what_needs_fixed_weights
-from runner.config.plan import Plan, edited_arms
+from runner.config.plan import Plan, edited_arms, refuse_what_needs_fixed_weights
 from runner.execution.context import Context
 from runner.execution.launchers import launcher_for
 from runner.execution.pool import Pool, open_pool

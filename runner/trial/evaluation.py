@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from runner.analysis.outputs.figures import ROUNDING, OutputChanges
+from runner.analysis.outputs.changes import ROUNDING, OutputChanges
 from runner.analysis.statistics.compare import judge, with_outputs
 from runner.analysis.statistics.comparison import Comparison, Labels, Verdict
 from runner.analysis.statistics.design import Design, Unit

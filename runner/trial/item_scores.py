@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from runner.analysis.errors import InputError
-from runner.analysis.outputs.figures import OutputChanges
+from runner.analysis.outputs.changes import OutputChanges
 from runner.analysis.statistics.comparison import Comparison, Labels, Verdict
 from runner.analysis.statistics.derived import FORMULAS, MEAN, PERCENTAGE, Formula, judge_derived
 from runner.analysis.statistics.design import Design

@@ -6,9 +6,8 @@ import torch
 import runner
 from runner.config.plan import plan_for
 from runner.tasks.builtin.runs import set_up
-from runner.tasks.builtin.training.loop import Learner, train
+from runner.tasks.builtin.training.loop import Learner, configure, train
 from runner.tasks.builtin.training.stack import train_stack
-from runner.tasks.builtin.training.switches import configure
 from runner.tasks.interface import Run
 from tests.arms import EVERY_CASE, batches, pair, run
 

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from runner.analysis.errors import InputError
 from runner.analysis.statistics.direction import usual_direction
 from runner.cache.run_folder import OTHER_RANKS
-from runner.tasks.command.scores.files import score_in_files
-from runner.tasks.command.scores.keeping import keep_score_files, versions
+from runner.tasks.command.scores.files import keep_score_files, score_in_files, versions
 from runner.tasks.command.scores.output import printed_score
 
 LIGHTNING = """

@@ -13,11 +13,10 @@ from runner.store.results import Outcome
 from runner.tasks.builtin.data import cache
 from runner.tasks.builtin.settings import LoopSettings
 from runner.tasks.builtin.training.batches import Batches
-from runner.tasks.builtin.training.loop import Learner, train
+from runner.tasks.builtin.training.loop import Learner, configure, train
 from runner.tasks.builtin.training.network import build_model, load_weights, read_weights
 from runner.tasks.builtin.training.scoring import predict, score
 from runner.tasks.builtin.training.stack import train_stack
-from runner.tasks.builtin.training.switches import configure
 from runner.tasks.interface import Arm, Run
 
 _DATA_SETS_KEPT = 2

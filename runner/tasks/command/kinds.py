@@ -25,8 +25,7 @@ from runner.settings import ShellWords, Text
 from runner.store.files import Stored, write_whole
 from runner.store.results import ITEM_FILES, SCORE_FILES, Outcome, Status
 from runner.tasks.command.details import observed
-from runner.tasks.command.scores.files import score_in_files
-from runner.tasks.command.scores.keeping import keep_score_files
+from runner.tasks.command.scores.files import keep_score_files, score_in_files
 from runner.tasks.command.scores.output import printed_score
 from runner.tasks.command.scores.reported import NoScoreError, ReportedScore, returned_score
 from runner.tasks.command.task import UsersTask

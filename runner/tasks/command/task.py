@@ -29,7 +29,7 @@ from runner.tasks.command.scores.by_item import (
     with_items,
     without_a_score,
 )
-from runner.tasks.command.scores.keeping import keep_since, note_before
+from runner.tasks.command.scores.files import keep_since, note_before
 from runner.tasks.command.scores.reported import NoScoreError, ReportedScore, scored
 from runner.tasks.command.taking_over import end_sampling, take_over
 from runner.tasks.interface import KeySources, Needs, PairedRuns, Review, Run, Task

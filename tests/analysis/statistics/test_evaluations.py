@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import runner
-from runner.analysis.outputs.kept import Kept, alike
 from runner.analysis.outputs.predictions import Predictor
+from runner.analysis.outputs.stored_output import StoredOutput, alike
 from runner.analysis.statistics.compare import judge
 from runner.analysis.statistics.comparison import Labels
 from runner.analysis.statistics.design import Design, Unit
@@ -53,7 +53,9 @@ def test_samples_of_two_sizes_line_up_and_keep_every_prediction(one, other, axis
         np.random.default_rng(0).normal(size=(7, 20, 30)),
         Predictor("largest", axis),
     )
-    old, new = (Kept(values.shape, values).at_most(size, predictor) for size in (one, other))
+    old, new = (
+        StoredOutput(values.shape, values).at_most(size, predictor) for size in (one, other)
+    )
     assert old.values.size <= one
     old, new = alike(old, new, predictor)
     assert np.array_equal(old.values, new.values)

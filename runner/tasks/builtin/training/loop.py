@@ -1,6 +1,7 @@
 """Training one seed of an arm."""
 
 import math
+import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,7 +12,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from runner.analysis.errors import InputError
-from runner.analysis.numerics.state import seed_everything, weights_fingerprint
+from runner.analysis.numerics.state import seed_everything
+from runner.analysis.tensors.values import weights_fingerprint
 from runner.rewriting.swaps import Swaps
 from runner.runtimes.choice import runtime_for
 from runner.tasks.builtin.data.dataset import VOID
@@ -129,3 +131,14 @@ def cross_entropy(logits: Tensor, targets: Tensor, *, stacked: bool = False) -> 
         reduction="none",
     )
     return losses.view(*seeds, -1).sum(-1) / (targets != void).view(*seeds, -1).sum(-1).clamp(min=1)
+
+
+def configure(*, tf32: bool = False, deterministic: bool = False) -> None:
+    """Set torch up so that nothing alters the op under test."""
+    # The older switches: torch.export and cudnn.flags read them, which raises after the newer.
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
+    # Off by default, since on CUDA it replaces bilinear resizing by other ops.
+    # The first call of the switch takes seconds.
+    if deterministic != torch.are_deterministic_algorithms_enabled():
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(deterministic)

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..tensors.distances import Array, ErrorSums
-from .figures import MovedItem, OutputChanges, OutputError
-from .kept import Kept, alike
+from .changes import MovedItem, OutputChanges, OutputError
 from .predictions import Predictor
+from .stored_output import StoredOutput, alike
 
-Outputs = Mapping[str, Kept]
+Outputs = Mapping[str, StoredOutput]
 _WORST_ITEMS = 10
 
 
@@ -44,7 +44,9 @@ class Tally:
         moves = [ItemMove() for _ in pairs]
         for name in dict.fromkeys(name for old, _ in pairs for name in old):
             predictor = self.predictors.get(name, Predictor())
-            groups: dict[object, list[tuple[ItemMove, Kept, Kept]]] = defaultdict(list)
+            groups: dict[object, list[tuple[ItemMove, StoredOutput, StoredOutput]]] = defaultdict(
+                list
+            )
             for move, (olds, news) in zip(moves, pairs, strict=True):
                 if (old := olds.get(name)) is None or (new := news.get(name)) is None:
                     continue
@@ -96,7 +98,10 @@ class Tally:
         )
 
     def _measure(
-        self, name: str, predictor: Predictor, group: Sequence[tuple[ItemMove, Kept, Kept]]
+        self,
+        name: str,
+        predictor: Predictor,
+        group: Sequence[tuple[ItemMove, StoredOutput, StoredOutput]],
     ) -> None:
         moves, *sides = zip(*group, strict=True)
         first = sides[0][0]

@@ -11,7 +11,7 @@ _FACTOR = 3  # a power of two would meet the same column of every row of an imag
 
 
 @dataclass(frozen=True)
-class Kept:
+class StoredOutput:
     shape: tuple[int, ...]
     values: Array
     """The output itself if it is whole, and otherwise (positions, classes)."""
@@ -30,13 +30,13 @@ class Kept:
         """An array with the whole output's shape and dtype."""
         return np.broadcast_to(np.zeros((), self.values.dtype), self.shape)
 
-    def laid_out(self, predictor: Predictor) -> "Kept":
+    def laid_out(self, predictor: Predictor) -> "StoredOutput":
         if not self.is_whole:
             return self
         positions = predictor.positions(self.values[None])[0]
-        return Kept(self.shape, positions, predictor, predictor(positions))
+        return StoredOutput(self.shape, positions, predictor, predictor(positions))
 
-    def at_most(self, size: int, predictor: Predictor) -> "Kept":
+    def at_most(self, size: int, predictor: Predictor) -> "StoredOutput":
         """A sample of at most `size` values. It has whole positions if any fits, for KL."""
         if self.values.size <= size:
             return self
@@ -48,12 +48,14 @@ class Kept:
                 steps[axis] *= _FACTOR
         return own.thinned((steps[0], steps[1]))
 
-    def thinned(self, steps: tuple[int, int]) -> "Kept":
+    def thinned(self, steps: tuple[int, int]) -> "StoredOutput":
         rows, columns = (new // old for new, old in zip(steps, self.steps, strict=True))
         return replace(self, values=self.values[::rows, ::columns], steps=steps)
 
 
-def alike(old: Kept, new: Kept, predictor: Predictor) -> tuple[Kept, Kept]:
+def alike(
+    old: StoredOutput, new: StoredOutput, predictor: Predictor
+) -> tuple[StoredOutput, StoredOutput]:
     """Both outputs, thinned to the same sample."""
     predictor = old.predictor or new.predictor or predictor
     old, new = old.laid_out(predictor), new.laid_out(predictor)
