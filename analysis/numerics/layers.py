@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..tensors.distances import finite, relative_error
+from ..tensors.torch_internals import modes_off
 from ..tensors.values import dense
 from ..tensors.walking import tensors_in
 from .difference import ROOT, Difference, Layer
@@ -48,7 +49,7 @@ def watching(model: nn.Module, *, inputs: bool = False) -> Iterator[Activations]
     found: Activations = {}
 
     def keep(name: str, *hooked: Any) -> None:
-        with torch._C.DisableTorchFunction(), torch.autocast("cpu", enabled=False):
+        with modes_off(), torch.autocast("cpu", enabled=False):
             for first in tensors_in(hooked[-1])[:1]:
                 if first.layout == torch.strided and not first.is_nested:
                     found.setdefault(name, Sketch()).add(first)

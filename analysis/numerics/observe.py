@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ..errors import one_line
 from ..tensors import walking
+from ..tensors.torch_internals import children, own_buffers, own_weights, version_of
 from ..tensors.values import dense, same_values
 from .call import Call, in_dtype, is_continuous, is_mask
 from .state import buffers_kept, copy_module, copy_values, seed_generators_in_use
@@ -70,12 +71,12 @@ class Copies:
 
 def _attributes(module: nn.Module) -> dict[str, Any]:
     found = {k: v.copy() if type(v) in (list, dict) else v for k, v in vars(module).items()}
-    found["_buffers"] = {k: v if v is None else v.clone() for k, v in module._buffers.items()}
+    found["_buffers"] = {k: v if v is None else v.clone() for k, v in own_buffers(module).items()}
     return found
 
 
 def _versions(modules: list[nn.Module]) -> list[int]:
-    return [w._version for m in modules for w in m._parameters.values() if w is not None]
+    return [version_of(weight) for module in modules for weight in own_weights(module)]
 
 
 @dataclass
@@ -117,7 +118,7 @@ def observe(
     with copies.borrowed(call.mode, dtype) as (side, module), buffers_kept(), _default_dtype(dtype):
         if type(module) is nn.Module:  # a function's weights are those of the modules it is given
             given = (leaf for leaf in walking.leaves((args, kwargs)) if isinstance(leaf, nn.Module))
-            module._modules.update({"self" + "'" * n: part for n, part in enumerate(given)})
+            children(module).update({"self" + "'" * n: part for n, part in enumerate(given)})
         before = {name: buffer.clone() for name, buffer in module.named_buffers()}
         if call.scenario == "trained":
             _move_zeros(module.parameters())
@@ -239,13 +240,13 @@ def _differentiate(
     if wanted and sources:
         cotangents = [cotangent_for(name, output, call, dtype) for name, output in wanted.items()]
         roots, leaves = list(wanted.values()), list(sources.values())
-        versions = [given._version for given in cotangents]
+        versions = list(map(version_of, cotangents))
         try:
             twice = call.scenario == "twice"
             gradients = torch.autograd.grad(
                 roots, leaves, cotangents, allow_unused=True, create_graph=twice
             )
-            seen.writes_to_gradient = versions != [given._version for given in cotangents]
+            seen.writes_to_gradient = versions != list(map(version_of, cotangents))
             if twice:  # as a gradient penalty does
                 squares = [(g * g.conj()).real.sum() for g in gradients if g is not None]
                 penalties = [square for square in squares if square.requires_grad]

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
+from ..tensors.torch_internals import modes_off, modes_on, own_buffers
+
 T = TypeVar("T")
 
 
@@ -53,8 +55,8 @@ def buffers_kept() -> Iterator[Callable[[], None]]:
     saved: dict[nn.Module, dict[str, tuple[Tensor, Tensor]]] = {}
 
     def save(module: nn.Module, _: Any) -> None:
-        if module._buffers and module not in saved:
-            with torch._C.DisableTorchFunction():
+        if own_buffers(module) and module not in saved:
+            with modes_off():
                 buffers = module.named_buffers(recurse=False)
                 saved[module] = {name: (buffer, buffer.clone()) for name, buffer in buffers}
 
@@ -66,7 +68,7 @@ def buffers_kept() -> Iterator[Callable[[], None]]:
         for module, buffers in saved.items():
             for name, (buffer, value) in buffers.items():
                 buffer.data = value
-                module._buffers[name] = buffer
+                own_buffers(module)[name] = buffer
 
 
 def copy_module(module: T, shared: Iterable[Tensor] = ()) -> T:
@@ -85,7 +87,7 @@ def copy_module(module: T, shared: Iterable[Tensor] = ()) -> T:
 
 def copy_values(value: T, change: Callable[[Tensor], Tensor] = Tensor.detach) -> T:
     """`deepcopy` of anything that holds activations, with `change` made to each."""
-    with torch._C._EnableTorchFunction(), _Copying(change):
+    with modes_on(), _Copying(change):
         return copy.deepcopy(value)
 
 
@@ -95,7 +97,7 @@ class _Copying(TorchFunctionMode):
         self._change = change
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunction():
+        with modes_off():
             if func is Tensor.__deepcopy__:
                 return self._change(args[0].detach().clone())
             return func(*args, **kwargs or {})

@@ -211,10 +211,10 @@ def _rules(names: Sequence[str], path: Path) -> tuple[OpRule, ...]:
 
 def _refuse_unknown(target: Target, path: Path) -> None:
     """A misspelt op or argument would never be found, and so the check would always pass."""
-    import torch
+    from ..tensors.torch_internals import all_schemas
 
     arguments: dict[str, set[str]] = {}
-    for schema in torch._C._jit_get_all_schemas():
+    for schema in all_schemas():
         op = f"{schema.name.replace('::', '.')}.{schema.overload_name or 'default'}"
         arguments[op] = {one.name for one in schema.arguments if "Tensor" not in str(one.type)}
         arguments[op] |= {SCALE} if "upsample" in op else set()

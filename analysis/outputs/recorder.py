@@ -9,10 +9,10 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ..numerics.layers import watching
+from ..tensors.torch_internals import modes_off
 from .batches import Inputs, SplitCall, is_decoder, outputs_of, split
 from .predictions import Predictor, predictors
 from .record import SUFFIX, USES, WARM_UP, RecordedCall, RecordWriter
@@ -43,13 +43,13 @@ class OutputRecorder:
         layers: bool = True,
     ) -> tuple[Any, dict[str, Tensor]]:
         """What `compute` returns, and the tensors in that. It calls the model on these inputs."""
-        with torch._C.DisableTorchFunction():
+        with modes_off():
             inputs = Inputs.of(model, args, kwargs)
         watched = name not in self._watched and len(self._watched) < _MODELS_WATCHED
         with ExitStack() as stack:
             activations = stack.enter_context(watching(model)) if watched and layers else {}
             returned = compute()
-        with self._lock, torch._C.DisableTorchFunction():
+        with self._lock, modes_off():
             outputs = outputs_of(returned)
             continues = bool(
                 self._last and self._last[0] == name and inputs.continues(self._last[1])

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from .torch_internals import modes_off
 from .walking import tensors_in
 
 
@@ -48,7 +49,7 @@ def same_values(one: Tensor, other: Tensor) -> bool:
     """
     if one is other:
         return True
-    with torch._C.DisableTorchFunction():
+    with modes_off():
         own, others = stored_parts(one), stored_parts(other)
         if not own or len(own) != len(others) or one.dtype != other.dtype:
             return False
@@ -86,7 +87,7 @@ def as_array(tensor: Tensor, *, is_ours: bool = False) -> NDArray[Any]:
 
 def weights_fingerprint(model: nn.Module | Iterable[Tensor]) -> str:
     """A fingerprint of the parameters' values, whatever their names, order and memory layout."""
-    with torch._C.DisableTorchFunction():
+    with modes_off():
         weights = model.parameters() if isinstance(model, nn.Module) else model
         digests = sorted(_digest(part) for weight in weights for part in stored_parts(weight))
     return hashlib.sha256(b"".join(digests)).hexdigest()[:24]

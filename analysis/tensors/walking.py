@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
-from torch.utils._pytree import SUPPORTED_NODES
+
+from .torch_internals import pytree_nodes
 
 _SCALARS = frozenset({bool, int, float, str, type(None)})
 _NEVER_OPENED = Tensor, np.ndarray, str, type, Number
@@ -126,7 +127,7 @@ def _opened(value: Any, *, objects: bool = False) -> _Container | None:
         steps = map(Step, range(len(value)), names)
         return _Container(steps, list(value), lambda parts: _sequence_like(value, parts))
     try:
-        if type(value) in SUPPORTED_NODES:
+        if type(value) in pytree_nodes():
             return _registered(value)
         if isinstance(value, Mapping) and not isinstance(value, nn.Module):
             return _named(dict(value.items()), lambda items: _mapping_like(value, items))
@@ -150,7 +151,7 @@ def _named(items: dict[Any, Any], rebuild: Callable[[dict[Any, Any]], Any]) -> _
 
 
 def _registered(value: Any) -> _Container:
-    node = SUPPORTED_NODES[type(value)]
+    node = pytree_nodes()[type(value)]
     parts, context = node.flatten_fn(value)
     parts = list(parts)
     steps = [Step(number) for number in range(len(parts))]

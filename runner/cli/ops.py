@@ -16,6 +16,7 @@ from runner.config.sweep import BUILT_IN
 from runner.execution.inspecting import Inspect
 from runner.inspection.questions import OpsQuestion, OpsReport, only_rank_0
 from runner.rewriting.rewrite import Rewrite
+from runner.rewriting.rewrite_settings import parse_rewrite
 from runner.tasks.interface import Arm
 from runner.trial.inspecting import inspect_pairs
 
@@ -49,7 +50,7 @@ def _remedies() -> Iterator[tuple[str, tuple[Rewrite, ...]]]:
     for path in sorted(BUILT_IN.glob("variant/*.yaml")):
         rewrites = yaml.safe_load(path.read_text()).get("rewrites", [])
         if len(rewrites) == 1 and path.stem not in _KNOWN_BUGS:
-            yield path.stem, (Rewrite.model_validate(rewrites[0]),)
+            yield path.stem, (parse_rewrite(rewrites[0]),)
 
 
 def _lines(pair: ArmPair, report: OpsReport) -> Iterator[str]:

@@ -10,6 +10,7 @@ from typing import Any
 from runner.analysis.errors import InputError
 from runner.config.arguments import literal
 from runner.rewriting.rewrite import rewrite_from_text
+from runner.rewriting.rewrite_settings import settings_of
 from runner.rewriting.variant_files import read_rewrites
 from runner.tasks.revisions import commit_of
 
@@ -65,7 +66,7 @@ def split_inline(arguments: Sequence[str]) -> tuple[list[str], Inline]:
     for text in [text for text in rest if re.fullmatch(r"variant=.*\.ya?ml", text)]:
         if os.path.isfile(path := Path(text.removeprefix("variant="))) or os.sep in text:
             rest.remove(text)
-            own = (one.model_dump(mode="json", by_alias=True) for one in read_rewrites(path))
+            own = (settings_of(one) for one in read_rewrites(path))
             rewrites, name = (*rewrites, *own), "ported" if path.stem == "variant" else path.stem
     return rest, Inline(rewrites, against, against and commit_of(against), name)
 

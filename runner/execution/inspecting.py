@@ -12,10 +12,9 @@ from runner.analysis.numerics import progress
 from runner.analysis.numerics.difference import Difference
 from runner.cache.recording import unrecorded
 from runner.cache.run_folder import RunFolder, append_line
-from runner.execution.answering import end_with, restore_our_modules
-from runner.execution.messages import Failure
 from runner.execution.requests import Request, in_folder, scratch_run, value_of
 from runner.execution.worker import Worker
+from runner.instrument.answering import Failure, end_with, restore_our_modules
 from runner.instrument.model_calls import Sample, Wanted
 from runner.secrets import redact
 from runner.tasks.interface import Arm, Run

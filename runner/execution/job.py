@@ -17,9 +17,10 @@ from omegaconf import DictConfig
 from runner import secrets
 from runner.analysis.errors import InputError
 from runner.execution.context import Context
-from runner.execution.messages import Failure, Note
+from runner.execution.messages import Note
 from runner.execution.requests import Request
 from runner.execution.worker import FailedError, Worker
+from runner.instrument.answering import Failure
 from runner.store.files import storing
 from runner.store.results import Results
 

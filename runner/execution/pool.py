@@ -17,9 +17,10 @@ from runner.execution.cleanup import cleaned_up
 from runner.execution.context import Context
 from runner.execution.job import HEARTBEAT_SECONDS, Event, Job, Stage
 from runner.execution.launchers import Launcher
-from runner.execution.messages import Cause, Failure, Note
+from runner.execution.messages import Note
 from runner.execution.requests import Request
 from runner.execution.worker import Host
+from runner.instrument.answering import Cause, Failure
 from runner.store.files import StorageError, storing
 
 T = TypeVar("T")

@@ -13,7 +13,8 @@ from multiprocessing.reduction import send_handle
 from typing import TypeVar
 
 from runner.cache.code import PACKAGE
-from runner.execution.messages import Cause, Failure, Reply, Setup
+from runner.execution.messages import Reply, Setup
+from runner.instrument.answering import Cause, Failure
 
 T = TypeVar("T")
 _START = (

@@ -16,10 +16,10 @@ from runner.analysis.outputs.matching import compare_records
 from runner.cache.fingerprints import file_fingerprint
 from runner.cache.keys import Identity, differences
 from runner.cache.reads import Reads
-from runner.execution.answering import end_with
 from runner.execution.devices import Placement
-from runner.execution.messages import Cause, Failure, Reply
+from runner.execution.messages import Reply
 from runner.execution.worker import FailedError, Worker
+from runner.instrument.answering import Cause, Failure, end_with
 from runner.instrument.spec import Restart
 from runner.secrets import redact
 from runner.store.files import write_whole

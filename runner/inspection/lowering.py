@@ -8,6 +8,7 @@ from torch import nn
 
 from runner.analysis.numerics.difference import ROOT
 from runner.analysis.numerics.target import SCALE, OpCall
+from runner.analysis.tensors.torch_internals import schema_of
 from runner.runtimes.exporting import export, exporting
 
 
@@ -40,7 +41,7 @@ def calls_in(program: torch.export.ExportedProgram, prefix: str) -> list[OpCall]
 def _op_nodes(program: torch.export.ExportedProgram) -> Iterator[torch.fx.Node]:
     for module in program.graph_module.modules():
         for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
-            if isinstance(node.target, torch._ops.OpOverload) and "_assert" not in str(node.target):
+            if schema_of(node.target) and "_assert" not in str(node.target):
                 yield node
 
 
@@ -52,7 +53,7 @@ def _varying(program: torch.export.ExportedProgram) -> set[torch.fx.Node]:
         if node.name in inputs or not downstream.isdisjoint(node.all_input_nodes):
             downstream.add(node)
     for node in reversed(program.graph.nodes):
-        writes = isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+        writes = (schema := schema_of(node.target)) and schema.is_mutable
         if node.op == "output" or writes or not upstream.isdisjoint(node.users):
             upstream.add(node)
     return downstream & upstream
@@ -67,7 +68,7 @@ def _rank(node: torch.fx.Node) -> int:
 
 def _arguments(node: Any) -> dict[str, Any]:
     """Those that are no tensors, with their defaults."""
-    declared = node.target._schema.arguments
+    declared = schema_of(node.target).arguments
     given = {one.name: one.default_value for one in declared if one.has_default_value()}
     given |= dict(zip((one.name for one in declared), node.args, strict=False)) | node.kwargs
     found = {

@@ -33,7 +33,7 @@ def keeping_whole(
         absent += [] if named else [name]
         for full in named:
             own = _HANDWRITTEN.get(full, _KEPT_WHOLE) if handwritten else _KEPT_WHOLE
-            rewrites.append(Rewrite.model_validate({"module": full, "with": own}))
+            rewrites.append(Rewrite(own, module=full))
     return rewrites, absent
 
 

@@ -16,6 +16,7 @@ from runner.analysis.numerics.layers import Activations, watching
 from runner.analysis.numerics.observe import BUFFER, Side
 from runner.analysis.numerics.pair import Pair
 from runner.analysis.numerics.state import copy_module, copy_values, seed_everything
+from runner.analysis.tensors.torch_internals import modes_off
 from runner.analysis.tensors.walking import leaves
 from runner.inspection.rewritten import Rewritten
 from runner.instrument.model_calls import ModelCall
@@ -97,7 +98,7 @@ class SiteRecorder:
     def _site(
         self, place: str, rewrite: Rewrite, pair: Pair, args: Any, kwargs: Any
     ) -> Site | None:
-        with torch._C.DisableTorchFunction():
+        with modes_off():
             given = leaves((args, kwargs))
             key = place, rewrite, *(x.shape if isinstance(x, Tensor) else _shown(x) for x in given)
             self._counts[key] += 1

@@ -5,7 +5,7 @@ import functools
 import glob
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from runner.analysis.errors import InputError, NotApplicableError, listed
 from runner.analysis.numerics import progress
@@ -121,7 +121,7 @@ def _without(
         off = [place for place in own if (number, place) in removed]
         if len(off) < len(own) or not own:
             left_out = (*rewrite.left_out, *map(glob.escape, off))
-            yield rewrite.model_copy(update={"excepting": left_out or None})
+            yield replace(rewrite, excepting=left_out or None)
 
 
 def _finding(

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial, wraps
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -21,10 +21,12 @@ from runner.analysis.numerics.difference import MODES, Kind, WholeRun, after_com
 from runner.analysis.numerics.observe import named
 from runner.analysis.numerics.pair import Pair
 from runner.analysis.numerics.state import copy_module
+from runner.analysis.tensors.torch_internals import modes_off, modes_on
 from runner.inspection.call_findings import CallClassifier, Finding, by_place, combined
 from runner.inspection.questions import DiffQuestion, Report
 from runner.inspection.sites import Site, SiteRecorder
 from runner.inspection.variant_diff import effort_for, times
+from runner.patches import patch
 from runner.rewriting.in_force import inside_the_model, recomputing, running
 from runner.rewriting.replacements import replacement_for
 from runner.rewriting.resolved import Swap
@@ -59,9 +61,8 @@ class Shadow(Swaps):
         self._models: dict[nn.Module, tuple[nn.Module, str]] = {}
         self._keep_function: Callable[[], None] = lambda: None
         self.before_call = self._before_function
-        native = nn.Module._call_impl
-        setattr(nn.Module, "_call_impl", lambda *a, **k: self._module(native, *a, **k))  # noqa: B010
-        torch.autograd.grad = wraps(torch.autograd.grad)(partial(self._grad, torch.autograd.grad))
+        patch("torch.nn:Module._call_impl", self._module)
+        patch("torch.autograd:grad", self._grad)
 
     def adopt(self, model: nn.Module, *, place: str = "") -> nn.Module:
         if not place:
@@ -138,12 +139,12 @@ class Shadow(Swaps):
         if self.paused or module not in self._models:
             return native(module, *args, **kwargs)
         model, place = self._models[module]
-        place, recorded = place or self._names[module], len(self._recorder.sites)
+        place, recorded = place or self.place_of(module), len(self._recorder.sites)
         for swap in self.all:
             if swap.is_module and isinstance(module, swap.target) and swap.covers([place]):
                 self.count(swap, place)
                 if self._step and not recomputing() and swap.applies_now():
-                    self._keep_module(swap, module, place, model, args, kwargs)
+                    self._keep_module(swap, module, str(place), model, args, kwargs)
         own = self._recorder.sites[recorded:]
         output = native(module, *args, **kwargs)
         self._await_gradient(own, output)
@@ -152,8 +153,8 @@ class Shadow(Swaps):
     def _keep_module(
         self, swap: Swap, old: nn.Module, place: str, model: nn.Module, args: Any, kwargs: Any
     ) -> None:
-        always = replace(swap, rewrite=swap.rewrite.model_copy(update={"when": "always"}))
-        with self._aside(), torch._C.DisableTorchFunction():
+        always = replace(swap, rewrite=replace(swap.rewrite, when="always"))
+        with self._aside(), modes_off():
             new = replacement_for(always, copy_module(old), place, model)
             pair = None if new is None else Pair(copy_module(old), new)
         if pair:
@@ -163,7 +164,7 @@ class Shadow(Swaps):
         for site in sites if self._step else ():
             assert self._step
             cotangents: dict[str, Tensor] = {}
-            with torch._C.DisableTorchFunction():
+            with modes_off():
                 weights = {
                     n: x.clone() for n, x in enumerate(site.call.inputs) if not site.call.data[n]
                 }
@@ -179,7 +180,7 @@ class Shadow(Swaps):
     def _aside(self) -> Iterator[None]:
         began, self.paused = time.monotonic(), True
         try:
-            with leaving_no_trace(), _without_autocast(), torch._C._EnableTorchFunction():
+            with leaving_no_trace(), _without_autocast(), modes_on():
                 yield
         except InputError as error:
             self._findings.refuse(error)

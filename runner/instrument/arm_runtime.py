@@ -6,11 +6,11 @@ from typing import Any
 from torch import nn
 
 from runner.analysis.errors import InputError
+from runner.analysis.tensors.torch_internals import allow_compiling
 from runner.cache.recording import unrecorded
 from runner.instrument.spec import RunSpec
 from runner.runtimes.choice import runtime_for
 from runner.runtimes.interface import Forward, Runtime
-from runner.torch_internals import allow_compiling
 
 
 class ArmRuntime:

@@ -18,6 +18,13 @@ from torch import Tensor, nn
 
 from runner.analysis.errors import InputError
 from runner.analysis.numerics.state import copy_module
+from runner.analysis.tensors.torch_internals import (
+    all_weights,
+    children,
+    set_state_dict_notes,
+    state_dict_notes,
+    without_modes,
+)
 from runner.analysis.tensors.values import weights_fingerprint
 from runner.cache.origins import is_users
 from runner.instrument.spec import RunSpec
@@ -27,13 +34,6 @@ from runner.rewriting.places import Place
 from runner.rewriting.replacements import is_replacement, replacement_for
 from runner.rewriting.resolved import Swap
 from runner.rewriting.swaps import Swaps
-from runner.torch_internals import (
-    all_weights,
-    children,
-    set_state_dict_notes,
-    state_dict_notes,
-    without_modes,
-)
 
 _REPLACES, _MARK = "_seedtrial_replaces", "seedtrial"
 _KEEP_NAMES = (

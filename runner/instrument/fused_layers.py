@@ -12,9 +12,13 @@ import torch
 from torch import nn
 
 from runner.analysis.numerics.state import random_state_kept
+from runner.analysis.tensors.torch_internals import (
+    has_script_hooks,
+    is_making_a_graph,
+    without_modes,
+)
 from runner.instrument.op_watcher import WatchingMode
 from runner.rewriting.swaps import Swaps
-from runner.torch_internals import has_script_hooks, is_making_a_graph, without_modes
 
 FUSED = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 

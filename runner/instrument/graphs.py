@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import fx, nn
 
+from runner.analysis.tensors.torch_internals import children, is_making_a_graph
 from runner.cache.recording import unrecorded
 from runner.instrument.models import is_quantized
 from runner.instrument.spec import RunSpec
@@ -23,7 +24,6 @@ from runner.rewriting.places import Place
 from runner.rewriting.replacements import is_replacement, without_counting
 from runner.rewriting.resolved import Swap
 from runner.rewriting.swaps import Swaps
-from runner.torch_internals import children, is_making_a_graph
 
 _TRACED = "a graph was traced with the rewrites in force"
 

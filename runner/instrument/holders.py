@@ -9,8 +9,8 @@ from weakref import WeakValueDictionary
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
+from runner.analysis.tensors.torch_internals import children
 from runner.patches import patch
-from runner.torch_internals import children
 
 _ORIGINAL = "_seedtrial_copy_of"
 

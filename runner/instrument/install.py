@@ -5,11 +5,11 @@ from pkgutil import resolve_name
 import torch
 
 from runner.analysis.errors import InputError
+from runner.analysis.tensors.torch_internals import check_version
 from runner.instrument import ranks
 from runner.instrument.events import Observer
 from runner.instrument.spec import RunSpec
 from runner.instrument.tap import Tap
-from runner.torch_internals import check_version
 
 _OBSERVERS = (
     "samples:Sampler",

@@ -12,10 +12,10 @@ from typing import Any
 
 from torch import nn
 
+from runner.analysis.tensors.torch_internals import is_compiled, own_weights
 from runner.cache.origins import is_local
 from runner.rewriting.interception import Handler, as_written, intercept
 from runner.rewriting.method_names import SCORES, SETS_UP
-from runner.torch_internals import is_compiled, own_weights
 
 _DATA, _FROM_A_LAYER, _FROM_THE_OP, _BACK_IN_A_LAYER = range(4)
 

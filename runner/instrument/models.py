@@ -12,9 +12,14 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 
+from runner.analysis.tensors.torch_internals import (
+    children,
+    is_replica,
+    name_as_written,
+    own_weights,
+)
 from runner.instrument.methods import is_wrapper
 from runner.rewriting.resolved import is_loss
-from runner.torch_internals import children, is_replica, name_as_written, own_weights
 
 
 class Membership(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
-from runner.torch_internals import mode_stack, push_below, set_mode_stack
+from runner.analysis.tensors.torch_internals import mode_stack, push_below, set_mode_stack
 
 Listener = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any], Any], None]
 """Is given each op's function, arguments, keyword arguments and result."""

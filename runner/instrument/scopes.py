@@ -12,6 +12,13 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
 from runner.analysis.numerics.difference import ROOT
+from runner.analysis.tensors.torch_internals import (
+    all_weights,
+    children,
+    is_compiled,
+    name_as_written,
+    own_weights,
+)
 from runner.analysis.tensors.values import same_values
 from runner.cache.fingerprints import fingerprint
 from runner.cache.recording import unrecorded
@@ -21,7 +28,6 @@ from runner.instrument.models import has_weights
 from runner.rewriting.places import is_within, names_of, set_names
 from runner.rewriting.replacements import is_replacement
 from runner.rewriting.swaps import Swaps
-from runner.torch_internals import all_weights, children, is_compiled, name_as_written, own_weights
 
 Names = dict[nn.Module, str]
 

@@ -9,7 +9,6 @@ from runner.analysis.errors import InputError
 from runner.cache.run_folder import RunFolder
 from runner.instrument.model_calls import Sample, Wanted
 from runner.rewriting.rewrite import Rewrite
-from runner.runtimes.choice import RuntimeSpec
 
 if TYPE_CHECKING:
     from runner.rewriting.swaps import Swaps
@@ -42,6 +41,13 @@ class Sources:
     changed: tuple[str, ...]
     untracked: tuple[str, ...] = ()
     """Files of settings that the checkout has from the working tree."""
+
+
+@dataclass(frozen=True)
+class RuntimeSpec:
+    runtime: str | None
+    file: str | None
+    optimize: bool
 
 
 @dataclass(frozen=True)

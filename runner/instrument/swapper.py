@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from runner.analysis.errors import InputError
+from runner.analysis.tensors.torch_internals import all_weights, is_replica, untraced, without_modes
 from runner.instrument.changed_weights import ChangedWeights
 from runner.instrument.fused_layers import FUSED, FusedLayers
 from runner.instrument.graphs import Graphs
@@ -25,7 +26,6 @@ from runner.patches import patch
 from runner.rewriting.in_force import OUTSIDE, SwapMode, active
 from runner.rewriting.resolved import Swap, is_loss
 from runner.rewriting.swaps import Computation, Swaps
-from runner.torch_internals import all_weights, is_replica, untraced, without_modes
 
 _UNREGISTERED = "(no attribute of the model)"
 

@@ -16,6 +16,13 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from runner.analysis.notes import Note
+from runner.analysis.tensors.torch_internals import (
+    in_backward,
+    is_plain,
+    is_replica,
+    modes_off,
+    untraced,
+)
 from runner.analysis.tensors.walking import tensors_in
 from runner.cache.recording import ReadRecorder, unrecorded
 from runner.cache.run_folder import REPORT
@@ -30,7 +37,6 @@ from runner.instrument.spec import RunSpec
 from runner.instrument.swapper import Swapper
 from runner.patches import Undo, patch
 from runner.rewriting.in_force import active
-from runner.torch_internals import in_backward, is_plain, is_replica, modes_off, untraced
 
 
 class _Thread(threading.local):

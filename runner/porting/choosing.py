@@ -5,7 +5,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from runner.analysis.errors import listed
 from runner.analysis.numerics import progress
@@ -154,7 +154,7 @@ class Chooser:
         for number, fired in enumerate(replay.under(rewrites).fired):
             own = wanted.get(rewrites[number].replacement, fired.keys())
             if others := tuple(map(glob.escape, sorted(fired.keys() - own))):
-                rewrites[number] = rewrites[number].model_copy(update={"excepting": others})
+                rewrites[number] = replace(rewrites[number], excepting=others)
         counts = replay.under(rewrites).fired
         return (*self._fixed, *(one for one, fired in zip(rewrites, counts, strict=True) if fired))
 
@@ -176,7 +176,7 @@ def _removing(op: str) -> Iterator[CatalogueEntry]:
 
 def _rewrites(chains: Sequence[Chain]) -> list[Rewrite]:
     own = (rewrite for chain in chains for entry in chain for rewrite in entry.rewrites)
-    return [rewrite.model_copy(update={"in_replacements": True}) for rewrite in dict.fromkeys(own)]
+    return [replace(rewrite, in_replacements=True) for rewrite in dict.fromkeys(own)]
 
 
 def _is_exact(chain: Sequence[CatalogueEntry]) -> bool:

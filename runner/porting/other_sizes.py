@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
-from torch.utils._sympy.printers import PythonPrinter
 
 from runner.analysis.errors import InputError
 from runner.analysis.tensors.distances import relative_error
+from runner.analysis.tensors.torch_internals import as_python
 from runner.analysis.tensors.walking import tensors_in, with_tensors
 from runner.inspection.rewritten import Rewritten
 from runner.porting.example_call import ExampleCall
@@ -150,7 +150,7 @@ def _sizes_that_break_guards(
     for guard in dict.fromkeys(shapes.replace(guard.expr) for guard in shapes.guards):
         names = set(map(str, guard.free_symbols))
         if names & own and names <= known.keys():
-            holds = compile(PythonPrinter().doprint(guard), "an assumption", "eval")
+            holds = compile(as_python(guard), "an assumption", "eval")
             found.append([n for n in sizes if not _met(holds, known | dict.fromkeys(own, n))])
     return [broken for broken in found if broken]
 

@@ -15,15 +15,15 @@ from torch import nn
 
 from runner.analysis.errors import InputError, suggest
 from runner.analysis.numerics.state import copy_module
+from runner.analysis.tensors.torch_internals import pre_hooks
 from runner.cache.origins import is_local
 from runner.rewriting.catalogue import EXTRA_VARIANTS
 from runner.rewriting.in_force import active
 from runner.rewriting.method_names import SCORES, SETS_UP
 from runner.rewriting.rewrite import Rewrite, never_fired, rewrite_from_text
+from runner.rewriting.rewrite_settings import parse_rewrite
 from runner.rewriting.swaps import Swaps
 from runner.rewriting.variant_files import read_rewrites
-from runner.settings import parse
-from runner.torch_internals import pre_hooks
 
 M = TypeVar("M", bound=nn.Module)
 Named = str | os.PathLike[str]
@@ -59,7 +59,7 @@ def apply(model: M, variant: Named | Sequence[Named]) -> M:
 def _rewrites_of(variant: Named) -> Sequence[Rewrite]:
     if isinstance(variant, str) and not variant.endswith((".yaml", ".yml")):
         if "=" in variant:
-            return [parse(Rewrite, rewrite_from_text(variant))]
+            return [parse_rewrite(rewrite_from_text(variant))]
         folders = EXTRA_VARIANTS.parents[1] / "variant", EXTRA_VARIANTS
         known = {path.stem: path for folder in folders for path in folder.glob("*.yaml")}
         if variant not in known:

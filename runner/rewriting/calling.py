@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from runner.analysis.errors import InputError
+from runner.analysis.tensors.torch_internals import with_the_real_signature
 from runner.rewriting.rewrite import Rewrite
 from runner.rewriting.spellings import Function
-from runner.torch_internals import with_the_real_signature
 
 CallArguments = tuple[tuple[Any, ...], dict[str, Any]]
 

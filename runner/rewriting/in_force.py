@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, ClassVar, cast
 
 from torch.overrides import TorchFunctionMode
 
+from runner.analysis.tensors.torch_internals import mode_stack
 from runner.rewriting.calling import CallArguments
 from runner.rewriting.places import Place
 from runner.rewriting.resolved import Swap
 from runner.rewriting.spellings import Function
-from runner.torch_internals import mode_stack
 
 if TYPE_CHECKING:
     from runner.rewriting.swaps import Swaps

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from runner.analysis.errors import InputError
 from runner.analysis.numerics.state import copy_module, random_state_kept
+from runner.analysis.tensors.torch_internals import HOOKS, pre_hooks
 from runner.analysis.tensors.values import same_values
-from runner.torch_internals import HOOKS, pre_hooks
 
 
 def build_replacement(

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from runner.analysis.numerics.difference import ROOT
-from runner.torch_internals import name_as_written
+from runner.analysis.tensors.torch_internals import name_as_written
 
 _NAMES = "_seedtrial_names"
 

@@ -8,13 +8,13 @@ from typing import Any
 
 from torch import nn
 
+from runner.analysis.tensors.torch_internals import pre_hooks
 from runner.rewriting.constructing import factory_for
 from runner.rewriting.in_force import OUTSIDE, current
 from runner.rewriting.modules import build_replacement
 from runner.rewriting.places import names_of, set_names
 from runner.rewriting.resolved import Swap
 from runner.rewriting.rewrite import Rewrite
-from runner.torch_internals import pre_hooks
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,11 @@ from torch import nn
 
 from runner.analysis.errors import InputError
 from runner.analysis.numerics.state import random_state_kept
+from runner.analysis.tensors.torch_internals import is_torch_loss, without_modes
 from runner.rewriting.names import resolve
 from runner.rewriting.places import is_named, is_within
 from runner.rewriting.rewrite import Rewrite
 from runner.rewriting.spellings import Function
-from runner.torch_internals import is_torch_loss, without_modes
 
 _LOSS = re.compile(r"(loss(es|_?fn|_?func(tion)?)?|criterion|cross_?entropy\w*|kl_div)$", re.I)
 

@@ -1,42 +1,41 @@
-"""One op or module, and what replaces it. Imports no torch."""
+"""One op or module, and what replaces it. It needs only the standard library."""
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
-from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
-
 from runner.analysis.errors import InputError, listed
-from runner.settings import Section, Text
 
 _SWAP = re.compile(r"\s*([\w.:]+)\s*=\s*([\w.:]+)\s*(?:@(.+))?")
 
 
-class Rewrite(Section):
-    function: Text | None = None
-    module: Text | None = None
-    either: Text | None = Field(None, alias="replace")
+@dataclass(frozen=True)
+class Rewrite:
+    """`rewrite_settings.py` reads one from a variant's file, and writes it back."""
+
+    replacement: str
+    function: str | None = None
+    module: str | None = None
+    either: str | None = None
     """A function or a module, whichever it turns out to be."""
-    replacement: Text = Field(alias="with")
-    where: Text | tuple[Text, ...] | None = None
-    excepting: Text | tuple[Text, ...] | None = Field(None, alias="except")
+    where: str | tuple[str, ...] | None = None
+    excepting: str | tuple[str, ...] | None = None
     """Places that it leaves alone. Unlike `where`, one does not stand for the modules inside it."""
     when: Literal["always", "grad", "no_grad"] | None = None
     """By default `grad` for a loss, and otherwise `always`."""
-
     in_replacements: bool = False
     """It also acts inside the replacements of other torch functions."""
 
-    @model_validator(mode="after")
-    def _names_one_target(self) -> "Rewrite":
-        if [self.function, self.module, self.either].count(None) != 2:
-            raise ValueError("a rewrite names exactly one of function and module, or replace")
-        return self
+    @classmethod
+    def __get_pydantic_core_schema__(cls, _: Any, handler: Any) -> Any:
+        from runner.rewriting.rewrite_settings import rewrite_schema
 
-    @model_serializer(mode="wrap")
-    def _without_unused_options(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        optional = ("either", "replace", "when", "excepting", "except", "in_replacements")
-        return {k: v for k, v in dump(self).items() if v or k not in optional}
+        return rewrite_schema(handler)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """In models that older releases saved, the fields lie one level down."""
+        vars(self).update(state.get("__dict__", state))
 
     @property
     def limited_to(self) -> tuple[str, ...]:

@@ -14,6 +14,7 @@ from runner.analysis.errors import InputError
 from runner.analysis.notes import Note
 from runner.analysis.numerics.difference import ROOT
 from runner.analysis.report.run_notes import word
+from runner.analysis.tensors.torch_internals import check_version, children, running_modules
 from runner.patches import patch
 from runner.rewriting.calling import CallArguments, call_replacement, in_place
 from runner.rewriting.constructing import record_arguments
@@ -29,7 +30,6 @@ from runner.rewriting.replacements import (
 from runner.rewriting.resolved import Swap
 from runner.rewriting.rewrite import Rewrite
 from runner.rewriting.spellings import Function, in_place_spellings, out_of_reach, spellings
-from runner.torch_internals import check_version, children, running_modules
 
 Computation = Callable[[], Any]
 

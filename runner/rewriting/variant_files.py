@@ -8,7 +8,7 @@ import yaml
 from runner.analysis.errors import InputError
 from runner.rewriting.catalogue import KEYS
 from runner.rewriting.rewrite import Rewrite
-from runner.settings import parse
+from runner.rewriting.rewrite_settings import parse_rewrite, settings_of
 
 _MARK = b"# Written by seedtrial"
 _FORMAT = 1
@@ -32,11 +32,11 @@ def read_rewrites(path: Path) -> tuple[Rewrite, ...]:
     rewrites = content.get("rewrites")
     if not isinstance(rewrites, list) or not all(isinstance(one, dict) for one in rewrites):
         raise InputError(f"{path} must hold rewrites: and a list of them.")
-    return tuple(parse(Rewrite, one, full_key=f"{path}: rewrites.{{}}".format) for one in rewrites)
+    return tuple(parse_rewrite(one, f"{path}: rewrites.{{}}".format) for one in rewrites)
 
 
 def as_variant_file(description: str, rewrites: Sequence[Rewrite]) -> bytes:
-    listed = [one.model_dump(mode="json", by_alias=True, exclude_none=True) for one in rewrites]
+    listed = [{k: v for k, v in settings_of(one).items() if v} for one in rewrites]
     text = yaml.safe_dump({"description": description, "rewrites": listed}, sort_keys=False)
     return _MARK + f", format {_FORMAT}.\n{text}".encode()
 

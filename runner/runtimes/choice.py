@@ -1,13 +1,19 @@
-"""The runtime that a variant names. Its module is imported only when it is made."""
+"""The runtime that a variant names."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
-if TYPE_CHECKING:
-    from runner.runtimes.interface import Runtime
+import torch
+
+from runner.runtimes.compiled import Compiled
+from runner.runtimes.interface import Runtime
+from runner.runtimes.onnx_runtime import ExportedToOnnx
+from runner.runtimes.own_files import OwnOnnxFile, OwnProgram
+from runner.runtimes.precision import Autocast, Cast
 
 
 class NamedRuntime(Protocol):
+    """A variant's settings, or the plain copy of them that the user's processes get."""
+
     @property
     def runtime(self) -> str | None: ...
     @property
@@ -16,36 +22,16 @@ class NamedRuntime(Protocol):
     def optimize(self) -> bool: ...
 
 
-@dataclass(frozen=True)
-class RuntimeSpec:
-    """A variant's runtime as plain data, for the user's processes."""
-
-    runtime: str | None
-    file: str | None = None
-    optimize: bool = True
-
-
-def runtime_for(named: NamedRuntime | None) -> "Runtime | None":
-    if not (named and named.runtime):
+def runtime_for(change: NamedRuntime | None) -> Runtime | None:
+    if not (change and change.runtime):
         return None
-    if named.runtime == "torch_compile":
-        from runner.runtimes.compiled import Compiled
-
+    if change.runtime == "torch_compile":
         return Compiled()
-    if named.file:
-        from runner.runtimes.own_files import OwnOnnxFile, OwnProgram
-
-        is_onnx = named.runtime == "onnxruntime"
-        return (
-            OwnOnnxFile(named.file, optimize=named.optimize) if is_onnx else OwnProgram(named.file)
-        )
-    if named.runtime == "onnxruntime":
-        from runner.runtimes.onnx_runtime import ExportedToOnnx
-
-        return ExportedToOnnx(optimize=named.optimize)
-    import torch
-
-    from runner.runtimes.precision import Autocast, Cast
-
-    how, _, dtype = named.runtime.rpartition("_")
+    if change.runtime == "exported" and change.file:
+        return OwnProgram(change.file)
+    if change.runtime == "onnxruntime" and change.file:
+        return OwnOnnxFile(change.file, optimize=change.optimize)
+    if change.runtime == "onnxruntime":
+        return ExportedToOnnx(optimize=change.optimize)
+    how, _, dtype = change.runtime.rpartition("_")
     return (Autocast if how else Cast)(getattr(torch, dtype))

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from runner.analysis.errors import InputError, one_line
 from runner.analysis.numerics.state import random_state_kept
+from runner.analysis.tensors.torch_internals import version_of
 from runner.cache.recording import unrecorded
 from runner.cache.run_folder import shared_scratch
 from runner.runtimes.exporting import Form, exporting, inputs_by_name, program_of, to_onnx
@@ -73,7 +74,7 @@ class ExportedToOnnx(Runtime):
 
     def __call__(self, model: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
         inputs = inputs_by_name(model, args, kwargs)
-        versions = sum(w._version for w in model.parameters() if not w.is_inference())
+        versions = sum(version_of(w) for w in model.parameters() if not w.is_inference())
         kind = Form.of((args, kwargs)), [x.dtype for x in inputs.values()], model.training, versions
         files = self._files.setdefault(model, [])
         for own, session, returned in files:

@@ -223,8 +223,6 @@ class Preview:
     """What `check` found."""
 
     fired: dict[str, dict[str, int]] = field(default_factory=dict)
-    missed: list[str] = field(default_factory=list)
-    """Sentences on what the rewrites could not reach."""
     note: str | None = None
     workers_a_gpu: int = 1
     notes: list[Note] = field(default_factory=list)

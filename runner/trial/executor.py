@@ -7,9 +7,10 @@ from dataclasses import replace
 from runner.analysis.errors import InputError
 from runner.analysis.report.findings import Findings
 from runner.execution.job import Stage
-from runner.execution.messages import Cause, Failure, Note
+from runner.execution.messages import Note
 from runner.execution.pool import TRIES, Pool
 from runner.execution.requests import CheckedArm, RunSeeds
+from runner.instrument.answering import Cause, Failure
 from runner.store.results import Result, Status
 from runner.trial.procedures import procedure_for
 from runner.trial.review import review

@@ -7,10 +7,10 @@ from runner.analysis.numerics.difference import Difference
 from runner.cache.code import PACKAGE
 from runner.cache.fingerprints import file_fingerprint, fingerprint
 from runner.execution.inspecting import Inspect
-from runner.execution.messages import Cause, Failure
 from runner.execution.pool import Pool
 from runner.execution.requests import FindEdits, Request
 from runner.inspection.questions import DiffOptions, DiffQuestion
+from runner.instrument.answering import Cause, Failure
 from runner.store import files
 from runner.trial.executor import StoppedError
 from runner.trial.runs import RunTable

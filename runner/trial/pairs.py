@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from runner.analysis.errors import InputError
 from runner.analysis.report.run_notes import word
 from runner.config.plan import ArmPair, Plan, refuse_skips
-from runner.execution.messages import Failure
 from runner.execution.requests import Check, CheckedArm
+from runner.instrument.answering import Failure
 from runner.rewriting.rewrite import never_fired
 from runner.tasks.interface import Arm, Preview
 
@@ -63,7 +63,7 @@ def checked_pairs(
 
 
 def _never_fired(preview: Preview) -> str | None:
-    return never_fired(preview.fired, [*preview.missed, *map(word, preview.notes)])
+    return never_fired(preview.fired, list(map(word, preview.notes)))
 
 
 def _passed(arm: Arm, answer: CheckedArm | Failure) -> CheckedArm:

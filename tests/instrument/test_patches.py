@@ -9,9 +9,10 @@ import sys
 import pytest
 import torch
 
-from runner import patches, torch_internals
+from runner import patches
 from runner.analysis.errors import InputError
 from runner.analysis.report.run_notes import WORDING
+from runner.analysis.tensors import torch_internals
 from tests.project import ROOT
 
 SOURCE = [path for top in ("runner", "analysis") for path in (ROOT / top).rglob("*.py")]

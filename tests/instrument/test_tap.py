@@ -7,10 +7,10 @@ import pytest
 import torch
 from torch import nn
 
+from runner.analysis.tensors.torch_internals import mode_stack
 from runner.instrument.fused_layers import FusedLayers
 from runner.instrument.op_watcher import OpWatcher
 from runner.rewriting.swaps import Swaps
-from runner.torch_internals import mode_stack
 from tests.instrument.forms import Form
 from tests.instrument.test_forms import printed, trial, write
 

@@ -15,8 +15,9 @@ from runner.cache.run_folder import RunFolder
 from runner.config.plan import plan_for
 from runner.execution.context import Context
 from runner.execution.job import Event, Journal
-from runner.execution.messages import Failure, Setup
+from runner.execution.messages import Setup
 from runner.execution.worker import Host
+from runner.instrument.answering import Failure
 from runner.trial.engine import run_trial
 from tests.project import QUICK, ROOT
 

@@ -10,7 +10,7 @@ from runner.analysis.numerics.difference import EQUAL
 from runner.inspection.questions import BlameQuestion, DiffOptions, DiffQuestion, OpsQuestion
 from runner.inspection.variant_diff import on_rank_0
 from runner.instrument.model_calls import ModelCall, Sample
-from runner.rewriting.rewrite import Rewrite
+from runner.rewriting.rewrite_settings import parse_rewrite
 from tests.project import QUICK, ROOT, TINY
 
 PAIRS = ROOT / "tests/analysis/numerics/pairs"
@@ -132,7 +132,7 @@ def sample_of(ranks):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_an_answer_from_one_rank_of_several_says_so(ranks):
-    swap = (Rewrite.model_validate({"module": "torch.nn.ReLU", "with": "torch.nn.ReLU"}),)
+    swap = (parse_rewrite({"module": "torch.nn.ReLU", "with": "torch.nn.ReLU"}),)
     diff = DiffQuestion((), swap, DiffOptions(brief=True), (), False)(sample_of(ranks))
     blame = BlameQuestion((), swap, 8, None)(sample_of(ranks))
     ops = OpsQuestion((), (), None, {})(sample_of(ranks))

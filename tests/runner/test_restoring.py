@@ -64,7 +64,7 @@ def prelu(old):
 
 
 def swap(target, name):
-    return Rewrite(module=f"torch.nn.{target}", **{"with": f"{__name__}.{name}"})
+    return Rewrite(f"{__name__}.{name}", module=f"torch.nn.{target}")
 
 
 def build():

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from runner.analysis.errors import InputError
-from runner.rewriting.rewrite import Rewrite
+from runner.rewriting.rewrite_settings import parse_rewrite
 from runner.rewriting.swaps import Swaps
 
 HERE = "tests.runner.test_swapping"
@@ -47,7 +47,7 @@ class Calls(nn.Module):
 
 def run(model, x, replacement, **rewrite):
     name = replacement if "." in replacement else f"{HERE}.{replacement}"
-    swaps = Swaps([Rewrite(**rewrite, **{"with": name})])
+    swaps = Swaps([parse_rewrite(rewrite | {"with": name})])
     model = swaps.adopt(model)
     with swaps:
         output = model(x)

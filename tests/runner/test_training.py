@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from runner.analysis.errors import InputError
 from runner.changes import Rewrites, Variant
-from runner.execution.answering import as_failure
+from runner.instrument.answering import as_failure
 from runner.rewriting.rewrite import Rewrite
 from runner.tasks.builtin.data.dataset import VOID
 from runner.tasks.builtin.training import metrics
@@ -62,7 +62,7 @@ def test_reseed_shares_no_stream_with_any_baseline_seed():
 def test_a_rewrite_that_changes_nothing_gives_bit_equal_scores(task):
     arm = pair(task, "reseed").baseline
     rewrite = Rewrite(
-        function="torch.nn.functional.linear", **{"with": "tests.runner.test_training.same_linear"}
+        "tests.runner.test_training.same_linear", function="torch.nn.functional.linear"
     )
     same = replace(arm, variant=Variant("same", (Rewrites(rewrites=(rewrite,)),)))
     old, new = run(arm, 0), run(same, 0)

@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from runner.analysis.tensors.torch_internals import is_making_a_graph, modes_off
 from runner.analysis.tensors.walking import leaves, tensors_in
 from runner.instrument.events import Call, Observer
 from runner.instrument.spec import FIRST_STEPS, RunSpec
 from runner.patches import patch
 from runner.rewriting.in_force import inside_the_model
 from runner.rewriting.resolved import Swap
-from runner.torch_internals import is_making_a_graph, modes_off
 
 _CALLS_FOLLOWED, _OPS_FOLLOWED = 4, 2000
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from runner.analysis.tensors.torch_internals import without_modes
 from runner.instrument.events import Call, Observer
 from runner.rewriting.swaps import Swaps
-from runner.torch_internals import without_modes
 
 _CALLS_CHECKED = 64
 

@@ -11,11 +11,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from runner.analysis.tensors.torch_internals import is_making_a_graph, is_plain
 from runner.analysis.tensors.values import weights_fingerprint
 from runner.cache.fingerprints import fingerprint
 from runner.instrument.events import Call, Observer
 from runner.instrument.spec import FIRST_STEPS, ITEMS_KEPT
-from runner.torch_internals import is_making_a_graph, is_plain
 
 _MOST_OPS = 200_000
 _MOST_NUMBERS = 1 << 16

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from runner.analysis.outputs.recorder import OutputRecorder
 from runner.analysis.report.run_notes import worded
+from runner.analysis.tensors.torch_internals import is_making_a_graph
 from runner.cache.recording import unrecorded
 from runner.cache.run_folder import append_line
 from runner.instrument.events import Call, Observer
 from runner.instrument.prediction_detection import PredictionDetector
 from runner.instrument.spec import RunSpec, trains_its_model
-from runner.torch_internals import is_making_a_graph
 
 _SECONDS_A_LINE = 15
 

@@ -18,13 +18,13 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils.data import get_worker_info
 
+from runner.analysis.tensors.torch_internals import is_making_a_graph, modes_off
 from runner.cache.recording import unrecorded
 from runner.cache.run_folder import DRAWS
 from runner.instrument import seeding
 from runner.instrument.events import Call, Observer
 from runner.instrument.spec import SAMPLES, RunSpec
 from runner.patches import INITIALISERS, patch
-from runner.torch_internals import is_making_a_graph, modes_off
 
 _STATES: dict[str, Callable[[], object]] = {
     "random": random.getstate,

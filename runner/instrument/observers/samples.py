@@ -20,6 +20,11 @@ from torch import Tensor, nn
 from runner.analysis.numerics.state import copy_module, copy_values
 from runner.analysis.outputs.batches import outputs_of
 from runner.analysis.report.run_notes import worded
+from runner.analysis.tensors.torch_internals import (
+    leave_process_group,
+    unwrap_compiled,
+    without_modes,
+)
 from runner.analysis.tensors.walking import leaves, tensors_in
 from runner.cache.recording import ReadRecorder
 from runner.instrument import ranks
@@ -30,7 +35,6 @@ from runner.instrument.prediction_detection import PredictionDetector
 from runner.instrument.spec import RunSpec
 from runner.patches import patch
 from runner.rewriting.interception import intercept
-from runner.torch_internals import leave_process_group, unwrap_compiled, without_modes
 
 _SECONDS, _SECONDS_FOR_TEST_ITEMS, _MOST_CALLS = 3, 20, 8
 _LONGEST_WARM_UP, _LEAST_CALLS = 64, 8

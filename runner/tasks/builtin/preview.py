@@ -37,7 +37,7 @@ def try_one_step(run: Run) -> DataPreview:
         learner(next(learner.held_out_batches())[0])
     return DataPreview(
         fired=learner.swaps.fired,
-        missed=learner.swaps.missed,
+        notes=learner.swaps.notes,
         note=f"Data: {batches.dataset.describe()}",
         workers_a_gpu=_workers_a_gpu(learner) if on_gpu else 1,
         chance=_chance(batches),

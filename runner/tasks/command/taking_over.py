@@ -13,8 +13,7 @@ from runner.instrument import ranks
 from runner.instrument.joining import Joining, invite, join
 from runner.instrument.model_calls import Sample
 from runner.instrument.redirecting import moved
-from runner.instrument.spec import Evaluation, RunSpec, Sampling, SeedCheck, Sources
-from runner.runtimes.choice import RuntimeSpec
+from runner.instrument.spec import Evaluation, RunSpec, RuntimeSpec, Sampling, SeedCheck, Sources
 from runner.tasks import revisions
 from runner.tasks.command.leftovers import wait_for_ranks
 from runner.tasks.interface import Run

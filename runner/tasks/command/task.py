@@ -14,7 +14,6 @@ from runner.analysis.statistics.direction import usual_direction
 from runner.cache.recording import unrecorded
 from runner.changes import Variant
 from runner.instrument.model_calls import Sample
-from runner.instrument.spec import SAMPLES
 from runner.modes import Mode
 from runner.secrets import redact
 from runner.settings import Text
@@ -207,7 +206,7 @@ class UsersTask(Task):
             same_start=not self.against,
             top1=top1_of(scored_runs) if self.items == TOP1 and scored_runs else None,
             draws=draws,
-            samples=SAMPLES in (draws or ""),
+            samples=any(observed(result).samples for result in runs.baseline + runs.variant),
             refusal=soundness.idle_runtime(runs) or refusal,
             doubt=soundness.doubt(runs),
             caveats=self._caveats(runs, variant, metric, lower_is_better),

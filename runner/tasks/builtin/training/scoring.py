@@ -88,7 +88,7 @@ def score(
         item_scores=_item_scores(learner, predictions) if finite and by_item else None,
         curve=[] if losses is None else _curve(losses.cpu()),
         fired=learner.swaps.fired,
-        warnings=learner.swaps.missed,
+        notes=learner.swaps.notes,
         initial_weights=learner.initial_weights,
     ).with_details(details)
 

@@ -1,20 +1,21 @@
 """The private names of torch that seedtrial uses, and a check that this version has them.
 
-Those that are patched are in `patches.py`.
+Those that are patched are in `runner/patches.py`.
 """
 
 import functools
 import sys
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
 from typing import Any
 
 import torch
+import torch.utils._pytree
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from runner.analysis.errors import InputError
+from ..errors import InputError
 
 _COMPILED_CHILD = "_orig_mod"
 _WRAPPED_CHILDREN = (_COMPILED_CHILD, "_checkpoint_wrapped_module")
@@ -23,7 +24,7 @@ _NAMES = (
     "_C._functorch.is_functorch_wrapped_tensor", "_C._get_tracing_state", "_C._set_tracing_state",
     "_jit_internal.boolean_dispatched", "nn.Module._call_impl", "nn.modules.loss._Loss",
     "overrides._get_current_function_mode_stack", "overrides._pop_mode", "overrides._push_mode",
-    "_ops.OpOverload",
+    "_ops.OpOverload", "utils._pytree.SUPPORTED_NODES",
 )  # fmt: skip
 _MODULE_CALL = getattr(getattr(nn.Module, "_call_impl", None), "__code__", None)
 HOOKS = (
@@ -125,6 +126,11 @@ def untraced() -> Iterator[None]:
         torch._C._set_tracing_state(trace)  # type: ignore[attr-defined]
 
 
+def version_of(tensor: Tensor) -> int:
+    """It grows whenever the tensor is written to."""
+    return tensor._version
+
+
 def is_plain(tensor: Tensor) -> bool:
     """An ordinary dense tensor, whose values can be read at any time."""
     odd = (
@@ -159,6 +165,11 @@ def children(module: nn.Module) -> MutableMapping[str, nn.Module | None]:
 def own_weights(module: nn.Module) -> list[Tensor]:
     """Its own parameters, read without the methods that we patch."""
     return [p for p in vars(module).get("_parameters", {}).values() if p is not None]
+
+
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """It can be written to."""
+    return module._buffers
 
 
 def all_weights(model: nn.Module) -> set[Tensor]:
@@ -215,6 +226,46 @@ def allow_compiling(model: nn.Module) -> None:
     """Its parts whose own `torch.compile` was turned off would be left out of the model's."""
     for module in filter(is_compiled, model.modules()):
         vars(module)["forward"] = functools.partial(nn.Module._call_impl, module._orig_mod)  # type: ignore[arg-type]
+
+
+# Graphs and compiling
+
+
+def pytree_nodes() -> Mapping[type, Any]:
+    """The types that torch's pytree opens, each with its functions to flatten and unflatten."""
+    return torch.utils._pytree.SUPPORTED_NODES
+
+
+def schema_of(target: object) -> Any:
+    """Of the ATen op that a node of a graph calls. None for anything else."""
+    return target._schema if isinstance(target, torch._ops.OpOverload) else None
+
+
+def all_schemas() -> list[Any]:
+    return torch._C._jit_get_all_schemas()
+
+
+def as_python(size_expression: Any) -> str:
+    from torch.utils._sympy.printers import PythonPrinter
+
+    return str(PythonPrinter().doprint(size_expression))
+
+
+def configure_compiler(*, most_forms: int) -> None:
+    from torch._inductor import config
+
+    config.compile_threads = 1  # its helpers would be taken for processes of the run
+    config.fallback_random = True  # so that both arms drop out the same units
+    torch._dynamo.config.recompile_limit = most_forms
+    torch._dynamo.config.fail_on_recompile_limit_hit = True  # or it goes on uncompiled
+
+
+def compiler_errors() -> tuple[type[Exception], ...]:
+    return torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit
+
+
+def has_compiled_a_graph() -> bool:
+    return bool(torch._dynamo.utils.counters["stats"]["unique_graphs"])
 
 
 # Ranks

@@ -6,17 +6,49 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NoReturn
 
 from runner import secrets
-from runner.analysis.errors import InputError, RunFailedError
+from runner.analysis.errors import InputError, NotApplicableError, RunFailedError
 from runner.cache.code import PACKAGE
 from runner.cache.recording import ReadRecorder
 from runner.cache.run_folder import RunFolder
-from runner.execution.messages import Cause, Failure
 
 _MAX_CHARACTERS = 6000
 _OUR_MODULES = {name: m for name, m in sys.modules.items() if name.partition(".")[0] == "runner"}
+
+
+class Cause(Enum):
+    CRASH = auto()
+    BAD_INPUT = auto()
+    NOT_APPLICABLE = auto()
+    OUTDATED = auto()
+    """The cache key no longer describes what would be run."""
+    KILLED = auto()
+    """A signal was sent to the run alone, as when memory runs out."""
+    STOPPED = auto()
+    """The whole job was told to end, as by a pre-emption. That says nothing about the run."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    cause: Cause
+    message: str
+
+    @classmethod
+    def refusal(cls, error: InputError) -> "Failure":
+        cause = Cause.NOT_APPLICABLE if isinstance(error, NotApplicableError) else Cause.BAD_INPUT
+        return cls(cause, secrets.redact(str(error)))
+
+    @property
+    def refused(self) -> bool:
+        return self.cause in (Cause.BAD_INPUT, Cause.NOT_APPLICABLE)
+
+    @property
+    def from_outside(self) -> bool:
+        return self.cause in (Cause.KILLED, Cause.STOPPED)
 
 
 def end_with(folder: RunFolder, function: Callable[[], object]) -> NoReturn:
