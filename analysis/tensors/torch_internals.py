@@ -46,7 +46,7 @@ def check_version() -> None:
     missing = [name for name in _NAMES if not _has(torch, name)]
     missing += [name for name in ("_modules", "_parameters", *HOOKS) if not _has(probe, name)]
     if not missing:
-        nn.Module._call_impl(probe)  # type: ignore[no-untyped-call]
+        nn.Module._call_impl(probe)
         missing = [] if probe in seen else ["a frame for each running module"]
     if missing:
         raise InputError(
@@ -85,9 +85,9 @@ def set_mode_stack(modes: list[TorchFunctionMode]) -> None:
 
 
 def push_below(mode: TorchFunctionMode) -> None:
-    """Under the modes that the script may yet leave. `torch.device` insists on the bottom."""
+    """Under the modes that the script may yet leave. `set_default_device` insists on the bottom."""
     modes = mode_stack()
-    modes.insert(sum(type(one).__name__ == "DeviceContext" for one in modes[:1]), mode)
+    modes.insert(sum(hasattr(one, "old_device") for one in modes[:1]), mode)
     set_mode_stack(modes)
 
 

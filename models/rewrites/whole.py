@@ -16,8 +16,6 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from runner.analysis.tensors.torch_internals import modes_off
-
 DOMAIN = "seedtrial_whole"
 _SCALARS = {bool: "bool", int: "int", float: "float"}
 
@@ -66,7 +64,7 @@ class KeptWhole(nn.Module):
         old: nn.Module = vars(self)["old"]
         old.training = self.training
         if not torch.compiler.is_exporting():
-            with modes_off():
+            with torch._C.DisableTorchFunction():
                 return old(*args, **kwargs)
         inputs = [x for x in (*args, *kwargs.values()) if x is not None]
         if kwargs or not all(isinstance(x, Tensor) for x in args):

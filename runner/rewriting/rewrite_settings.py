@@ -9,6 +9,8 @@ from pydantic_core import core_schema
 from runner.rewriting.rewrite import Rewrite
 from runner.settings import Section, Text, parse
 
+_ALWAYS_STORED = ("function", "module", "where")
+
 
 class RewriteSettings(Section):
     function: Text | None = None
@@ -36,7 +38,7 @@ def settings_of(rewrite: Rewrite) -> dict[str, Any]:
     settings = RewriteSettings.model_construct(**vars(rewrite)).model_dump(
         mode="json", by_alias=True
     )
-    return {k: v for k, v in settings.items() if v or k in ("function", "module", "where")}
+    return {k: v for k, v in settings.items() if v or k in _ALWAYS_STORED}
 
 
 def rewrite_schema(handler: GetCoreSchemaHandler) -> core_schema.CoreSchema:

@@ -282,7 +282,11 @@ FORMS = {
         before="loader = torch.utils.data.DataLoader(x, 32, num_workers=1)",
         training="fit(model, lambda _: model(next(iter(loader))), steps=2)",
     ),
-    "default device": Form(before="torch.set_default_device('cpu')"),
+    "default devices": Form(
+        before="torch.set_default_device('cpu')",
+        training="with torch.device('cpu'): fit(model, steps=1)\nfit(model)\n"
+        "torch.set_default_device(None)",
+    ),
     "fused transformer": Form(before=_TRANSFORMER),
     "tensor subclass": Form(before=_SUBCLASS),
     "ddp": Form(before=_RANKS, training="fit(nn.parallel.DistributedDataParallel(model))", ranks=2),
