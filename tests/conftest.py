@@ -1,10 +1,15 @@
+import io
 import os
+import pickle
 import shutil
 import sys
 from importlib.metadata import version
 
 import pytest
+from hydra._internal.hydra import Hydra
+from hydra.types import RunMode
 from hypothesis import settings
+from omegaconf import OmegaConf
 
 from runner import secrets
 from runner.store.tracking import client
@@ -68,6 +73,31 @@ def one_thread():
     import torch
 
     torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quicker_hydra():
+    """Hydra reads each file again for each arm, and composes once just to learn its mode."""
+    load, get_mode, loaded = OmegaConf.load, Hydra.get_mode, {}
+
+    def load_once(file):
+        if not isinstance(file, io.TextIOBase):
+            return load(file)
+        text = file.read()
+        if text not in loaded:
+            file.seek(0)
+            loaded[text] = pickle.dumps(load(file))
+        return pickle.loads(loaded[text])
+
+    def mode(hydra, config_name, overrides):
+        if config_name == "config" and not any("hydra.mode" in text for text in overrides):
+            return RunMode.MULTIRUN
+        return get_mode(hydra, config_name, overrides)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(OmegaConf, "load", staticmethod(load_once))
+        patch.setattr(Hydra, "get_mode", mode)
+        yield
 
 
 @pytest.fixture

@@ -28,7 +28,7 @@ COMMANDS = sorted(
 
 
 @pytest.mark.slow
-@pytest.mark.extras("diff", "plots", "mlflow")
+@pytest.mark.extras("plots", "mlflow")
 @pytest.mark.parametrize("command", COMMANDS)
 def test_commands(project, command):
     shutil.copytree(ROOT / "examples", "examples")

@@ -41,13 +41,13 @@ def test_an_install(project, tmp_path, monkeypatch, source):
         ):
             call("git", *step, cwd=checkout)
         package = f"git+{checkout.as_uri()}"
-    call(sys.executable, "-m", "venv", venv)
+    call(sys.executable, "-m", "venv", "--without-pip", venv)
     packages = next(venv.glob("lib/*/site-packages"))
-    # The dependencies are borrowed, but not the .pth file that leads to this checkout.
+    # pip and the dependencies are borrowed, but not the .pth file that leads to this checkout.
     (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
     call(
-        venv / "bin/pip",
-        "install",
+        *(venv / "bin/python", "-m", "pip", "install"),
+        "--no-compile",
         "--no-deps",
         "--no-build-isolation",
         "--ignore-installed",

@@ -4,9 +4,11 @@ The imports cost more than a tiny trial, and the suite has hundreds. There is on
 each role, set of preloaded modules, and set of variables that libraries read when they load.
 """
 
+import atexit
 import functools
 import gc
 import importlib
+import io
 import os
 import runpy
 import select
@@ -224,7 +226,19 @@ def _run_command(arguments, addresses):
     # The old ones take their descriptors for the files that they were before the fork.
     sys.stdout, sys.stderr = (os.fdopen(n, "w", buffering=1, closefd=False) for n in (1, 2))
     sys.argv[1:], sys.path[0] = arguments, os.getcwd()
-    sys.exit(cli.main())
+    return cli.main()
+
+
+def _exit(status):
+    """As Python does, but for taking every module apart, which costs 0.4 s beside torch."""
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    gc.collect()
+    files = [one for one in gc.get_objects() if issubclass(type(one), io.IOBase)]
+    for file in (*files, sys.stdout, sys.stderr):
+        with suppress(Exception):
+            file.flush()
+    os._exit(status)
 
 
 def _main(role, listener, *preload):
@@ -240,10 +254,11 @@ def _main(role, listener, *preload):
     if role == "server":
         importlib.import_module("runner.execution.fork_server").serve(*others)
     elif role == "command":
-        _run_command(*arguments)
+        _exit(_run_command(*arguments))
     else:
         sys.argv, sys.path[0] = arguments, os.path.dirname(os.path.realpath(arguments[0]))
         runpy.run_path(os.path.abspath(arguments[0]), run_name="__main__")
+    _exit(0)
 
 
 if __name__ == "__main__":
