@@ -30,6 +30,10 @@ WORDING = {
         "{0} is also called between two parts of a model, outside every forward. It is not "
         "swapped there."
     ),
+    "op_after_part": (
+        "{0} is also called on the output of one of the model's layers, outside every forward. It "
+        "is not swapped there, so a score that is computed that way is not the variant's."
+    ),
     "saved_without_swap": (
         "The code writes its model with {0}, but the rewrite {1} is not part of the module, so "
         "the saved or exported file may hold the original op. For the model that was tested, use "

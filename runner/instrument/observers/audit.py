@@ -39,8 +39,10 @@ class SwapAudit(Observer):
         self._flow: dict[int, tuple[weakref.ref[Tensor], frozenset[Swap]]] = {}
         """What was computed from its output, each with the swaps whose original it came through."""
         self._ops = 0
-        self._skipped: set[tuple[Swap, str]] = set()
-        """Each swap whose original ran between two layers, and the module that holds both."""
+        self._between: set[tuple[Swap, str]] = set()
+        """Each swap whose original ran between two layers, and each forward that was bypassed."""
+        self._after: set[tuple[Swap, str]] = set()
+        """The same, where it ran on a layer's output."""
         if not (self.spec.runtime or self.spec.shadow):
             patch("torch:save", partial(self._saving, "torch.save"))
             patch("torch.onnx:export", partial(self._saving, "torch.onnx.export"))
@@ -49,13 +51,11 @@ class SwapAudit(Observer):
     def before_call(self, call: Call) -> None:
         self.tap.ops.listen(self._follow, on=False)
         self.tap.ops.listen(self._see_in_training, on=False)
-        part = self._part() if self._part else None
-        for swap in self._came_through(call.inputs) if part is not None else ():
-            assert part is not None
-            above = set(self._holders.above(part))
-            both = next((m for m in self._holders.above(call.module) if m in above), None)
-            if both is not None:
-                self._skipped.add((swap, self._swaps.place_of(both)))
+        if swaps := self._came_through(call.inputs):
+            first, second = self._above_the_part(), list(self._holders.above(call.module))
+            if shared := [module for module in first if module in second]:
+                bypassed = {*first, *second} - {*shared[1:]}
+                self._between |= {(s, self._swaps.place_of(m)) for s in swaps for m in bypassed}
         self._part, self._flow = None, {}
 
     def after_call(self, call: Call, outputs: Sequence[Tensor]) -> None:
@@ -73,7 +73,7 @@ class SwapAudit(Observer):
             self.tap.ops.listen(self._follow)
 
     def at_exit(self) -> None:
-        for swap, place in self._skipped:
+        for swap, place in self._between:
             if swap.fired[place]:
                 self.spec.refuse(
                     f"The code also runs its model's layers one by one, with the original "
@@ -83,17 +83,27 @@ class SwapAudit(Observer):
                 )
             if swap.covers([place]):
                 self._swaps.note_missed("op_between_parts", swap.rewrite.target)
+        for swap, place in self._after:
+            if swap.fired[place]:
+                self._swaps.note_missed("op_after_part", swap.rewrite.target)
 
     def _follow(self, function: Any, args: Any, kwargs: Any, result: Any) -> None:
         self._ops += 1
-        if self._ops > _OPS_FOLLOWED:
+        given = tensors_in((args, kwargs)) if self._ops <= _OPS_FOLLOWED else []
+        if not (given := [tensor for tensor in given if self._origin(tensor) is not None]):
             return
-        given = [x for x in tensors_in((args, kwargs)) if self._origin(x) is not None]
-        through = self._came_through(given).union(self._unswapped(function) if given else ())
+        unswapped = self._unswapped(function)
+        for holder in self._above_the_part()[:1] if unswapped else ():
+            self._after |= {(swap, self._swaps.place_of(holder)) for swap in unswapped}
+        through = self._came_through(given).union(unswapped)
         with modes_off():
-            for x in tensors_in(result) if given else ():
-                if x.is_floating_point():  # a token that was sampled is data again
-                    self._flow[id(x)] = weakref.ref(x), through
+            for tensor in tensors_in(result):
+                if tensor.is_floating_point():  # a token that was sampled is data again
+                    self._flow[id(tensor)] = weakref.ref(tensor), through
+
+    def _above_the_part(self) -> list[nn.Module]:
+        part = self._part() if self._part else None
+        return [] if part is None else list(self._holders.above(part))
 
     def _origin(self, tensor: Tensor) -> frozenset[Swap] | None:
         known, through = self._flow.get(id(tensor), (None, None))
