@@ -22,7 +22,7 @@ from runner.execution import worker
 from runner.execution.inspecting import Inspect
 from runner.instrument.answering import Cause, Failure
 from runner.store.tracking.logger import MlflowLogger
-from tests.warm_start import warm_command, warm_fork_server, warm_script
+from tests.warm_start import shared_servers, warm_command, warm_fork_server, warm_script
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared" / "data"
@@ -82,7 +82,17 @@ class Project:
 
     def before_runs(self, code):
         """Have every fork server run `code` as it starts, and so every run process inherit it."""
-        guarded = "import sys\nif 'fork_server' in str(sys.orig_argv):\n"
+        self._at_start("'fork_server' in str(sys.orig_argv)", code)
+
+    def warm_submitit_jobs(self, unless="False"):
+        """Have each job take a warm fork server, unless that expression holds as it starts."""
+        self._at_start(
+            f"'submitit.core._submit' in sys.orig_argv and not ({unless})",
+            f"from tests.warm_start import use_servers\nuse_servers({shared_servers()!r})",
+        )
+
+    def _at_start(self, condition, code):
+        guarded = f"import glob, os, sys\nif {condition}:\n"
         body = textwrap.indent(textwrap.dedent(code), "    ")
         path = self.write("../site-packages/sitecustomize.py", guarded + body)
         self._monkeypatch.setenv("PYTHONPATH", str(path.parent), prepend=os.pathsep)

@@ -51,9 +51,20 @@ def warm_script(arguments, environment, preload=()):
 
 def warm_command(arguments, *, warm_servers):
     """Start `python -m runner ARGUMENTS`. Ordinary fork servers are its own children."""
-    if warm_servers:
-        _address("server", (), os.environ | _OF_A_SERVER | _ONE_THREAD)
-    return _Program("command", (), os.environ, (arguments, _addresses if warm_servers else None))
+    return _Program("command", (), os.environ, (arguments, warm_servers and shared_servers()))
+
+
+def shared_servers():
+    """What another process gives to `use_servers`."""
+    _address("server", (), os.environ | _OF_A_SERVER | _ONE_THREAD)
+    return _addresses
+
+
+def use_servers(addresses):
+    from runner.execution import worker
+
+    _addresses.update(addresses)
+    worker.ForkServer = functools.partial(warm_fork_server, worker.ForkServer, ())
 
 
 class _Server(psutil.Process):
@@ -218,11 +229,9 @@ def _follow_pythonpath():
 
 def _run_command(arguments, addresses):
     from runner import cli
-    from runner.execution import worker
 
     if addresses:
-        _addresses.update(addresses)
-        worker.ForkServer = functools.partial(warm_fork_server, worker.ForkServer, ())
+        use_servers(addresses)
     # The old ones take their descriptors for the files that they were before the fork.
     sys.stdout, sys.stderr = (os.fdopen(n, "w", buffering=1, closefd=False) for n in (1, 2))
     sys.argv[1:], sys.path[0] = arguments, os.getcwd()

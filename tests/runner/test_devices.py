@@ -2,8 +2,6 @@
 
 import json
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -158,9 +156,9 @@ def test_a_script_finds_torchs_precision_switches_as_it_would_by_itself(project,
         print('{{"acc": %d}}' % len(sys.argv))
         """,
     )
-    alone = subprocess.run([sys.executable, "train.py"], capture_output=True, text=True, check=True)
+    alone = project.python("train.py")
     project.trial(*SCRIPT, "seed=0")
-    assert next(project.folder.rglob("*baseline/*/*/output.txt")).read_text() == alone.stdout
+    assert next(project.folder.rglob("*baseline/*/*/output.txt")).read_text() == alone
     assert ("TF32" in str(project.comparison()["warnings"])) == (precision == "tf32")
 
 

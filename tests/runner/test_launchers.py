@@ -48,6 +48,7 @@ def test_on_this_machine(project, launcher):
 @pytest.mark.extras("diff")
 def test_submitit(project):
     pytest.importorskip("submitit", reason="needs the slurm extra")
+    project.warm_submitit_jobs()
     same_as_one_worker(project, project.start, "hydra/launcher=submitit_local", "workers=2")
 
 

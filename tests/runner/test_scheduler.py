@@ -81,6 +81,9 @@ def signal_twice(project, number, *, whole_job):
 )
 @pytest.mark.extras("mlflow")
 def test_a_stopped_job_is_never_a_crash_or_a_result(project, number, whole_job, settings):
+    # Only the jobs that get the signals need a fork server of their own.
+    first_seed_is_done = "len(glob.glob('.seedtrial/results/*/*/*.json')) >= 2"
+    project.warm_submitit_jobs(unless=f"os.path.exists('armed') and {first_seed_is_done}")
     process = project.start(*SCRIPT, *LAUNCHER, *settings)
     signal_twice(project, number, whole_job=whole_job)
     finish(process)
