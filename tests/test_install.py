@@ -20,8 +20,25 @@ def call(*command, **options):
     return ended.stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_install(project, tmp_path, monkeypatch, source):
+def install(package, venv):
+    """Returns the folder of its packages."""
+    call(sys.executable, "-m", "venv", "--without-pip", venv)
+    packages = next(venv.glob("lib/*/site-packages"))
+    # pip and the dependencies are borrowed, but not the .pth file that leads to this checkout.
+    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    flags = ("--no-compile", "--no-deps", "--no-build-isolation", "--ignore-installed")
+    call(venv / "bin/python", "-m", "pip", "install", *flags, package)
+    return packages
+
+
+def contents(packages):
+    """But for pip's notes of where they came from."""
+    files = (path for path in packages.rglob("*") if path.is_file())
+    kept = (path for path in files if path.name not in ("RECORD", "direct_url.json"))
+    return {path.relative_to(packages): path.read_bytes() for path in kept}
+
+
+def test_an_install_from_a_wheel_or_from_git(project, tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     checkout, venv = tmp_path / "checkout", tmp_path / "venv"
     for name in call(
@@ -30,29 +47,16 @@ def test_an_install(project, tmp_path, monkeypatch, source):
         if os.path.lexists(ROOT / name):
             (checkout / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, checkout / name, follow_symlinks=False)
-    if source == "wheel":
-        call(sys.executable, "-m", "build", "--no-isolation", checkout)  # by way of the sdist
-        package = next(checkout.glob("dist/*.whl"))
-    else:
-        for step in (
-            ["init"],
-            ["add", "-A"],
-            ["-c", "user.name=t", "-c", "user.email=t@t", "commit", "-m", "t"],
-        ):
-            call("git", *step, cwd=checkout)
-        package = f"git+{checkout.as_uri()}"
-    call(sys.executable, "-m", "venv", "--without-pip", venv)
-    packages = next(venv.glob("lib/*/site-packages"))
-    # pip and the dependencies are borrowed, but not the .pth file that leads to this checkout.
-    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
-    call(
-        *(venv / "bin/python", "-m", "pip", "install"),
-        "--no-compile",
-        "--no-deps",
-        "--no-build-isolation",
-        "--ignore-installed",
-        package,
-    )
+    for step in (
+        ["init"],
+        ["add", "-A"],
+        ["-c", "user.name=t", "-c", "user.email=t@t", "commit", "-m", "t"],
+    ):
+        call("git", *step, cwd=checkout)
+    from_git = install(f"git+{checkout.as_uri()}", tmp_path / "from_git")
+    call(sys.executable, "-m", "build", "--no-isolation", checkout)  # by way of the sdist
+    packages = install(next(checkout.glob("dist/*.whl")), venv)
+    assert contents(from_git) == contents(packages)  # so what follows holds for both
     shutil.rmtree(checkout)
     assert not {"models", "analysis", "conf", "tests"} & {path.name for path in packages.iterdir()}
 
