@@ -31,7 +31,7 @@ def sabotage(project, action, seeds=(3,)):
         "ops.py",
         f"""
         import os, time, torch
-        from runner.tasks.builtin.training.streams import Stream, stream_seed
+        from runner.tasks.builtin.training.network import Stream, stream_seed
 
         def norm(x, *args, **kwargs):
             seeds = [stream_seed(seed, Stream.DROPOUT, 0) for seed in {list(seeds)}]
