@@ -14,9 +14,9 @@ WORDING = {
         "{0} in {1} is TorchScript, which no rewrite can reach inside. PYTORCH_JIT=0 runs "
         "scripted code as Python."
     ),
-    "graph_from_elsewhere": (
-        "The code runs a graph that it did not make from its own model. That has the original "
-        "{0}, which no rewrite can reach there."
+    "op_in_graph": (
+        "The code also runs a graph or a quantized layer, such as a teacher, that has the original "
+        "{0}. No rewrite can reach it there."
     ),
     "method_left_out": (
         "{0} mentions a swapped function, which is left as it is there unless a forward calls "

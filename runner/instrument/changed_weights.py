@@ -64,13 +64,11 @@ class ChangedWeights:
         patch("torch.nn:Module.state_dict", self._save)
         patch("torch.nn:Module.load_state_dict", self._load)
 
-    def is_trained(self, module: nn.Module) -> bool:
-        """As far as can be told now: its weights take gradients, and any optimizer has them."""
-        learning = {weight for weight in all_weights(module) if weight.requires_grad}
-        held = {
-            w for one in self._optimizers for group in one.param_groups for w in group["params"]
-        }
-        return bool(learning & held if held else learning)
+    def is_left_untrained(self, copy: nn.Module, original: nn.Module) -> bool:
+        """Its weights take no gradients, or the optimizers have only the original's."""
+        learning = {weight for weight in all_weights(copy) if weight.requires_grad}
+        held = {w for one in self._optimizers for each in one.param_groups for w in each["params"]}
+        return not learning or (bool(held & all_weights(original)) and not held & learning)
 
     def adopt(self, model: nn.Module, *, place: str = "", at_call: bool = True) -> nn.Module:
         """`Swaps.adopt`, with all that follows from any change to the weights."""

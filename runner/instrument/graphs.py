@@ -1,20 +1,20 @@
 """Models that the script turns into graphs, with TorchScript, FX or `torch.export`.
 
 No module is called inside a graph, so a swap must be in it from the start. A graph that has the
-original op, and was made from the model under test, is refused.
+original op, and is the model under test, is refused.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import fx, nn
 
+from runner.analysis.errors import InputError
 from runner.analysis.tensors.torch_internals import children, is_making_a_graph
-from runner.cache.recording import unrecorded
 from runner.instrument.models import is_quantized
 from runner.instrument.spec import RunSpec
 from runner.patches import patch
@@ -28,11 +28,22 @@ from runner.rewriting.swaps import Swaps
 _TRACED = "a graph was traced with the rewrites in force"
 
 
+class _Unreached(NamedTuple):
+    """A graph or a quantized layer that computes a swap's original op."""
+
+    swap: Swap
+    steps: int
+    """The backward passes before its first call."""
+    refusal: InputError
+
+
 class Graphs:
     def __init__(
         self, swaps: Swaps, spec: RunSpec, adopt: Callable[[nn.Module], nn.Module]
     ) -> None:
-        self._swaps, self._spec, self._adopt = swaps, spec, adopt
+        self._swaps, self._spec, self._folder, self._adopt = swaps, spec, spec.folder, adopt
+        self._checked: WeakKeyDictionary[nn.Module, set[Swap]] = WeakKeyDictionary()
+        self._unreached: list[_Unreached] = []
         self._sources: WeakKeyDictionary[nn.Module, nn.Module] = WeakKeyDictionary()
         """The model that each TorchScript module was compiled from. They share their weights."""
 
@@ -69,19 +80,71 @@ class Graphs:
                 ):
                     children(module)[name] = self.source_of(child)
 
-    def check(self, model: nn.Module) -> None:
+    def check(self, model: nn.Module, steps: int) -> None:
         """For a model that is about to be called, with its modules swapped."""
         if not isinstance(model, torch.jit.ScriptModule | fx.GraphModule):
-            self._mark(f"{type(model).__name__} is a model")
+            self._folder.mark(f"{type(model).__name__} is a model")
         for swap in (swap for swap in self._swaps.all if swap.target and not swap.is_loss):
             for name, module in _outermost_graphs(model, swap):
-                place = Place.of(module, name)
-                if isinstance(module, torch.jit.ScriptModule):
-                    self._check_script(swap, module, place)
-                elif isinstance(module, fx.GraphModule):
-                    self._check_fx(swap, module, place)
-                elif swap.covers([place]) and _computes(type(module), swap):
-                    self._refuse(swap, f"the quantized {type(module).__name__} at {place}")
+                if swap not in (checked := self._checked.setdefault(module, set())):
+                    checked.add(swap)
+                    if refusal := self._refusal(swap, module, Place.of(module, name)):
+                        self._unreached.append(_Unreached(swap, steps, refusal))
+
+    def finish(self, steps: int) -> None:
+        """One that training went on to use is a teacher or a backbone. Any other is scored."""
+        for one in self._unreached:
+            if one.steps == steps:
+                self._spec.refuse(one.refusal)
+            self._swaps.note_missed("op_in_graph", one.swap.rewrite.target)
+
+    def _refusal(self, swap: Swap, module: nn.Module, place: Place) -> InputError | None:
+        if isinstance(module, torch.jit.ScriptModule):
+            return self._of_script(swap, module)
+        if isinstance(module, fx.GraphModule):
+            return self._of_fx(swap, module, place)
+        is_reached = swap.covers([place]) and _computes(type(module), swap)
+        return (
+            _out_of_reach(swap, f"the quantized {type(module).__name__}", place)
+            if is_reached
+            else None
+        )
+
+    def _of_script(self, swap: Swap, module: torch.jit.ScriptModule) -> InputError | None:
+        has_mark = self._folder.has_mark
+        if not has_mark(f"{getattr(module, 'original_name', '')} is a model"):
+            return None  # another model: `Swaps` warns of that
+        if has_mark(_TRACED) or has_mark(f"{swap.rewrite.label} was compiled in"):
+            return None
+        kinds = {getattr(part, "original_name", "") for part in module.modules()}
+        graph, op = str(getattr(module, "inlined_graph", "")), _op_name(swap)
+        has_op = swap.is_python or any(f"aten::{op}{end}(" in graph for end in ("", "_"))
+        is_frozen = len(kinds) == 1  # its modules are gone
+        if swap.target.__name__ in kinds or (has_op and (is_frozen or not swap.is_module)):
+            return InputError(
+                f"The code runs a TorchScript copy of its model, which has the original "
+                f"{swap.rewrite.target}. Have it score the model itself, or make the copy with "
+                "torch.jit.trace. PYTORCH_JIT=0 runs scripted code as Python."
+            )
+        return None
+
+    def _of_fx(self, swap: Swap, module: fx.GraphModule, place: Place) -> InputError | None:
+        for node in module.graph.nodes:
+            stack = [*node.meta.get("nn_module_stack", {}).values()]
+            library, _, op = str(node.target).partition(".")
+            if library == "aten" and op.split(".")[0].rstrip("_") == _op_name(swap):
+                if self._folder.has_mark(_TRACED):
+                    return None
+                if stack and self._folder.has_mark(f"{str(stack[0][1]).split('.')[-1]} is a model"):
+                    return _out_of_reach(swap, "an exported copy of its model", place)
+                self._swaps.note_missed("op_in_graph", swap.rewrite.target)
+            elif node.op == "call_function" and stack and swap.rewrite.where:
+                is_swapped = swap in self._swaps.by_function.get(node.target, ())
+                if is_swapped and swap.covers([stack[-1][0]]) and not swap.covers([place]):
+                    return _out_of_reach(
+                        swap, "an FX graph that has inlined a module", stack[-1][0]
+                    )
+        return None
 
     def _script(self, native: Any, /, obj: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(obj, nn.Module) or isinstance(obj, torch.jit.ScriptModule):
@@ -93,9 +156,9 @@ class Graphs:
         vars(scripted)["forward"] = lambda *args, **kwargs: self.source_of(scripted)(
             *args, **kwargs
         )
-        self._mark(f"{type(obj).__name__} is a model")
+        self._folder.mark(f"{type(obj).__name__} is a model")
         for swap in (swap for swap in self._swaps.all if swap.is_module):
-            self._mark(f"{swap.rewrite.label} was compiled in")
+            self._folder.mark(f"{swap.rewrite.label} was compiled in")
         return scripted
 
     def _record(
@@ -107,7 +170,7 @@ class Graphs:
             return native(*args, **kwargs)
         if not swaps.knows(model):
             swaps.learn_names(self._adopt(model))
-        self._mark(_TRACED)
+        self._folder.mark(_TRACED)
         with swaps if bypasses_the_tap else nullcontext():
             return native(*args, **kwargs)
 
@@ -130,56 +193,13 @@ class Graphs:
             for swap in self._swaps.all
         )
 
-    def _check_script(self, swap: Swap, module: torch.jit.ScriptModule, place: Place) -> None:
-        is_whole = self._has_mark(f"{getattr(module, 'original_name', '')} is a model")
-        if not is_whole:
-            return  # another model, such as a teacher: `Swaps` warns of that
-        if self._has_mark(f"{swap.rewrite.label} was compiled in"):
-            return
-        if self._has_mark(_TRACED):
-            return
-        kinds = {getattr(part, "original_name", "") for part in module.modules()}
-        graph = str(getattr(module, "inlined_graph", ""))
-        op = _op_name(swap)
-        has_op = swap.is_python or any(f"aten::{op}{end}(" in graph for end in ("", "_"))
-        if swap.target.__name__ in kinds or (has_op and (not swap.is_module or len(kinds) == 1)):
-            self._spec.refuse(
-                f"The code runs a TorchScript copy of its model, which has the original "
-                f"{swap.rewrite.target}. Have it score the model itself, or make the copy with "
-                "torch.jit.trace. PYTORCH_JIT=0 runs scripted code as Python."
-            )
 
-    def _check_fx(self, swap: Swap, module: fx.GraphModule, place: Place) -> None:
-        for node in module.graph.nodes:
-            stack = [*node.meta.get("nn_module_stack", {}).values()]
-            is_exported = str(node.target).startswith("aten.")
-            if is_exported and self._has_mark(_TRACED):
-                return
-            if is_exported and str(node.target).split(".")[1].rstrip("_") == _op_name(swap):
-                if stack and self._has_mark(f"{str(stack[0][1]).split('.')[-1]} is a model"):
-                    self._refuse(swap, "an exported copy of its model")
-                self._swaps.note_missed("graph_from_elsewhere", swap.rewrite.target)
-            elif node.op == "call_function" and stack and swap.rewrite.where:
-                is_swapped = swap in self._swaps.by_function.get(node.target, ())
-                if is_swapped and swap.covers([stack[-1][0]]) and not swap.covers([place]):
-                    self._refuse(
-                        swap, f"an FX graph of its model, in which {stack[-1][0]} is inlined"
-                    )
-
-    def _refuse(self, swap: Swap, what: str) -> NoReturn:
-        self._spec.refuse(
-            f"The code runs {what}. That computes the original {swap.rewrite.target}, where no "
-            "rewrite can reach, so its score would not be the variant's. Leave that place out with "
-            "where or except, or make the change in the source and use --against."
-        )
-
-    def _mark(self, fact: str) -> None:
-        with unrecorded():
-            self._spec.folder.mark(fact)
-
-    def _has_mark(self, fact: str) -> bool:
-        with unrecorded():
-            return self._spec.folder.has_mark(fact)
+def _out_of_reach(swap: Swap, what: str, place: str) -> InputError:
+    return InputError(
+        f"The code runs {what} at {place}. That computes the original {swap.rewrite.target}, where "
+        "no rewrite can reach, so its score would not be the variant's. Leave that place out with "
+        "where or except, or make the change in the source and use --against."
+    )
 
 
 def _outermost_graphs(model: nn.Module, swap: Swap) -> Iterator[tuple[str, nn.Module]]:

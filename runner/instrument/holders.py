@@ -31,6 +31,12 @@ class Holders:
         if follows_copies:
             patch("torch.nn:Module.__getstate__", self._save)
 
+    def add_all(self, model: nn.Module) -> None:
+        """A swap puts its replacements in unannounced."""
+        for module in model.modules():
+            for name, child in children(module).items():
+                self._add(module, name, child)
+
     def above(self, module: nn.Module) -> Iterator[nn.Module]:
         """Its parent, that one's parent, and so on. Of several, the first that it was given."""
         seen = {id(module)}

@@ -21,7 +21,6 @@ from runner.analysis.tensors.torch_internals import (
 )
 from runner.analysis.tensors.values import same_values
 from runner.cache.fingerprints import fingerprint
-from runner.cache.recording import unrecorded
 from runner.cache.run_folder import RunFolder
 from runner.instrument.holders import Holders
 from runner.instrument.models import has_weights
@@ -38,10 +37,10 @@ class Scopes:
         swaps: Swaps,
         holders: Holders,
         folder: RunFolder,
-        is_trained: Callable[[nn.Module], bool],
+        is_left_untrained: Callable[[nn.Module, nn.Module], bool],
     ) -> None:
         self._swaps, self._holders, self._folder = swaps, holders, folder
-        self._is_trained = is_trained
+        self._is_left_untrained = is_left_untrained
         rewrites = [swap.rewrite for swap in swaps.all]
         self.patterns = [*{p: None for one in rewrites for p in (*one.limited_to, *one.left_out)}]
         self.layouts_named = 0
@@ -67,7 +66,7 @@ class Scopes:
             }
             if _matches(own, pattern):
                 self._remember(pattern, layouts[model])
-                names = self._with_untrained_copies(names | own, pattern)
+                names |= own
             elif not names:
                 names = self._in_wrapped_copy(model, pattern) or self._in_holder(model, pattern)
             self._give(names, pattern, layouts)
@@ -100,16 +99,21 @@ class Scopes:
                     names.setdefault(child, _joined(names[module], key))
         return names
 
-    def _with_untrained_copies(self, names: Names, pattern: str) -> Names:
-        """A model may hold its own average. A trained copy, such as a decoder, is apart."""
-        for module in list(names):
-            original = self._holders.original(module)
-            if original in names and pattern not in names_of(module) and has_weights(module):
-                is_average = any(isinstance(m, AveragedModel) for m in self._holders.above(module))
-                if original is not None and (is_average or not self._is_trained(module)):
-                    follows = _paths(module, names[original])
-                    names |= {m: name for m, name in follows.items() if is_within(name, pattern)}
-        return names
+    def _of_untrained_copies(self, names: Names, pattern: str) -> Names:
+        """A model may hold its own average. A trained copy, such as a decoder, is a site apart."""
+        found: Names = {}
+        for copy, name in names.items():
+            original = self._holders.original(copy)
+            if original is None or original not in names or pattern in names_of(copy):
+                continue
+            is_average = any(isinstance(m, AveragedModel) for m in self._holders.above(copy))
+            is_untrained = has_weights(copy) and self._is_left_untrained(copy, original)
+            fact = f"for {pattern}, {name} follows {names[original]}"
+            if is_average or is_untrained or self._folder.has_mark(fact):
+                self._folder.mark(fact)  # a model that is only scored has no optimizer to go by
+                follows = _paths(copy, names[original])
+                found |= {m: path for m, path in follows.items() if is_within(path, pattern)}
+        return found
 
     def _in_wrapped_copy(self, model: nn.Module, pattern: str) -> Names:
         """An average may be called before its model is, or be loaded without it."""
@@ -140,7 +144,7 @@ class Scopes:
         return {}
 
     def _give(self, names: Names, pattern: str, layouts: Names) -> None:
-        for module, name in names.items():
+        for module, name in (names | self._of_untrained_copies(names, pattern)).items():
             set_names(module, names_of(module) | {pattern: name})
             if module in layouts:
                 self._named[module] = layouts[module]
@@ -150,12 +154,10 @@ class Scopes:
         self._matched.add(pattern)
         if not self._is_known(pattern, layout):
             self.layouts_named += 1
-            with unrecorded():
-                self._folder.mark(f"{pattern} names {layout}")
+            self._folder.mark(f"{pattern} names {layout}")
 
     def _is_known(self, pattern: str, layout: str) -> bool:
-        with unrecorded():
-            return self._folder.has_mark(f"{pattern} names {layout}")
+        return self._folder.has_mark(f"{pattern} names {layout}")
 
     def _layouts(self, model: nn.Module) -> Names:
         """For each module, a fingerprint of the names and shapes in it, which no swap changes."""

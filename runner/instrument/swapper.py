@@ -40,7 +40,9 @@ class Swapper:
         self.after_rewrite: Callable[[Swap, str, Any, Computation], Any] = self.swaps.after_call
         """As `Swaps.after_call`."""
         self._weights = ChangedWeights(self.swaps, spec, steps)
-        self._scopes = Scopes(self.swaps, self.holders, spec.folder, self._weights.is_trained)
+        self._scopes = Scopes(
+            self.swaps, self.holders, spec.folder, self._weights.is_left_untrained
+        )
         self._graphs = Graphs(self.swaps, spec, self._adopt_early)
         self._fused, self._thread = FusedLayers(self.swaps), threading.local()
         self._adopted_at: WeakKeyDictionary[nn.Module, tuple[int, int]] = WeakKeyDictionary()
@@ -83,7 +85,8 @@ class Swapper:
             self._graphs.open_scripted_parts(model)
             self._scopes.name(model, may_be_unfinished=not self._steps())
             adopted = self._weights.adopt(model)
-            self._graphs.check(adopted)
+            self.holders.add_all(adopted)
+            self._graphs.check(adopted, self._steps())
             self._adopted_at[adopted] = self._edits, self._scopes.layouts_named
             for method in methods_left_out(model, self._op_names):
                 self.swaps.note_missed("method_left_out", method)
@@ -98,10 +101,7 @@ class Swapper:
         module = self._graphs.source_of(called)
         if module is not called and not self.swaps.knows(module):
             self.adopt(module)
-        module = self._replacement(module)
-        if module is not called and module.training != called.training:
-            module.train(called.training)
-        return module
+        return self._replacement(module)
 
     def call_model(self, native: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         with self.swaps if self.swaps.all and active() is not self.swaps else nullcontext():
@@ -127,22 +127,24 @@ class Swapper:
             if not (self.swaps.knows(module) or module in self.swaps.replaced):
                 self.adopt(module)
             with self._standing_in():
-                new = self._replacement(module).train(module.training)
-                return self.call_model(native, new, *args, **kwargs)
+                return self.call_model(native, self._replacement(module), *args, **kwargs)
         if isinstance(module, self.targets.classes) and not self.swaps.knows(module):
             if in_a_model or self._takes_part(module, args):
                 if module not in self.swaps.replaced:
                     with self._working():
                         self._weights.adopt(module, place=_UNREGISTERED if in_a_model else OUTSIDE)
                 with self._standing_in():
-                    new = self._replacement(module).train(module.training)
-                    return native(new, *args, **kwargs)
+                    return native(self._replacement(module), *args, **kwargs)
         return native(module, *args, **kwargs)
 
     def reaches(self, method: FunctionType, model: nn.Module, *, has_tensors: bool) -> bool:
         """Whether swaps of torch's functions act in this method of a model."""
         ops = self._op_names
         return bool(ops) and is_the_models(method, model, ops, has_tensors=has_tensors)
+
+    def check_graphs(self) -> None:
+        """Once the script has ended."""
+        self._graphs.finish(self._steps())
 
     def finish(self, *, trained: bool) -> None:
         self.swaps.finish()
@@ -154,9 +156,14 @@ class Swapper:
         return frozenset(getattr(function, "__name__", "") for function in self.swaps.by_function)
 
     def _replacement(self, module: nn.Module) -> nn.Module:
+        """One that no model holds takes its mode from the module that it stands for."""
+        new = module
         for _ in self.swaps.all:  # one rewrite may replace another's replacement
-            module = self.swaps.replaced.get(module, module)
-        return module
+            new = self.swaps.replaced.get(new, new)
+        if new is not module and new.training != module.training:
+            if self.holders.outermost(new) is new:
+                new.train(module.training)
+        return new
 
     def _call_fused(self, native: Any, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return self._fused.call(layer, partial(native, layer, *args, **kwargs))
@@ -202,7 +209,7 @@ class Swapper:
         return adopted
 
     def _note_edit(self, parent: nn.Module, *_: object) -> None:
-        self._edits += "_modules" in vars(parent) and self.swaps.knows(parent)
+        self._edits += self.swaps.knows(parent)
 
     def _load(
         self, native: Any, model: nn.Module, /, state_dict: Any, *args: Any, **kw: Any

@@ -305,6 +305,7 @@ class Tap:
         self.ops.stop()
         for observer in self._observers:
             observer.at_exit()
+        self.swapper.check_graphs()
         self._write(report := self.report(ended=True))
         self.swapper.finish(trained=bool(report.get("trained")))
 

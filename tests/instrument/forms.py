@@ -210,6 +210,13 @@ FORMS = {
         "teacher = Holder(inner=copy.deepcopy(model)).requires_grad_(False)",
         "fit(model, lambda x: teacher(x) + model(x), lambda: averaged(teacher, model))",
     ),
+    "average held by the model": Form(
+        "new = Pair(); new.load_state_dict(model.state_dict()); output = new.average(test)",
+        "def Pair():\n    inner = Net()\n    return Holder(inner=inner, average=copy.deepcopy(inner))\n"
+        "model = Pair()",
+        "fit(model.inner, model, lambda: averaged(model.average, model.inner))",
+        where="inner.encoder.*",
+    ),
     "deep copy": Form("output = copy.deepcopy(model).eval()(test)"),
     "early copy": Form(
         "early.load_state_dict(model.state_dict()); output = early(test)",
@@ -292,6 +299,12 @@ FORMS = {
     "ddp": Form(before=_RANKS, training="fit(nn.parallel.DistributedDataParallel(model))", ranks=2),
     "fsdp2": Form(before=_ALONE + _FSDP),
     "fsdp2 on two ranks": Form(before=_RANKS + _FSDP, ranks=2),
+    "lightning, compiled": Form(
+        "output = task.output",
+        _LIGHTNING,
+        f"trainer.fit({_COMPILE('task')}, loader, loader)",
+        where="model.encoder.*",
+    ),
     "lightning": Form(
         "output = task.output",
         _LIGHTNING,

@@ -102,3 +102,13 @@ def test_a_scope_reaches_a_wrapped_model_in_another_process(project):
     settings = ("--config-dir", "conf", "variant=scoped_module", "task.metric=val_loss", "seed=0")
     project.trial(*settings, "--", "bash", "run.sh", "{run_dir}/weights.pt")
     assert project.scores_of("scoped_module") == [float(expected)]
+
+
+def test_a_teacher_from_a_file_keeps_its_own_ops_with_a_warning(project):
+    before = "teacher = torch.jit.load('scripted.pt')"
+    write(project, Form(before=before, training="fit(model, lambda x: model(x) + teacher(x))"))
+    project.python(project.write("prepare.py", _FROM_A_FILE))
+    trial(project, "module")
+    expected = printed(project.python("train.py", "module"), "val_loss:")
+    assert project.scores_of("module") == [float(expected)]
+    assert "such as a teacher" in str(project.comparison()["warnings"])
