@@ -14,7 +14,7 @@ from omegaconf import OmegaConf
 from runner import secrets
 from runner.store.tracking import client
 from runner.telemetry import turn_off_telemetry
-from tests.project import EXPORTERS, EXTRAS, SHARED, Project
+from tests.project import EXTRAS, SHARED, Project
 
 for _name in [name for name in os.environ if name.startswith(("MLFLOW_", "RAY_"))]:
     del os.environ[_name]  # no test may reach a server of the developer's
@@ -24,40 +24,10 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
-# Slow tests that look at a trial's extras, or at what those must leave alone.
-_EXTRAS_OF = {
-    "test_no_run_is_trained_or_logged_twice": ("mlflow",),
-    "test_a_repeat_keeps_its_plots_only_for_the_same_results_and_question": ("diff", "plots"),
-    "test_swept_keys_are_never_pooled_and_a_variant_is_skipped_where_it_does_not_apply": (
-        "mlflow",
-    ),
-    "test_inference_trains_only_the_baseline": ("diff",),
-    "test_the_report_runs_no_script_and_fetches_nothing": ("diff", "plots", "mlflow"),
-    "test_a_module_and_a_shell_script_with_its_own_path_score_alike": ("diff",),
-    "test_two_ranks_under_torchrun_score_as_the_source_edit": ("diff",),
-    "test_correcting_the_metric_or_direction_trains_nothing": ("diff",),
-    "test_a_log_and_a_download_that_runs_share_are_not_refused": ("diff",),
-    "test_against_a_revision": ("diff",),
-    "test_lightning_ddp": ("diff",),
-    "test_a_script_that_fixes_its_seed_is_refused_every_time": ("mlflow",),
-    "test_a_script_that_logs_to_mlflow_and_keeps_checkpoints": ("mlflow",),
-    "test_a_script_with_a_module_called_runner_that_reads_our_variables": ("diff",),
-}
-_PRELOAD_OF = {
-    "test_evaluate_text.py": (
-        "transformers.models.gpt2.modeling_gpt2",
-        "transformers.models.bart.modeling_bart",
-    ),
-    "test_port.py": EXPORTERS,
-    "test_runtimes.py": EXPORTERS,
-}
-
 
 def _preload(test):
-    if marked := test.get_closest_marker("preload"):
-        return marked.args
-    # One test still imports transformers while its run is watched.
-    return () if "num_beams" in test.name else _PRELOAD_OF.get(test.path.name, ())
+    marked = test.get_closest_marker("preload")
+    return marked.args if marked else ()
 
 
 def _extras(test):
@@ -65,7 +35,7 @@ def _extras(test):
     if marked := test.get_closest_marker("extras"):
         assert set(marked.args) <= EXTRAS
         return marked.args
-    return _EXTRAS_OF.get(test.originalname, ()) if test.get_closest_marker("slow") else EXTRAS
+    return () if test.get_closest_marker("slow") else EXTRAS
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -136,6 +136,8 @@ class Form:
     before: str = ""
     training: str = "fit(model)"
     ranks: int = 1
+    preload: tuple[str, ...] = ()
+    """Slow imports, to be made once for all its runs."""
     where: str = "encoder.*"
     """The scoped swaps' pattern, by the names in the model that is trained."""
 
@@ -212,7 +214,7 @@ FORMS = {
     ),
     "average held by the model": Form(
         "new = Pair(); new.load_state_dict(model.state_dict()); output = new.average(test)",
-        "def Pair():\n    inner = Net()\n    return Holder(inner=inner, average=copy.deepcopy(inner))\n"
+        "Pair = lambda: Holder(inner=(inner := Net()), average=copy.deepcopy(inner))\n"
         "model = Pair()",
         "fit(model.inner, model, lambda: averaged(model.average, model.inner))",
         where="inner.encoder.*",
@@ -304,11 +306,13 @@ FORMS = {
         _LIGHTNING,
         f"trainer.fit({_COMPILE('task')}, loader, loader)",
         where="model.encoder.*",
+        preload=("lightning",),
     ),
     "lightning": Form(
         "output = task.output",
         _LIGHTNING,
         "trainer.fit(task, loader, loader)",
         where="model.encoder.*",
+        preload=("lightning",),
     ),
 }

@@ -41,7 +41,9 @@ def printed(text, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    "form", [pytest.param(name, marks=pytest.mark.preload(*FORMS[name].preload)) for name in FORMS]
+)
 def test_form(project, form):
     write(project, FORMS[form])
     plain = project.python("train.py")

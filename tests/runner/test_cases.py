@@ -58,6 +58,7 @@ def test_ddp_one_rank(case, project, flag):
     assert float(*project.scores_of("GELU_to_Tanh")) == pytest.approx(0.749)  # as with nn.Tanh()
 
 
+@pytest.mark.extras("diff")
 def test_lightning_ddp(case, project):
     case("lightning_ddp", "torch.nn.ReLU=torch.nn.SiLU", "task.args={seed}")
     ranks = (project.folder / "ranks.txt").read_text().splitlines()

@@ -183,6 +183,7 @@ def test_the_original_loss_scores_even_with_gradients_on(project):
 
 
 @slow
+@pytest.mark.extras("diff")
 def test_a_module_and_a_shell_script_with_its_own_path_score_alike(project):
     project.write("run.sh", f"export PYTHONPATH=.\n{sys.executable} train.py | cat")
     expected = project.edited_score("train.py", "nn.ReLU", "nn.SiLU", "val_loss")
@@ -195,6 +196,7 @@ def test_a_module_and_a_shell_script_with_its_own_path_score_alike(project):
 
 
 @slow
+@pytest.mark.extras("diff")
 def test_two_ranks_under_torchrun_score_as_the_source_edit(project):
     project.edit("train.py", "# before training", DDP)
     launcher = torchrun()  # both arms at once, on one port
@@ -262,6 +264,7 @@ def test_a_faulty_rewrite_is_refused_before_an_endless_run_ends(project, swap, w
 
 
 @slow
+@pytest.mark.extras("diff")
 def test_correcting_the_metric_or_direction_trains_nothing(project):
     report = "print('epoch', step, 'energy', loss.item(), 'lr', 0.3)"
     project.edit("train.py", "# after a step", report)
@@ -335,6 +338,7 @@ def test_a_shuffled_test_set_is_no_evidence(project):
 
 
 @slow
+@pytest.mark.extras("diff")
 def test_a_log_and_a_download_that_runs_share_are_not_refused(project):
     project.write("remote.bin", "\0")
     sharing = """
@@ -373,6 +377,7 @@ x = torch.load("data/cache.pt")"""
 
 
 @slow
+@pytest.mark.extras("diff")
 def test_against_a_revision(repository):
     project, against = repository, ("--against", "main")
     trial(project, *against, *PYTHON, status=None).refused("the same as")

@@ -7,6 +7,8 @@ import pytest
 from tests.runner.evaluations import OPS, F, evaluate
 
 pytestmark = pytest.mark.slow
+# The test of BART imports transformers while its run is watched.
+preloaded = pytest.mark.preload("transformers.models.gpt2.modeling_gpt2")
 START = """
 import json, torch, transformers as t
 torch.manual_seed(0)
@@ -44,7 +46,12 @@ def printed(project, word):
 
 
 @pytest.mark.parametrize(
-    ("model", "options"), [(GPT, ""), (GPT, "use_cache=False"), (BART, "num_beams=1")]
+    ("model", "options"),
+    [
+        pytest.param(GPT, "", marks=preloaded),
+        pytest.param(GPT, "use_cache=False", marks=preloaded),
+        (BART, "num_beams=1"),
+    ],
 )
 def test_generated_sequences_are_compared_until_they_part(project, model, options):
     project.write("ops.py", OPS)
@@ -61,6 +68,7 @@ def test_generated_sequences_are_compared_until_they_part(project, model, option
     assert found["after"]["error"] <= found["tolerance"] < found["before"]["error"]
 
 
+@preloaded
 def test_padding_is_no_prediction(project):
     project.write("ops.py", OPS)
     scores = """

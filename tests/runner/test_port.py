@@ -12,9 +12,10 @@ from torch import nn
 import runner
 from runner.analysis.numerics.target import read_target
 from runner.inspection.lowering import lower
-from tests.project import QUICK, ROOT
+from tests.project import EXPORTERS, QUICK, ROOT
 from tests.runner.evaluations import SCRIPT, F, set_up
 
+pytestmark = pytest.mark.preload(*EXPORTERS)
 slow = pytest.mark.slow
 IMAGES = """
 import torch

@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from tests.project import QUICK
+from tests.project import EXPORTERS, QUICK
 from tests.runner.evaluations import MODEL, SCRIPT, F, evaluate, set_up
 
+pytestmark = pytest.mark.preload(*EXPORTERS)
 slow = pytest.mark.slow
 
 

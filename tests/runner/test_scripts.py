@@ -138,6 +138,7 @@ def test_faults_are_refused_on_the_first_run(project, name, old, new, status, wo
 
 
 @pytest.mark.slow
+@pytest.mark.extras("mlflow")
 def test_a_script_that_fixes_its_seed_is_refused_every_time(project):
     project.edit("train.py", "# before the model", "torch.manual_seed(42)")
     for _ in range(2):
@@ -176,6 +177,7 @@ def test_weights_that_a_module_swap_adds_are_trained(project):
 
 
 @pytest.mark.slow
+@pytest.mark.extras("mlflow")
 def test_a_script_that_logs_to_mlflow_and_keeps_checkpoints(folder, project):
     logging = "import mlflow; mlflow.start_run(run_name='its own'); mlflow.log_metric('a', 1)"
     project.edit(
@@ -305,6 +307,7 @@ def test_inputs_leave_out_our_own_files_and_more_seeds_are_peeking(project):
 
 
 @pytest.mark.slow
+@pytest.mark.extras("diff")
 def test_a_script_with_a_module_called_runner_that_reads_our_variables(project, monkeypatch):
     monkeypatch.delenv("MLFLOW_DISABLE_TELEMETRY")
     project.write("runner.py", "import os\nOFF = os.environ['MLFLOW_DISABLE_TELEMETRY']")

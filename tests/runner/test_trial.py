@@ -62,6 +62,7 @@ def test_from_a_command_to_a_verdict_in_mlflow(project):
 
 
 @pytest.mark.slow
+@pytest.mark.extras("mlflow")
 def test_no_run_is_trained_or_logged_twice(project):
     project.trial(V, "seed=range(2)", *QUICK)
     project.trial(V, "seed=range(2)", *QUICK, "margin=0.5", "alpha=0.1", "workers=3", "out=other")
@@ -77,6 +78,7 @@ def test_no_run_is_trained_or_logged_twice(project):
 
 
 @pytest.mark.slow
+@pytest.mark.extras("diff", "plots")
 def test_a_repeat_keeps_its_plots_only_for_the_same_results_and_question(project):
     def drawn(*settings):
         project.trial(V, "seed=range(5)", *QUICK, *settings)
@@ -103,6 +105,7 @@ def test_fresh_trains_again_and_keeps_the_old_runs(project):
 
 
 @pytest.mark.slow
+@pytest.mark.extras("mlflow")
 def test_swept_keys_are_never_pooled_and_a_variant_is_skipped_where_it_does_not_apply(project):
     ended = project.trial(
         "variant=clip_batched,manual_linear",
@@ -155,6 +158,7 @@ def test_stacks_are_fixed_blocks_and_resume_bit_for_bit(project):
 
 
 @pytest.mark.slow
+@pytest.mark.extras("diff")
 def test_inference_trains_only_the_baseline(project):
     project.before_training("print(learner.seed, end='', file=open('trained', 'a'))")
     trained = (project.folder / "trained").read_text
@@ -241,6 +245,7 @@ def test_the_known_bug_is_found_worse_and_the_tasks_are_neither_trivial_nor_hope
 
 
 @pytest.mark.slow
+@pytest.mark.extras("diff", "plots", "mlflow")
 def test_the_report_runs_no_script_and_fetches_nothing(project, page):
     name = "<script>alert(1) 'é' =1+1"
     project.write(f"conf/variant/{name}.yaml", "train: {lr: 0.001}")
