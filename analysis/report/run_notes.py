@@ -34,6 +34,10 @@ WORDING = {
         "{0} is also called on the output of one of the model's layers, outside every forward. It "
         "is not swapped there, so a score that is computed that way is not the variant's."
     ),
+    "op_in_autograd_function": (
+        "{0} is swapped in the forward of an autograd.Function in {1}, but not in its backward, "
+        "which may still be the original's. To change both, swap the Function's apply."
+    ),
     "saved_without_swap": (
         "The code writes its model with {0}, but the rewrite {1} is not part of the module, so "
         "the saved or exported file may hold the original op. For the model that was tested, use "

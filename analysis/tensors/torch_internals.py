@@ -13,7 +13,9 @@ from typing import Any
 import torch
 import torch.utils._pytree
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import CheckpointFunction
 
 from ..errors import InputError
 
@@ -24,9 +26,11 @@ _NAMES = (
     "_C._functorch.is_functorch_wrapped_tensor", "_C._get_tracing_state", "_C._set_tracing_state",
     "_jit_internal.boolean_dispatched", "nn.Module._call_impl", "nn.modules.loss._Loss",
     "overrides._get_current_function_mode_stack", "overrides._pop_mode", "overrides._push_mode",
-    "_ops.OpOverload", "utils._pytree.SUPPORTED_NODES",
+    "_ops.OpOverload", "nn.utils.parametrize._inject_new_class",
+    "nn.utils.parametrize._inject_property", "utils._pytree.SUPPORTED_NODES",
 )  # fmt: skip
 _MODULE_CALL = getattr(getattr(nn.Module, "_call_impl", None), "__code__", None)
+_FUNCTION_APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
 HOOKS = (
     "_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called",
     "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_backward_pre_hooks",
@@ -110,6 +114,16 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() >= 0
 
 
+def in_autograd_function() -> bool:
+    """The forward of a `torch.autograd.Function` is running, other than that of checkpointing."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if frame.f_code is _FUNCTION_APPLY and frame.f_locals["cls"] is not CheckpointFunction:
+            return True
+        frame = frame.f_back
+    return False
+
+
 def is_making_a_graph() -> bool:
     """`torch.jit.trace` or `torch.export` is running the code."""
     return bool(torch._C._get_tracing_state()) or torch.compiler.is_exporting()
@@ -136,8 +150,12 @@ def is_plain(tensor: Tensor) -> bool:
     odd = (
         tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.layout != torch.strided
     )
-    wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-    return type(tensor) in (Tensor, nn.Parameter) and not (odd or wrapped)
+    return type(tensor) in (Tensor, nn.Parameter) and not (odd or is_transformed(tensor))
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """It is an argument of `vmap` or `grad`, whose values cannot be read."""
+    return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))
 
 
 def with_the_real_signature(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -183,6 +201,14 @@ def pre_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
 def has_script_hooks(model: nn.Module) -> bool:
     hooks = (h for m in model.modules() for h in (m._forward_hooks | m._forward_pre_hooks).values())
     return any(not getattr(hook, "__module__", "").startswith("runner.") for hook in hooks)
+
+
+def copy_parametrizations(old: nn.Module, new: nn.Module) -> None:
+    """The very same ones. Registering them anew would compute their weights again."""
+    new.parametrizations = old.parametrizations
+    parametrize._inject_new_class(new)
+    for name in children(old.get_submodule("parametrizations")):
+        parametrize._inject_property(new, name)
 
 
 def is_replica(module: nn.Module) -> bool:

@@ -10,16 +10,16 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from .torch_internals import modes_off
+from .torch_internals import is_transformed, modes_off
 from .walking import tensors_in
 
 
 def stored_parts(tensor: Tensor) -> list[Tensor]:
     """The dense tensors that hold its values in this process. An ordinary one holds its own.
 
-    A DTensor has its local shard, and a tensor that is lazy, meta or freed has none.
+    A DTensor has its local shard, and a tensor that is lazy, meta, freed or under vmap has none.
     """
-    if is_lazy(tensor) or tensor.is_meta:
+    if is_lazy(tensor) or tensor.is_meta or is_transformed(tensor):
         return []
     if hasattr(tensor, "__tensor_flatten__"):
         inner = tensors_in([getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]])

@@ -29,6 +29,7 @@ from runner.analysis.tensors.values import weights_fingerprint
 from runner.cache.origins import is_users
 from runner.instrument.spec import RunSpec
 from runner.patches import patch
+from runner.rewriting.additions import computed_weights, holds
 from runner.rewriting.modules import named_tensors
 from runner.rewriting.places import Place
 from runner.rewriting.replacements import is_replacement, replacement_for
@@ -52,6 +53,8 @@ class ChangedWeights:
         self._changes: dict[tuple[Swap, type], bool] = {}
         self._new: list[tuple[Swap, nn.Module, nn.Module]] = []
         self._unowned: list[tuple[Swap, list[nn.Parameter], str]] = []
+        self._lost: list[InputError] = []
+        """Refusals for a run that trains."""
         self.is_busy = False
 
     def install(self) -> None:
@@ -77,6 +80,8 @@ class ChangedWeights:
             twin = self._swapped.get(structure)
             before = weights_fingerprint(model) if self._would_change(model) else ""
             adopted = self._swaps.adopt(model, place=place)
+            for entry in self._new:
+                self._check_additions(*entry)
             new, self._new = [entry for entry in self._new if _differ(*entry[1:])], []
             for swap, old, module in new:
                 vars(module)[_REPLACES] = old
@@ -99,6 +104,8 @@ class ChangedWeights:
 
     def check_trained(self) -> None:
         """For the end of a run in which other weights have changed."""
+        for refusal in self._lost:
+            self._spec.refuse(refusal)
         for swap, weights, before in self._unowned:
             if weights_fingerprint(weights) == before:
                 self._spec.refuse(
@@ -117,15 +124,17 @@ class ChangedWeights:
         finally:
             self.is_busy = before
 
-    def _swap_early(self, model: nn.Module, *, asked: bool) -> None:
+    def _swap_early(self, model: nn.Module, *, asked: bool, loading: bool = False) -> None:
         """Unless the user's code `asked`, only a model like one that is swapped already."""
         if self.is_busy or not children(model) or self._swaps.knows(model):
             return
         with self._working():
             if not (asked or (self._swapped and _structure(model) in self._swapped)):
                 return
-            if _being_built(model) or any(p.is_meta for p in model.parameters()):
+            is_empty = not loading and any(weight.is_meta for weight in model.parameters())
+            if is_empty or _being_built(model):
                 return
+            self._swaps.separate_shared_layers(model)
             if self._would_change(model):
                 self.adopt(model, at_call=False)
                 self._swaps.forget_names(model)  # it may yet become part of a larger one
@@ -180,7 +189,8 @@ class ChangedWeights:
             marked = (state_dict_notes(state_dict) or {}).get("", {}).get(_MARK, False)
             with self._working():
                 own = _shapes(model.state_dict())
-            self._swap_early(model, asked=marked or not _shapes(state_dict).items() <= own.items())
+            asked = marked or not _shapes(state_dict).items() <= own.items()
+            self._swap_early(model, asked=asked, loading=asked)
             with self._working():
                 state_dict = state_dict if marked else self._converted(model, state_dict)
         return original(model, state_dict, *args, **kw)
@@ -201,6 +211,26 @@ class ChangedWeights:
                     del converted[prefix + key]
                 converted.update((fresh if fresh is not None else new).state_dict(prefix=prefix))
         return converted
+
+    def _check_additions(self, swap: Swap, old: nn.Module, new: nn.Module) -> None:
+        """What the script added to the old module, and could not be carried over."""
+        if holds(new, old):
+            return
+        if "forward" in vars(old) and "_hf_hook" not in vars(old):  # that one only moves tensors
+            raise InputError(
+                f"The code has set the forward of a {type(old).__name__} that {swap.rewrite} "
+                "replaces, and the replacement would lose that. Make the change in the source and "
+                "use --against."
+            )
+        lost = set(computed_weights(old)) - set(computed_weights(new))
+        if lost and any(weight.requires_grad for weight in all_weights(old)):
+            self._lost.append(
+                InputError(
+                    f"The code computes the {min(lost)} of a {type(old).__name__}, as "
+                    f"spectral_norm does, and {swap.rewrite} would train without that. "
+                    f"{_KEEP_NAMES}"
+                )
+            )
 
     def _check_ties(self, swap: Swap, old: nn.Module, new: nn.Module, model: nn.Module) -> None:
         dropped = set(old.parameters()) - set(new.parameters())

@@ -56,12 +56,10 @@ class Models:
                 return alive, part, name
         return None
 
-    def add(
-        self, written: nn.Module, parts: list[tuple[str, nn.Module]], swapped: nn.Module
-    ) -> None:
-        """A model as the script made it, with the `parts` that it had then, and as it runs."""
-        self._outlines.add(_outline(written))
-        whole = f"{next(self._numbers)} {type(written).__name__}"
+    def add(self, kind: type, parts: list[tuple[str, nn.Module]], swapped: nn.Module) -> None:
+        """The class and the parts that a model had before its swaps, and the model now."""
+        self._outlines.add(_outline(swapped))
+        whole = f"{next(self._numbers)} {kind.__name__}"
         for path, module in (*parts, *swapped.named_modules()):
             part = name_as_written(path)
             alive = [one for one in self._memberships.get(module, ()) if one.model() is not None]

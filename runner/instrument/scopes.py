@@ -54,6 +54,7 @@ class Scopes:
 
         Before any training, a part of it may have been called by itself, as to learn a shape.
         """
+        self._swaps.separate_shared_layers(model)
         layouts = self._layouts(model) if self.patterns else {}
         for pattern in self.patterns:
             names = self._inherited(model, pattern, layouts)
@@ -73,6 +74,7 @@ class Scopes:
 
     def name_if_known(self, model: nn.Module, state: Mapping[str, Any]) -> None:
         """For a module that is being given weights, and may be taken apart before it is called."""
+        self._swaps.separate_shared_layers(model)
         layouts = self._layouts(model) if self.patterns else {}
         for pattern in self.patterns:
             names = self._inherited(model, pattern, layouts)
@@ -123,9 +125,11 @@ class Scopes:
                     return names
         return {}
 
-    def _in_holder(self, part: nn.Module, pattern: str) -> Names:
-        """The script may call a model's parts one after another, and never the whole."""
-        for holder in self._holders.above(part):
+    def _in_holder(self, called: nn.Module, pattern: str) -> Names:
+        """The script may call a model's parts, or put them in another, before the whole."""
+        inside = set(called.modules())
+        holders = (holder for part in called.modules() for holder in self._holders.above(part))
+        for holder in dict.fromkeys(holder for holder in holders if holder not in inside):
             names, layout = _paths(holder), self._layouts(holder)[holder]
             is_free = pattern not in self._matched and _matches(names, pattern)
             if is_free or self._is_known(pattern, layout):

@@ -9,10 +9,16 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_module_registration_hook
 
 from runner.analysis.errors import InputError
-from runner.analysis.tensors.torch_internals import all_weights, is_replica, untraced, without_modes
+from runner.analysis.tensors.torch_internals import (
+    all_weights,
+    in_autograd_function,
+    is_replica,
+    running_modules,
+    untraced,
+    without_modes,
+)
 from runner.instrument.changed_weights import ChangedWeights
 from runner.instrument.fused_layers import FUSED, FusedLayers
 from runner.instrument.graphs import Graphs
@@ -24,6 +30,7 @@ from runner.instrument.spec import RunSpec
 from runner.instrument.targets import Targets
 from runner.patches import patch
 from runner.rewriting.in_force import OUTSIDE, SwapMode, active
+from runner.rewriting.replacements import is_replacement
 from runner.rewriting.resolved import Swap, is_loss
 from runner.rewriting.swaps import Computation, Swaps
 
@@ -45,10 +52,10 @@ class Swapper:
         )
         self._graphs = Graphs(self.swaps, spec, self._adopt_early)
         self._fused, self._thread = FusedLayers(self.swaps), threading.local()
-        self._adopted_at: WeakKeyDictionary[nn.Module, tuple[int, int]] = WeakKeyDictionary()
+        self._adopted_at: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
         self._loaded: WeakSet[nn.Module] = WeakSet()
-        self._edits = 0
-        """How often the script has put a module into a model that has been called."""
+        self._strangers: WeakSet[nn.Module] = WeakSet()
+        """Modules that ran inside a model, and are no part of it."""
 
     def install(self, first_fired: Callable[[str, str], None]) -> None:
         """`first_fired` gets a rewrite's label and place, before its first call is counted."""
@@ -56,16 +63,17 @@ class Swapper:
             return
 
         def after_call(swap: Swap, place: str, output: Any, original: Computation) -> Any:
+            if not swap.fired[place] and in_autograd_function():
+                self.swaps.note_missed("op_in_autograd_function", swap.rewrite.target, place)
             if not swap.fired:
                 first_fired(swap.rewrite.label, place)
             return self.after_rewrite(swap, place, output, original)
 
         SwapMode.everywhere, self.swaps.after_call = self.swaps, after_call
-        self.swaps.on_bad_input = self._spec.refuse
+        self.swaps.on_bad_input, self.swaps.keeps_objects = self._spec.refuse, True
         self.holders.install(follows_copies=bool(self._scopes.patterns))
         self._weights.install()
         self._graphs.install()
-        register_module_module_registration_hook(self._note_edit)
         patch("torch.nn:Module.load_state_dict", self._load)
         patch("torch.distributed.fsdp:fully_shard", self._shard)
         self.targets.watch()
@@ -87,7 +95,7 @@ class Swapper:
             adopted = self._weights.adopt(model)
             self.holders.add_all(adopted)
             self._graphs.check(adopted, self._steps())
-            self._adopted_at[adopted] = self._edits, self._scopes.layouts_named
+            self._adopted_at[adopted] = self._scopes.layouts_named
             for method in methods_left_out(model, self._op_names):
                 self.swaps.note_missed("method_left_out", method)
         return adopted
@@ -96,7 +104,7 @@ class Swapper:
         """What runs in place of a module that the script calls, in a model that was adopted."""
         if not self.swaps.all:
             return called
-        if self._adopted_at.get(model) != (self._edits, self._scopes.layouts_named):
+        if self._adopted_at.get(model) != self._scopes.layouts_named:
             self.adopt(model)
         module = self._graphs.source_of(called)
         if module is not called and not self.swaps.knows(module):
@@ -106,7 +114,7 @@ class Swapper:
     def call_model(self, native: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         with self.swaps if self.swaps.all and active() is not self.swaps else nullcontext():
             if isinstance(module, FUSED):
-                return self._fused.call(module, partial(native, module, *args, **kwargs))
+                return self._fused.call(native, module, *args, **kwargs)
             return native(module, *args, **kwargs)
 
     def call_unobserved(self, native: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -120,16 +128,19 @@ class Swapper:
     ) -> Any:
         """For a module inside a model, and for one that is no model, such as a loss."""
         if isinstance(module, FUSED):
-            native = partial(self._call_fused, native)
+            native = partial(self._fused.call, native)
         if not self.swaps.all or self.in_stand_in:
             return native(module, *args, **kwargs)
+        if in_a_model and not self.swaps.knows(module) and module not in self._strangers:
+            self._adopt_if_added(module)
         if not in_a_model and self._is_part_of_a_model(module):
             if not (self.swaps.knows(module) or module in self.swaps.replaced):
                 self.adopt(module)
             with self._standing_in():
                 return self.call_model(native, self._replacement(module), *args, **kwargs)
         if isinstance(module, self.targets.classes) and not self.swaps.knows(module):
-            if in_a_model or self._takes_part(module, args):
+            is_new = any(is_replacement(module, swap.rewrite) for swap in self.swaps.all)
+            if not is_new and (in_a_model or self._takes_part(module, args)):
                 if module not in self.swaps.replaced:
                     with self._working():
                         self._weights.adopt(module, place=_UNREGISTERED if in_a_model else OUTSIDE)
@@ -165,8 +176,13 @@ class Swapper:
                 new.train(module.training)
         return new
 
-    def _call_fused(self, native: Any, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return self._fused.call(layer, partial(native, layer, *args, **kwargs))
+    def _adopt_if_added(self, module: nn.Module) -> None:
+        """The script may put a module into a model that has been called, as a new head."""
+        for model in reversed([*running_modules()]):
+            if model in self._adopted_at and module in set(model.modules()):
+                self.adopt(model)
+                return
+        self._strangers.add(module)
 
     def _is_part_of_a_model(self, module: nn.Module) -> bool:
         """For one without weights, such as an activation, in a model that has not been called."""
@@ -207,9 +223,6 @@ class Swapper:
             if not known:
                 self.swaps.forget_names(adopted)
         return adopted
-
-    def _note_edit(self, parent: nn.Module, *_: object) -> None:
-        self._edits += self.swaps.knows(parent)
 
     def _load(
         self, native: Any, model: nn.Module, /, state_dict: Any, *args: Any, **kw: Any

@@ -206,7 +206,8 @@ class Tap:
             ranks.separate_output(self.spec.folder)
             ranks.report_when_terminated()
         written = owner if (owner := running_owner(called)) is not None else called
-        parts, weights = list(written.named_modules()), weights_before_swaps(written)
+        kind, parts = type(written), list(written.named_modules())
+        weights = weights_before_swaps(written)
         with modes_off():
             if any(weight.device.type == "mps" for weight in weights):
                 self.spec.refuse(
@@ -214,7 +215,7 @@ class Tap:
                     "safe in a forked process. Have the code use the CPU."
                 )
         model = self.swapper.adopt(written)
-        self._models.add(written, parts, model)
+        self._models.add(kind, parts, model)
         with self._observing() as observers:
             self._runtime.prepare(model, is_called_whole=written is called)
             for observer in observers:

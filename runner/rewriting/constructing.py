@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
+from runner.rewriting.additions import own_tensor_names
 from runner.rewriting.interception import intercept
 from runner.rewriting.spellings import Function
 
@@ -33,6 +34,8 @@ def record_arguments(kind: type[nn.Module]) -> None:
         if type(args[0]).__init__ is kind.__init__:
             names = list(_parameters(kind))
             _made_with[args[0]] = dict(zip(names, args[1:], strict=False)) | kwargs
+            made = (*args[0].named_parameters(recurse=False), *args[0].named_buffers(recurse=False))
+            own_tensor_names.setdefault(type(args[0]), set()).update(name for name, _ in made)
 
     if isinstance(kind.__init__, FunctionType) and kind.__init__ is not nn.Module.__init__:
         intercept(kind.__init__, construct, "arguments")

@@ -9,14 +9,17 @@ from torch import Tensor, nn
 
 from runner.analysis.errors import InputError
 from runner.analysis.numerics.state import copy_module, random_state_kept
-from runner.analysis.tensors.torch_internals import HOOKS, pre_hooks
 from runner.analysis.tensors.values import same_values
+from runner.rewriting.additions import carry_additions, holds
 
 
 def build_replacement(
     old: nn.Module, build: Callable[[nn.Module], Any], name: str, model: nn.Module
 ) -> nn.Module | None:
     """`build(old)` with the old weights, device and mode, or None if `build` leaves `old` alone."""
+    if torch.is_inference_mode_enabled() and not any(map(Tensor.is_inference, model.parameters())):
+        with torch.inference_mode(False), torch.no_grad():  # the model may yet be trained
+            return build_replacement(old, build, name, model)
     before = named_tensors(old)
     pristine = copy_module(old)
     with random_state_kept():
@@ -35,15 +38,18 @@ def build_replacement(
     like = next(chain(old.parameters(), model.parameters()), None)
     kept = {id(tensor) for tensor in before.values()}
     for tensor in named_tensors(new).values():
-        if like is not None and id(tensor) not in kept:
+        if like is not None and not like.is_meta and id(tensor) not in kept:
             dtype = like.dtype if tensor.is_floating_point() and like.is_floating_point() else None
             if (tensor.device, tensor.dtype) != (like.device, dtype or tensor.dtype):
                 tensor.data = tensor.data.to(like.device, dtype)
-    _keep_weights(before, new, _derived(pristine, build))
+    is_derived = _derived(pristine, build)
+    _keep_weights(before, new, is_derived)
+    if not holds(new, old):
+        carry_additions(
+            old, new, lambda name: is_derived(name) and not _is_copied(name, pristine, new)
+        )
     if (weights := list(old.parameters())) and not any(w.requires_grad for w in weights):
         new.requires_grad_(False)
-    if old not in set(new.modules()):
-        _keep_hooks(old, new)
     existing = set(old.modules())
     for module in new.modules():
         if module not in existing:
@@ -60,17 +66,9 @@ def loose_tensors(module: nn.Module) -> Iterator[Tensor]:
     return (v for m in module.modules() for v in vars(m).values() if isinstance(v, Tensor))
 
 
-def _keep_hooks(old: nn.Module, new: nn.Module) -> None:
-    """A script sets them to collect features or change inputs, and may remove them again."""
-    for name in HOOKS:
-        hooks, own = getattr(old, name), getattr(new, name)
-        # Torch's own pre-hooks, as of `weight_norm`, serve the old weights.
-        left = ("runner.", "torch.") if hooks is pre_hooks(old) else ("runner.",)
-        kept = {k: h for k, h in hooks.items() if not getattr(h, "__module__", "").startswith(left)}
-        if own or kept != hooks or hooks is pre_hooks(old):  # ours mark a module as a replacement
-            own.update(kept)
-        else:
-            setattr(new, name, hooks)
+def _is_copied(name: str, old: nn.Module, new: nn.Module) -> bool:
+    """For a weight that the old module computes. Reading one may advance `spectral_norm`."""
+    return same_values(getattr(copy_module(old), name), getattr(new, name))
 
 
 def _derived(old: nn.Module, build: Callable[[nn.Module], Any]) -> Callable[[str], bool]:
@@ -80,7 +78,7 @@ def _derived(old: nn.Module, build: Callable[[nn.Module], Any]) -> Callable[[str
     def is_derived(name: str) -> bool:
         for shift in range(len(builds), 2):
             shifted = copy_module(old)
-            for tensor in named_tensors(shifted).values():
+            for tensor in (*named_tensors(shifted).values(), *loose_tensors(shifted)):
                 if tensor.dtype != torch.bool:
                     tensor.data += shift
             with random_state_kept():

@@ -1,6 +1,7 @@
 """A variant's rewrites, in force while a model's forward runs."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FunctionType
@@ -13,14 +14,21 @@ from torch import Tensor, nn
 from runner.analysis.errors import InputError
 from runner.analysis.notes import Note
 from runner.analysis.numerics.difference import ROOT
+from runner.analysis.numerics.state import copy_module
 from runner.analysis.report.run_notes import word
-from runner.analysis.tensors.torch_internals import check_version, children, running_modules
+from runner.analysis.tensors.torch_internals import (
+    check_version,
+    children,
+    own_weights,
+    running_modules,
+)
 from runner.patches import patch
+from runner.rewriting.additions import holds, take_the_place_of
 from runner.rewriting.calling import CallArguments, call_replacement, in_place
 from runner.rewriting.constructing import record_arguments
 from runner.rewriting.in_force import OUTSIDE, SwapMode, active, current, running
 from runner.rewriting.interception import intercept, undispatched
-from runner.rewriting.places import Place
+from runner.rewriting.places import Place, names_of
 from runner.rewriting.replacements import (
     count_calls,
     is_replacement,
@@ -60,6 +68,8 @@ class Swaps(SwapMode):
         self.after_call: Callable[[Swap, str, Any, Computation], Any] = lambda _, __, out, ___: out
         """Is given the place, the output and the original's computation. Returns the output."""
         self.on_bad_input: Callable[[InputError], None] = lambda _: None
+        self.keeps_objects = False
+        """A swapped module's object becomes the replacement, unless that holds it."""
         self.ops = 0
         self.paused = False
         """Whatever is called meanwhile is ours, and no part of the user's run."""
@@ -95,6 +105,19 @@ class Swaps(SwapMode):
         if not place:
             self.learn_names(model)
         return model
+
+    def separate_shared_layers(self, model: nn.Module) -> None:
+        """One activation may serve many places, of which a pattern names only some."""
+        if not any(swap.rewrite.where or swap.rewrite.left_out for swap in self.all):
+            return
+        uses = [(m, k, c) for m in model.modules() for k, c in children(m).items() if c is not None]
+        counts = Counter(child for _, _, child in uses)
+        for parent, key, child in uses:
+            is_empty = not (
+                children(child) or own_weights(child) or any(True for _ in child.buffers())
+            )
+            if counts[child] > 1 and is_empty and not names_of(child):
+                children(parent)[key] = copy_module(child)
 
     def attach(self, model: nn.Module) -> nn.Module:
         """`adopt` for a model whose modules have been swapped already."""
@@ -291,8 +314,12 @@ class Swaps(SwapMode):
             if new is None and (new := replacement_for(swap, module, place, model)) is not None:
                 swap.fired[str(place)] += 0
                 count_calls(new, swap.rewrite, place)
-                self.replaced[module] = new
-                self.on_replaced(swap, module, new, model)
+                if self.keeps_objects and not holds(new, module):
+                    was, new = take_the_place_of(module, new), module
+                    self.on_replaced(swap, was, new, model)
+                else:
+                    self.replaced[module] = new
+                    self.on_replaced(swap, module, new, model)
         done[module] = module if new is None else new
         return done[module]
 

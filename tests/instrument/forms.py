@@ -184,9 +184,10 @@ model.head[2].weight = nn.Parameter(Boxed(model.head[2].weight.data), requires_g
 _TRANSFORMER = """
 layer = nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0, batch_first=True)
 mixer = nn.TransformerEncoder(layer, 2).eval()
+padding = torch.arange(8) >= torch.tensor([[8], [5], [3], [6]])
+model_learns = lambda: torch.tensor(torch.is_grad_enabled())
 class Mixed(Net):
     def forward(self, x):
-        padding = torch.arange(8) >= torch.tensor([[8], [5], [3], [6]])
         mixed = self.mixer(x.view(4, 8, 4), src_key_padding_mask=padding)
         return super().forward(mixed.view(32, 4))
 model = Mixed()
@@ -195,7 +196,10 @@ if sys.argv[1:] == ["module"]:
     from net import Norm
     for layer in mixer.layers:
         layer.norm1, layer.norm2 = Norm(layer.norm1), Norm(layer.norm2)
-    torch.backends.mha.set_fastpath_enabled(False)  # which would not call them"""
+        zeros = lambda *call: call[2].masked_fill(padding[..., None] & ~model_learns(), 0)
+        layer.register_forward_hook(zeros)  # as the fused kernel gives, which would not call Norm
+    mixer.use_nested_tensor = False
+    torch.backends.mha.set_fastpath_enabled(False)"""
 _COMPILE = "torch.compile({}, backend='eager')".format
 _CHECKPOINT = "fit(model, lambda x: model.head(checkpoint(model.encoder, x, use_reentrant={})))"
 
@@ -249,6 +253,9 @@ FORMS = {
         "output = model.head(encoder(test))"
     ),
     "a part replaced": Form(training="fit(model); model.encoder = Net().encoder; fit(model)"),
+    "a part inserted": Form(
+        training="fit(model); model.encoder.insert(4, Net().encoder[2:]); fit(model)"
+    ),
     "functional call": Form(
         "output = torch.func.functional_call(Net(), dict(model.state_dict()), (test,))"
     ),
@@ -277,6 +284,23 @@ FORMS = {
     "resumed": Form(
         training="fit(model); state = reloaded(model.state_dict())\n"
         "model = Net(); model.load_state_dict(state); fit(model)"
+    ),
+    "evaluated first": Form(before="with torch.inference_mode(): model(test)"),
+    "rebuilt on meta": Form(
+        "with torch.device('meta'): new = Net()\n"
+        "new.load_state_dict(model.state_dict(), assign=True); output = new(test)"
+    ),
+    "ensemble under vmap": Form(
+        "state = torch.func.stack_module_state([model, rebuilt().train()])\n"
+        "base = copy.deepcopy(model).to('meta')\n"
+        "output = torch.vmap(lambda s: torch.func.functional_call(base, s, (test,)))(state).sum(0)"
+    ),
+    "a part pretrained": Form(
+        training="fit(nn.Sequential(model.encoder, nn.Linear(8, 3))); fit(model)"
+    ),
+    "one activation shared": Form(
+        before="if sys.argv[1:] not in (['scoped_module'], ['new_weights']):\n"
+        "    model.head[1] = model.encoder[2]"
     ),
     "hooked": Form(
         before="model.encoder[2].register_forward_pre_hook(lambda _, args: args[0] + 1)\n"

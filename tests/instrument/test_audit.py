@@ -112,3 +112,14 @@ def test_a_teacher_from_a_file_keeps_its_own_ops_with_a_warning(project):
     expected = printed(project.python("train.py", "module"), "val_loss:")
     assert project.scores_of("module") == [float(expected)]
     assert "such as a teacher" in str(project.comparison()["warnings"])
+
+
+def test_an_op_in_an_autograd_function_is_named(project):
+    function = """
+class Gelu(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: F.gelu(x))
+    backward = staticmethod(lambda context, gradient: gradient)
+model.head.register_forward_pre_hook(lambda _, args: Gelu.apply(*args))"""
+    write(project, Form(before=function))
+    trial(project, "function")
+    assert "an autograd.Function in head," in str(project.comparison()["warnings"])

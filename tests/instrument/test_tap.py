@@ -96,12 +96,12 @@ def test_watching_leaves_a_transformer_its_fused_kernels():
     encoder, x = nn.TransformerEncoder(layer, 1).eval(), torch.randn(2, 3, 4)
     padding, watcher = torch.tensor([[False] * 3, [False, True, True]]), OpWatcher()
 
-    def padded():
+    def padded(*_):
         return encoder(x, src_key_padding_mask=padding)[1, 1:]
 
     watcher.listen(lambda *_: None)
     try:
         with torch.no_grad():
-            assert padded().any() and not FusedLayers(Swaps(())).call(encoder, padded).any()
+            assert padded().any() and not FusedLayers(Swaps(())).call(padded, encoder).any()
     finally:
         watcher.stop()
