@@ -190,6 +190,11 @@ def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def own_tensors(module: nn.Module) -> dict[str, Any]:
+    """Its own parameters and buffers, with those that are None."""
+    return module._parameters | module._buffers
+
+
 def all_weights(model: nn.Module) -> set[Tensor]:
     return {weight for module in model.modules() for weight in own_weights(module)}
 

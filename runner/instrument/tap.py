@@ -1,12 +1,13 @@
 """The one tap on the user's process: it hears what the script does, and tells the observers."""
 
+import inspect
 import json
 import os
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext, suppress
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -165,12 +166,33 @@ class Tap:
                 thread.in_model = True
                 return self._call_model(original, args[0], args[1:], kwargs, original.__name__)
             if swapper.reaches(original, args[0], has_tensors=has_tensors):
-                thread.in_method = True
-                with self.swaps:
-                    return original(*args, **kwargs)
+                with self._in_a_method():
+                    returned = original(*args, **kwargs)
+                return self._resumed(returned) if inspect.isgenerator(returned) else returned
         finally:
-            thread.in_model = thread.in_method = False
+            thread.in_model = False
         return original(*args, **kwargs)
+
+    @contextmanager
+    def _in_a_method(self) -> Iterator[None]:
+        before, self._thread.in_method = self._thread.in_method, True
+        try:
+            with self.swaps if active() is None else nullcontext():
+                yield
+        finally:
+            self._thread.in_method = before
+
+    def _resumed(self, method: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+        """A method that yields has the swaps whenever it runs, and its caller has none."""
+        sent = None
+        with closing(method):
+            while True:
+                try:
+                    with self._in_a_method():
+                        value = method.send(sent)
+                except StopIteration as end:
+                    return end.value
+                sent = yield value
 
     def _call_model(
         self, native: Any, called: nn.Module, args: Any, kwargs: Any, method: str = ""

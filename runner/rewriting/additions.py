@@ -17,6 +17,7 @@ from runner.analysis.tensors.torch_internals import (
     children,
     copy_parametrizations,
     own_buffers,
+    own_tensors,
     pre_hooks,
 )
 
@@ -46,7 +47,7 @@ def carry_additions(old: nn.Module, new: nn.Module, is_derived: Callable[[str], 
     vars(new).update({name: vars(old)[name] for name in computed if name in vars(old)})
 
     own = own_tensor_names.get(type(old))
-    for name, tensor in (*old.named_parameters(recurse=False), *old.named_buffers(recurse=False)):
+    for name, tensor in own_tensors(old).items():
         source = name.rpartition("_")[0]
         is_added = own is not None and name not in own and source not in own
         if (source in computed or is_added) and not hasattr(new, name):

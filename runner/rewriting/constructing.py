@@ -7,7 +7,9 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
+from runner.analysis.tensors.torch_internals import own_tensors
 from runner.rewriting.additions import own_tensor_names
 from runner.rewriting.interception import intercept
 from runner.rewriting.spellings import Function
@@ -15,6 +17,8 @@ from runner.rewriting.spellings import Function
 _NAMES_FOR_A_TENSOR = ("x", "input", "inputs", "tensor", "t", "z", "logits", "hidden_states")
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 _made_with: WeakKeyDictionary[nn.Module, dict[str, Any]] = WeakKeyDictionary()
+_as_made: WeakKeyDictionary[nn.Module, dict[str, object]] = WeakKeyDictionary()
+"""Each of those modules' `_settings`, when its constructor returned."""
 
 
 class FunctionModule(nn.Module):
@@ -34,8 +38,8 @@ def record_arguments(kind: type[nn.Module]) -> None:
         if type(args[0]).__init__ is kind.__init__:
             names = list(_parameters(kind))
             _made_with[args[0]] = dict(zip(names, args[1:], strict=False)) | kwargs
-            made = (*args[0].named_parameters(recurse=False), *args[0].named_buffers(recurse=False))
-            own_tensor_names.setdefault(type(args[0]), set()).update(name for name, _ in made)
+            _as_made[args[0]] = _settings(args[0])
+            own_tensor_names.setdefault(type(args[0]), set()).update(own_tensors(args[0]))
 
     if isinstance(kind.__init__, FunctionType) and kind.__init__ is not nn.Module.__init__:
         intercept(kind.__init__, construct, "arguments")
@@ -51,7 +55,11 @@ def factory_for(replacement: Function, old: nn.Module) -> Function:
     def construct(_: nn.Module) -> Any:
         if not is_class:
             return FunctionModule(replacement)
-        return replacement(**_arguments_for(parameters, old))
+        new, made = replacement(**_arguments_for(parameters, old)), _as_made.get(old, {})
+        for name, now in _settings(old).items():  # the script may have edited it since
+            if made.get(name, now) != now and hasattr(new, name):
+                setattr(new, name, getattr(old, name))
+        return new
 
     def try_as_factory(module: nn.Module) -> Any:
         try:
@@ -69,6 +77,19 @@ def factory_for(replacement: Function, old: nn.Module) -> Function:
         if has_default or first.name in _parameters(type(old)):
             return construct
     return try_as_factory
+
+
+def _settings(module: nn.Module) -> dict[str, object]:
+    """Its plain attributes, and the shape of each weight. One that is None has no shape."""
+    plain = (int, float, str, tuple, type(None))
+    found: dict[str, object] = {
+        name: repr(value) for name, value in vars(module).items() if isinstance(value, plain)
+    }
+    del found["training"]
+    for name, tensor in own_tensors(module).items():
+        if not is_lazy(tensor):
+            found[name] = None if tensor is None else tensor.shape
+    return found
 
 
 def _arguments_for(parameters: dict[str, inspect.Parameter], old: nn.Module) -> dict[str, Any]:

@@ -45,6 +45,10 @@ class Net(nn.Module):
         self.head = nn.Sequential(Block(False), activation(False), nn.Linear(8, 3))
     def forward(self, x):
         return self.head(self.encoder(x))
+    def stream(self, x):
+        for half in x.split(16):
+            h = self.head(self.encoder(half))
+            yield 2 * F.gelu(h) if CHANGE == "function" else F.gelu(h)
 """
 
 SCRIPT = """
@@ -237,6 +241,7 @@ FORMS = {
     ),
     "data parallel": Form("output = nn.DataParallel(rebuilt(), [])(test)"),
     "forward called": Form("output = rebuilt().forward(test)"),
+    "a method that yields": Form("output = torch.cat([F.gelu(h) for h in model.stream(test)])"),
     "called in parts": Form("new = rebuilt(); output = new.head(new.encoder(test))"),
     "trained in parts": Form(
         "output = model.head(model.encoder(test))",

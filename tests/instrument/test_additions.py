@@ -43,6 +43,8 @@ CASES = {
     "pruned_later": ("", "prune.l1_unstructured(layer, 'weight', 0.5)"),
     "parametrized_later": ("", "parametrizations.weight_norm(layer)"),
     "weight_set_later": ("", "layer.weight = nn.Parameter(layer.weight.detach().sign())"),
+    "bias_removed": ("layer.bias = None", ""),
+    "narrowed": ("layer.weight = nn.Parameter(layer.weight[:1].data); layer.bias = None", ""),
     "mask": ("layer.register_buffer('mask', torch.eye(4))", "layer.weight.data *= model[0].mask"),
 }
 
