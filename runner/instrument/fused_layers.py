@@ -84,12 +84,11 @@ class FusedLayers:
 
     def _changes_activation(self, layer: nn.TransformerEncoderLayer) -> bool:
         activation: Any = layer.activation
+        place: nn.Module = layer
         if isinstance(activation, nn.Module):
             if not isinstance(activation, nn.ReLU | nn.GELU):
                 return True
             place, activation = activation, F.relu if isinstance(activation, nn.ReLU) else F.gelu
-        else:
-            place = layer
         swaps = self._swaps.by_function.get(activation, ())
         return any(swap.covers([self._swaps.place_of(place)]) for swap in swaps)
 
