@@ -23,6 +23,7 @@ _COMPILED_CHILD = "_orig_mod"
 _WRAPPED_CHILDREN = (_COMPILED_CHILD, "_checkpoint_wrapped_module")
 _NAMES = (
     "_C.DisableTorchFunction", "_C._EnableTorchFunction", "_C._current_graph_task_id",
+    "_C._is_fwd_grad_enabled",
     "_C._functorch.is_functorch_wrapped_tensor", "_C._get_tracing_state", "_C._set_tracing_state",
     "_jit_internal.boolean_dispatched", "nn.Module._call_impl", "nn.modules.loss._Loss",
     "overrides._get_current_function_mode_stack", "overrides._pop_mode", "overrides._push_mode",
@@ -116,6 +117,8 @@ def in_backward() -> bool:
 
 def in_autograd_function() -> bool:
     """The forward of a `torch.autograd.Function` is running, other than that of checkpointing."""
+    if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
+        return False  # which is quicker to ask than the frames are
     frame: FrameType | None = sys._getframe(1)
     while frame:
         if frame.f_code is _FUNCTION_APPLY and frame.f_locals["cls"] is not CheckpointFunction:

@@ -45,7 +45,6 @@ class Scopes:
         self.patterns = [*{p: None for one in rewrites for p in (*one.limited_to, *one.left_out)}]
         self.layouts_named = 0
         """When this grows, a model that was called before may have more names."""
-        self._matched: set[str] = set()
         self._named: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
         """The layout of each module that has names."""
 
@@ -131,7 +130,7 @@ class Scopes:
         holders = (holder for part in called.modules() for holder in self._holders.above(part))
         for holder in dict.fromkeys(holder for holder in holders if holder not in inside):
             names, layout = _paths(holder), self._layouts(holder)[holder]
-            is_free = pattern not in self._matched and _matches(names, pattern)
+            is_free = _matches(names, pattern) and not any(pattern in names_of(m) for m in names)
             if is_free or self._is_known(pattern, layout):
                 self._remember(pattern, layout)
                 return names
@@ -155,7 +154,6 @@ class Scopes:
 
     def _remember(self, pattern: str, layout: str) -> None:
         """Another process of the run may load this model and score it."""
-        self._matched.add(pattern)
         if not self._is_known(pattern, layout):
             self.layouts_named += 1
             self._folder.mark(f"{pattern} names {layout}")

@@ -63,7 +63,7 @@ class Swapper:
             return
 
         def after_call(swap: Swap, place: str, output: Any, original: Computation) -> Any:
-            if not swap.fired[place] and in_autograd_function():
+            if in_autograd_function():
                 self.swaps.note_missed("op_in_autograd_function", swap.rewrite.target, place)
             if not swap.fired:
                 first_fired(swap.rewrite.label, place)

@@ -247,6 +247,10 @@ FORMS = {
         "output = model.head(model.encoder(test))",
         training="fit(model, lambda x: model.head(model.encoder(x)))",
     ),
+    "a second model in parts": Form(
+        "output = model(test) + parts.head(parts.encoder(test))",
+        "parts = nn.ModuleDict({'encoder': Net().encoder, 'head': Net().head, 'more': Net().head})",
+    ),
     "layer by layer": Form("output = in_turn([*model.encoder, *model.head], test)"),
     "rebuilt, layer by layer": Form(
         "output = in_turn([layer for part in rebuilt().children() for layer in part], test)"
