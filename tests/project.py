@@ -20,7 +20,7 @@ from runner import cli
 from runner.analysis.report import files
 from runner.execution import worker
 from runner.execution.inspecting import Inspect
-from runner.instrument.answering import Cause, Failure
+from runner.instrument.run_failures import Cause, Failure
 from runner.store.tracking.logger import MlflowLogger
 from tests.warm_start import shared_servers, warm_command, warm_fork_server, warm_script
 

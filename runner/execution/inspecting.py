@@ -14,8 +14,8 @@ from runner.cache.recording import unrecorded
 from runner.cache.run_folder import RunFolder, append_line
 from runner.execution.requests import Request, in_folder, scratch_run, value_of
 from runner.execution.worker import Worker
-from runner.instrument.answering import Failure, end_with, restore_our_modules
 from runner.instrument.model_calls import Sample, Wanted
+from runner.instrument.run_failures import Failure, end_with, restore_our_modules
 from runner.secrets import redact
 from runner.tasks.interface import Arm, Run
 

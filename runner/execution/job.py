@@ -20,7 +20,7 @@ from runner.execution.context import Context
 from runner.execution.messages import Note
 from runner.execution.requests import Request
 from runner.execution.worker import FailedError, Worker
-from runner.instrument.answering import Failure
+from runner.instrument.run_failures import Failure
 from runner.store.files import storing
 from runner.store.results import Results
 

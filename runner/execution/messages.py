@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 from runner.cache.reads import Reads
 from runner.cache.run_folder import RunFolder
 from runner.execution.context import Context
-from runner.instrument.answering import Failure
+from runner.instrument.run_failures import Failure
 
 T = TypeVar("T")
 

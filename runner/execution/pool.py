@@ -20,7 +20,7 @@ from runner.execution.launchers import Launcher
 from runner.execution.messages import Note
 from runner.execution.requests import Request
 from runner.execution.worker import Host
-from runner.instrument.answering import Cause, Failure
+from runner.instrument.run_failures import Cause, Failure
 from runner.store.files import StorageError, storing
 
 T = TypeVar("T")

@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from runner.cache.code import PACKAGE
 from runner.execution.messages import Reply, Setup
-from runner.instrument.answering import Cause, Failure
+from runner.instrument.run_failures import Cause, Failure
 
 T = TypeVar("T")
 _START = (

@@ -19,7 +19,7 @@ from runner.cache.reads import Reads
 from runner.execution.devices import Placement
 from runner.execution.messages import Reply
 from runner.execution.worker import FailedError, Worker
-from runner.instrument.answering import Cause, Failure, end_with
+from runner.instrument.run_failures import Cause, Failure, end_with
 from runner.instrument.spec import Restart
 from runner.secrets import redact
 from runner.store.files import write_whole

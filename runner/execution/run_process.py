@@ -16,7 +16,7 @@ from runner import secrets
 from runner.cache.recording import ReadRecorder
 from runner.cache.run_folder import VARIABLE
 from runner.execution.messages import Reply, Setup
-from runner.instrument.answering import attempt, remember_our_modules, restore_our_modules
+from runner.instrument.run_failures import attempt, remember_our_modules, restore_our_modules
 from runner.patches import patch
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3

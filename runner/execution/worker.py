@@ -30,7 +30,7 @@ from runner.execution.context import Context
 from runner.execution.devices import Machine, Placement, survey
 from runner.execution.messages import Reply, Setup
 from runner.execution.processes import ForkServer, RunProcess
-from runner.instrument.answering import Cause, Failure
+from runner.instrument.run_failures import Cause, Failure
 from runner.secrets import redact
 from runner.store.files import storing
 from runner.tasks.interface import Arm, Run

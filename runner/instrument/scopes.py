@@ -18,6 +18,7 @@ from runner.analysis.tensors.torch_internals import (
     is_compiled,
     name_as_written,
     own_weights,
+    running_modules,
 )
 from runner.analysis.tensors.values import same_values
 from runner.cache.fingerprints import fingerprint
@@ -79,6 +80,12 @@ class Scopes:
             names = self._inherited(model, pattern, layouts)
             names = names or self._like_a_part(model, pattern, layouts[model], state)
             self._give(names, pattern, layouts)
+
+    def name_unregistered(self, module: nn.Module) -> None:
+        """A layer that is made inside a forward, or kept in a list, lies in the running module."""
+        if self.patterns and not names_of(module):
+            names = next(filter(None, map(names_of, running_modules())), {})
+            set_names(module, {pattern: _joined(name, "_") for pattern, name in names.items()})
 
     def _inherited(self, model: nn.Module, pattern: str, layouts: Names) -> Names:
         """The names that its modules have already, or get from an original or a known layout."""

@@ -183,6 +183,7 @@ class Swapper:
                 self.adopt(model)
                 return
         self._strangers.add(module)
+        self._scopes.name_unregistered(module)
 
     def _is_part_of_a_model(self, module: nn.Module) -> bool:
         """For one without weights, such as an activation, in a model that has not been called."""

@@ -10,7 +10,7 @@ from runner.execution.job import Stage
 from runner.execution.messages import Note
 from runner.execution.pool import TRIES, Pool
 from runner.execution.requests import CheckedArm, RunSeeds
-from runner.instrument.answering import Cause, Failure
+from runner.instrument.run_failures import Cause, Failure
 from runner.store.results import Result, Status
 from runner.trial.procedures import procedure_for
 from runner.trial.review import review

@@ -10,7 +10,7 @@ from runner.execution.inspecting import Inspect
 from runner.execution.pool import Pool
 from runner.execution.requests import FindEdits, Request
 from runner.inspection.questions import DiffOptions, DiffQuestion
-from runner.instrument.answering import Cause, Failure
+from runner.instrument.run_failures import Cause, Failure
 from runner.store import files
 from runner.trial.executor import StoppedError
 from runner.trial.runs import RunTable

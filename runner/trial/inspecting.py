@@ -11,7 +11,7 @@ from runner.execution.context import Context
 from runner.execution.launchers import Local
 from runner.execution.pool import Pool, open_pool
 from runner.execution.requests import Check, Request, TrainAndShare
-from runner.instrument.answering import Cause, Failure
+from runner.instrument.run_failures import Cause, Failure
 from runner.store.results import WEIGHTS, Results
 from runner.store.trials import new_id
 from runner.tasks.interface import Arm

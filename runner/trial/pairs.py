@@ -7,7 +7,7 @@ from runner.analysis.errors import InputError
 from runner.analysis.report.run_notes import word
 from runner.config.plan import ArmPair, Plan, refuse_skips
 from runner.execution.requests import Check, CheckedArm
-from runner.instrument.answering import Failure
+from runner.instrument.run_failures import Failure
 from runner.rewriting.rewrite import never_fired
 from runner.tasks.interface import Arm, Preview
 

@@ -265,6 +265,14 @@ FORMS = {
     "a part inserted": Form(
         training="fit(model); model.encoder.insert(4, Net().encoder[2:]); fit(model)"
     ),
+    "layers made in a forward": Form(
+        before="from net import Block\n"
+        "def forward(self, x, first=Block.forward):\n"
+        "    changes = ['module'] + ['scoped_module', 'new_weights'] * (self is model.encoder[3])\n"
+        "    made = {'new_weights': nn.PReLU}.get(*sys.argv[1:] or [''], nn.SiLU)\n"
+        "    return (made if set(sys.argv[1:]) & {*changes} else nn.ReLU)()(first(self, x))\n"
+        "Block.forward = forward"
+    ),
     "functional call": Form(
         "output = torch.func.functional_call(Net(), dict(model.state_dict()), (test,))"
     ),

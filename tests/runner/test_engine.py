@@ -17,7 +17,7 @@ from runner.execution.context import Context
 from runner.execution.job import Event, Journal
 from runner.execution.messages import Setup
 from runner.execution.worker import Host
-from runner.instrument.answering import Failure
+from runner.instrument.run_failures import Failure
 from runner.trial.engine import run_trial
 from tests.project import QUICK, ROOT
 

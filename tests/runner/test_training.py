@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from runner.analysis.errors import InputError
 from runner.changes import Rewrites, Variant
-from runner.instrument.answering import as_failure
+from runner.instrument.run_failures import as_failure
 from runner.rewriting.rewrite import Rewrite
 from runner.tasks.builtin.data.dataset import VOID
 from runner.tasks.builtin.training import metrics

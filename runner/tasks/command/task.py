@@ -22,6 +22,7 @@ from runner.tasks import revisions
 from runner.tasks.command import soundness
 from runner.tasks.command.details import observed, reports_in, with_observed
 from runner.tasks.command.merging import merged, refuse_unreachable
+from runner.tasks.command.run_setup import end_sampling, set_up_run
 from runner.tasks.command.scores.by_item import (
     refuse_several_sets,
     top1_of,
@@ -30,7 +31,6 @@ from runner.tasks.command.scores.by_item import (
 )
 from runner.tasks.command.scores.files import keep_since, note_before
 from runner.tasks.command.scores.reported import NoScoreError, ReportedScore, scored
-from runner.tasks.command.taking_over import end_sampling, take_over
 from runner.tasks.interface import KeySources, Needs, PairedRuns, Review, Run, Task
 
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ class UsersTask(Task):
             )
 
     def run(self, run: Run) -> list[Outcome]:
-        return [self.start(run, self._take_over(run))]
+        return [self.start(run, self._set_up(run))]
 
     def written_files(self) -> dict[str, str | None]:
         """The patterns of those that the code writes for us, by the folder that keeps them."""
@@ -109,7 +109,7 @@ class UsersTask(Task):
             )
 
         try:
-            self.start(run, self._take_over(run, receive))
+            self.start(run, self._set_up(run, receive))
         finally:
             end_sampling()
         assert run.shared
@@ -290,10 +290,10 @@ class UsersTask(Task):
     def _fixed_seed(self) -> str:
         return task_notes.fixed_seed(self.name, overridden=self.override_seed)
 
-    def _take_over(
+    def _set_up(
         self, run: Run, receive: Callable[[Sample], NoReturn] | None = None
     ) -> Callable[[str], str]:
-        return take_over(
+        return set_up_run(
             run,
             against=self.against,
             checkout=self.checkout,

@@ -1,4 +1,4 @@
-"""Answering for a whole run from the midst of the user's code, in any of its processes."""
+"""How a run fails, and ending a whole run early from any of its processes."""
 
 import os
 import pickle

@@ -2,12 +2,17 @@
 
 import os
 import sysconfig
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
+import psutil
+
 from runner.cache.recording import ReadRecorder, unrecorded
+from runner.cache.run_folder import RunFolder
 from runner.cache.written import made_by_runs
 from runner.instrument import ranks
 from runner.instrument.joining import Joining, invite, join
@@ -15,11 +20,13 @@ from runner.instrument.model_calls import Sample
 from runner.instrument.redirecting import moved
 from runner.instrument.spec import Evaluation, RunSpec, RuntimeSpec, Sampling, SeedCheck, Sources
 from runner.tasks import revisions
-from runner.tasks.command.leftovers import wait_for_ranks
+from runner.tasks.command.details import reports_in
 from runner.tasks.interface import Run
 
+_IDLE_SECONDS = 5.0
 
-def take_over(
+
+def set_up_run(
     run: Run,
     *,
     against: str | None,
@@ -53,7 +60,7 @@ def take_over(
     joining = Joining(spec.seed, override_seed, sysconfig.get_path("purelib"), places)
     ranks.prepare_environment()
     invite(spec.folder, joining, spec)
-    ReadRecorder.current.at_exit.append(partial(wait_for_ranks, spec.folder, os.getpid()))
+    ReadRecorder.current.at_exit.append(partial(_wait_for_ranks, spec.folder, os.getpid()))
     join(spec.folder, joining)
     return (lambda path: moved(path, *places)) if places else str
 
@@ -84,3 +91,27 @@ def _enter_sources(run: Run, commit: str, *, checkout: bool) -> Sources:
         paths = (moved(p, str(root), str(copy)) for p in os.environ[name].split(os.pathsep))
         os.environ[name] = os.pathsep.join(paths)
     return Sources(str(copy), str(root), changed, tuple(revisions.untracked_settings(root)))
+
+
+def _wait_for_ranks(folder: RunFolder, first_process: int) -> None:
+    """The first process stays for as long as another that has run the model is still working."""
+    if os.getpid() != first_process:
+        return
+    busy_at, used = time.monotonic(), 0.0
+    with unrecorded():
+        while time.monotonic() - busy_at < _IDLE_SECONDS:
+            left = []
+            for report in reports_in(folder):
+                if (
+                    (report.calls or report.world > 1)
+                    and not report.ended
+                    and report.pid != first_process
+                ):
+                    with suppress(psutil.Error):
+                        if (process := psutil.Process(report.pid)).status() != psutil.STATUS_ZOMBIE:
+                            left.append(sum(process.cpu_times()[:2]))
+            if not left:
+                return
+            if abs(sum(left) - used) > 0.25:
+                busy_at, used = time.monotonic(), sum(left)
+            time.sleep(0.05)
