@@ -1,10 +1,8 @@
-"""What a trial adds to a user's command: against a shell loop, and against a source edit."""
+"""What a trial adds to a user's command: against a shell loop."""
 
 import argparse
-import csv
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -34,34 +32,17 @@ def against_a_shell_loop(seeds: int, folder: Path) -> float:
     return trial / shell
 
 
-def against_a_source_edit(folder: Path) -> float:
-    """The median step, which the script times itself."""
-    step = [sys.executable, str(HERE / "resnet_step.py")]
-    alone = os.environ | {"OMP_NUM_THREADS": "1"}
-    edited = float(subprocess.check_output([*step, "silu"], env=alone).split()[-1])
-    swap = ["--swap", "torch.nn.functional.relu=torch.nn.functional.silu", "task.metric=step_time"]
-    measure([*SEEDTRIAL, *swap, "seed=0", "device=cpu", "out=out", "--", *step, "relu"], folder)
-    with (folder / "out/scores.csv").open() as file:
-        swapped = float(list(csv.DictReader(file))[-1]["score"])
-    print(f"step: edited {edited:.4f} s, swapped {swapped:.4f} s", file=sys.stderr)
-    return swapped / edited
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seeds", type=int, default=10)
     options = parser.parse_args()
-    for name, ratio in (
-        ("A trial over a shell loop", lambda folder: against_a_shell_loop(options.seeds, folder)),
-        ("A swapped step over an edited one", against_a_source_edit),
-    ):
-        ratios = []
-        for _ in range(options.rounds):
-            with tempfile.TemporaryDirectory() as folder:
-                ratios.append(ratio(Path(folder)))
-        each = ", ".join(f"{one:.3f}" for one in ratios)
-        print(f"{name}: median {statistics.median(ratios):.3f} ({each})")
+    ratios = []
+    for _ in range(options.rounds):
+        with tempfile.TemporaryDirectory() as folder:
+            ratios.append(against_a_shell_loop(options.seeds, Path(folder)))
+    each = ", ".join(f"{one:.3f}" for one in ratios)
+    print(f"A trial over a shell loop: median {statistics.median(ratios):.3f} ({each})")
 
 
 if __name__ == "__main__":

@@ -71,6 +71,7 @@ _BY_REASON = {
     "Keep a function swap in force when a block is computed again": [
         "torch.utils.checkpoint:CheckpointFunction.apply",
         "torch.utils.checkpoint:_checkpoint_without_reentrant_generator",
+        "torch.utils.checkpoint:_checkpoint_without_reentrant_generator_impl",
     ],
     "Warn of TorchScript, which no swap reaches": [
         "torch._C:ScriptFunction.__call__",
@@ -87,6 +88,8 @@ _BY_REASON = {
     "Swap modules before anything keeps the old ones or their weights": [
         "torch.nn.parallel:DistributedDataParallel.__init__",
         "torch.distributed.fsdp:fully_shard",
+        "torch.distributed._composable.fsdp:fully_shard",
+        "torch.cuda:make_graphed_callables torch.cuda.graphs:make_graphed_callables",
         "torch.nn:Module.parameters",
         "torch.nn:Module.named_parameters",
         "torch.nn:Module.requires_grad_",
@@ -98,9 +101,23 @@ _BY_REASON = {
         "torch.nn:Module.load_state_dict",
     ],
     # Devices and ranks
+    "Nothing may wait for the device while a graph is captured": [
+        "torch.cuda:CUDAGraph.capture_begin",
+        "torch.cuda:CUDAGraph.capture_end",
+    ],
+    "A call that is split over several GPUs is one call, and each replica has the swaps": [
+        "torch.nn:DataParallel.forward",
+        "torch.nn.parallel:data_parallel",
+        "torch.nn.parallel:replicate torch.nn.parallel.data_parallel:replicate",
+    ],
     "Runs that need the same port take turns": ["torch.distributed:TCPStore.__init__"],
     "Metal is not safe after a fork": ["torch.backends.mps:is_available", "torch.mps:is_available"],
 }
+_NOT_IN_EVERY_TORCH = (
+    "torch.distributed.fsdp:fully_shard",
+    "torch.mps:is_available",
+    "torch.utils.checkpoint:_checkpoint_without_reentrant_generator_impl",
+)
 REASONS = {name: reason for reason, names in _BY_REASON.items() for name in names}
 _KEYS = {key.split()[0]: key for key in REASONS}
 
@@ -121,7 +138,7 @@ class _Patch:
 
     def update(self) -> None:
         """Make the attribute agree with `wrappers`."""
-        if self.wrappers and not self._in_place:
+        if self.wrappers and not self._in_place and self._exists():
             self._install()
         if not self._in_place:
             return
@@ -134,6 +151,11 @@ class _Patch:
             self._in_place = None
             for place in places:
                 setattr(*place, self._own) if self._own else delattr(*place)
+
+    def _exists(self) -> bool:
+        return self._names[0] not in _NOT_IN_EVERY_TORCH or hasattr(
+            *_owner_and_attribute(self._names[0])
+        )
 
     def _install(self) -> None:
         owner, attribute = _owner_and_attribute(self._names[0])

@@ -31,11 +31,11 @@ def _preload(test):
 
 
 def _extras(test):
-    """A quick test's trials do all of `EXTRAS`, and a slow test's none, unless it is marked."""
+    """A quick test's trials do all of `EXTRAS`, and any other's none, unless it is marked."""
     if marked := test.get_closest_marker("extras"):
         assert set(marked.args) <= EXTRAS
         return marked.args
-    return () if test.get_closest_marker("slow") else EXTRAS
+    return () if any(map(test.get_closest_marker, ("slow", "gpu", "environments"))) else EXTRAS
 
 
 @pytest.fixture(scope="session", autouse=True)

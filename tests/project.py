@@ -52,7 +52,7 @@ class Ended:
         assert self.status == 2, self.out + self.err
         assert "Traceback" not in self.err
         for word in words:
-            assert word in self.err
+            assert word in self.err, self.err
 
 
 class Project:

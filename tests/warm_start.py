@@ -26,7 +26,17 @@ from multiprocessing.reduction import recv_handle, send_handle
 
 import psutil
 
-_READ_AT_START = ("PYTHON", "OMP_", "MKL_", "OPENBLAS_", "TORCH", "PYTORCH", "ATEN_", "ONEDNN_")
+_READ_AT_START = (
+    "LD_",
+    "PYTHON",
+    "OMP_",
+    "MKL_",
+    "OPENBLAS_",
+    "TORCH",
+    "PYTORCH",
+    "ATEN_",
+    "ONEDNN_",
+)
 _ONE_THREAD = {f"{name}_NUM_THREADS": "1" for name in ("OMP", "MKL", "OPENBLAS")}
 _OF_A_SERVER = {"PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
 _PYTHONPATH = os.environ.get("PYTHONPATH", "")

@@ -107,6 +107,16 @@ class Call:
     def size(self) -> int:
         return sum(x.numel() for x in self.varied.values())
 
+    def on_cpu(self) -> "Call":
+        """Its forward pass, on copies there."""
+
+        def moved(leaf: Any) -> Any:
+            return copy_module(leaf).cpu() if isinstance(leaf, nn.Module) else leaf
+
+        inputs = tuple(x.cpu() for x in self.inputs)
+        arguments = map_leaves(moved, self.arguments)
+        return replace(self, arguments=arguments, inputs=inputs, gradients="none")
+
     def with_inputs(self, changed: Mapping[int, Tensor]) -> "Call":
         return replace(self, inputs=tuple(changed.get(n, old) for n, old in enumerate(self.inputs)))
 

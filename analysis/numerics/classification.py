@@ -10,10 +10,12 @@ from typing import Literal
 
 import torch
 
-from ..errors import InputError
+from ..errors import InputError, one_line
+from ..tensors.torch_internals import without_default_tf32
 from ..tensors.values import dtype_name
 from . import causes, evidence, hidden_faults, probes
 from .call import Call
+from .cpu_checks import with_cpu_checks
 from .difference import EQUAL, Difference, Kind, after_comma, without_repeats
 from .edge_search import Disagreement, EdgeSearch, hazard_sentence
 from .observe import GRADIENT
@@ -23,6 +25,10 @@ from .shrinking import CallErrors, smaller_call
 from .state import random_state_kept
 
 _PROBED = ("unusual values", "repeated calls")
+_NOT_PROBED = (
+    "That is for ordinary inputs alone: an unusual one could end the process on the GPU, and the "
+    "reference does not run on a CPU, where it could be tried first."
+)
 
 
 class NothingComparedError(InputError):
@@ -54,7 +60,9 @@ class Effort:
 def leaving_no_trace() -> Iterator[None]:
     """Restores the random state afterwards. Meanwhile gradients are on, and warnings off."""
     with (
+        _naming_a_failed_device(),
         random_state_kept(),
+        without_default_tf32(),
         torch.inference_mode(False),
         torch.enable_grad(),
         warnings.catch_warnings(),
@@ -63,8 +71,28 @@ def leaving_no_trace() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _naming_a_failed_device() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "CUDA error" not in str(error):
+            raise
+        raise InputError(
+            f"A kernel failed, and this process cannot use the GPU again ({one_line(error)}). "
+            "If it supports only some shapes or values, have its wrapper raise for the others."
+        ) from error
+
+
 def classify(pair: Pair, given: Call, effort: Effort, real: CallErrors | None = None) -> Difference:
     """The class of a pair on one call. `real` has its errors at full size, if they are known."""
+    if (checked := with_cpu_checks(pair, given)) is not None:
+        return _classify(checked, given, effort, real)
+    found = _classify(pair, given, replace(effort, probes=False), real)
+    return replace(found, provisos=(*found.provisos, *([_NOT_PROBED] if effort.probes else [])))
+
+
+def _classify(pair: Pair, given: Call, effort: Effort, real: CallErrors | None) -> Difference:
     call, real = smaller_call(pair, given, real)
     everything = [Case(pair, one) for one in (call, probes.varied(call)) if one]
     ordinary = [case for case in everything if case.native.mismatch or _compares(case)]
@@ -139,10 +167,7 @@ def _compares(case: Case) -> bool:
 
 def _different(ordinary: Sequence[Case], effort: Effort) -> Difference | None:
     for case in ordinary:
-        # Given inputs may sit on an edge themselves, as the zeros after a ReLU do.
-        if case.native.mismatch or (
-            case.apart and Case(case.pair, probes.generic(case.call)).apart
-        ):
+        if case.native.mismatch or (case.apart and not _agree_nearby(case)):
             replacement = None if case.native.mismatch else causes.exact_replacement(case)
             return Difference(Kind.DIFFERENT, causes.explain(case), replacement=replacement)
     # A mean of 0 and a variance of 1 hide most faults in how running statistics are used.
@@ -155,6 +180,12 @@ def _different(ordinary: Sequence[Case], effort: Effort) -> Difference | None:
                 cause = f"After a training call, {after_comma(causes.explain(warmed))}"
                 return Difference(Kind.DIFFERENT, cause)
     return None
+
+
+def _agree_nearby(case: Case) -> bool:
+    """Given inputs may sit on an edge themselves, as the zeros after a ReLU do."""
+    nearby = Case(case.pair, probes.generic(case.call))
+    return _compares(nearby) and not nearby.apart  # noise may leave the op's domain
 
 
 def _edge_or_less(ordinary: Sequence[Case], effort: Effort, equal: bool) -> Difference:

@@ -19,7 +19,7 @@ from .classification import (
     leaving_no_trace,
     with_training_aside,
 )
-from .cpu_copies import on_the_cpu
+from .cpu_checks import with_cpu_checks
 from .difference import MODES, Difference, Kind
 from .observe import Side, as_called, module_of, observe
 from .pair import Pair
@@ -95,11 +95,11 @@ def _diff(
         wanted = [*(["eval"] if aside else modes or MODES)] if modules else [None]
         shapes: Any = None if fixed_shapes else "edge"
         effort = Effort(other_shapes=shapes, warm="train" in wanted, trains=wanted != ["eval"])
-        compared, copied, moved = on_the_cpu(pair, call)
-        found = _in_modes(compared, copied, wanted, effort)
+        pair = with_cpu_checks(pair, replace(call, mode=wanted[0])) or pair
+        found = _in_modes(pair, call, wanted, effort)
         if aside:
             with suppress(NothingComparedError):
-                training = classify(compared, replace(copied, mode="train"), Effort(probes=False))
+                training = classify(pair, replace(call, mode="train"), Effort(probes=False))
                 found = with_training_aside(found, training, "the modules were given in it")
         call = replace(call, mode=wanted[0])
         if len(modules) == 2 and found.kind is not Kind.IDENTICAL:
@@ -110,18 +110,14 @@ def _diff(
     if adapted:
         left_out += ["gradients, buffers and the ops inside (the candidate is outside torch)"]
         found = replace(found, provisos=(*found.provisos, "That is for inference alone."))
-    return replace(
-        found,
-        notes=(*found.notes, *filter(None, [moved])),
-        not_covered=tuple(left_out),
-        timings=(timing,) if timing else (),
-    )
+    return replace(found, not_covered=tuple(left_out), timings=(timing,) if timing else ())
 
 
 def _opaque(pair: Pair, call: Call) -> Pair | None:
     if pair.weights[1]:
         return None
-    call = cut_down(Pair(pair.reference, pair.reference), call, _GLANCE)
+    alone = Pair(pair.reference, pair.reference)
+    call = cut_down(with_cpu_checks(alone, call) or alone, call, _GLANCE)
     with (
         pair.copies[0].borrowed(call.mode, None) as (reference, _),
         buffers_kept(),

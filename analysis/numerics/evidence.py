@@ -9,6 +9,7 @@ from torch import Tensor
 from ..errors import listed
 from ..tensors.distances import relative_error
 from ..tensors.values import dtype_name
+from .cpu_checks import devices_of
 from .difference import Measurement
 from .observe import BUFFER, GRADIENT
 from .pair import SIDES, Case
@@ -32,6 +33,7 @@ def covered(case: Case) -> Iterator[str]:
     yield dtype_name(case.dtype)
     if case.has_exact:
         yield "float64"
+    yield from (f"on {device}" for device in devices_of(case.pair, case.call))
 
 
 def _has(case: Case, kind: str) -> bool:

@@ -37,9 +37,12 @@ class Copies:
     The copy of a large module is used again, once what a call changed has been put back.
     """
 
-    def __init__(self, side: Side, *, is_a_copy: bool = False) -> None:
+    def __init__(
+        self, side: Side, *, is_a_copy: bool = False, on_cpu: "Copies | None" = None
+    ) -> None:
         """One that `is_a_copy` already is used as it is, and only once."""
         self._side, self._module, self._is_a_copy = side, module_of(side), is_a_copy
+        self.on_cpu = on_cpu
         self._kept: dict[torch.dtype | None, nn.Module] = {}
         self._costly = self._module is not None and (
             len(list(self._module.modules())) > _COSTLY_MODULES
@@ -109,6 +112,26 @@ def observe(
     cotangent: torch.dtype = torch.float32,
 ) -> Observation:
     """Run a copy of a side on copies of the inputs, in `dtype` if one is given."""
+    error = observe(copies.on_cpu, call.on_cpu(), dtype).error if copies.on_cpu else None
+    if error and "not implemented for" not in error:  # a dtype that only the CPU lacks
+        return Observation(error=error, trace=trace)
+    seen = _observe(copies, call, dtype, trace, cotangent)
+    if "cudnn RNN backward" in (seen.backward_error or ""):  # it has none in eval mode
+        torch.backends.cudnn.enabled = False
+        try:
+            return _observe(copies, call, dtype, trace, cotangent)
+        finally:
+            torch.backends.cudnn.enabled = True
+    return seen
+
+
+def _observe(
+    copies: Copies,
+    call: Call,
+    dtype: torch.dtype | None,
+    trace: Trace | None,
+    cotangent: torch.dtype,
+) -> Observation:
     seen = Observation(trace=trace)
     leaves = call.leaves(dtype)
     if call.scenario == "trained":

@@ -30,6 +30,8 @@ class Pair:
 
     reference: Side
     candidate: Side
+    on_cpu: tuple[Side, Side] | None = None
+    """For each, what to try a call on before it may run on the device."""
 
     @property
     def sides(self) -> tuple[Side, Side]:
@@ -37,7 +39,8 @@ class Pair:
 
     @functools.cached_property
     def copies(self) -> tuple[Copies, Copies]:
-        return Copies(self.reference), Copies(self.candidate)
+        old, new = map(Copies, self.on_cpu) if self.on_cpu else (None, None)
+        return Copies(self.reference, on_cpu=old), Copies(self.candidate, on_cpu=new)
 
     @functools.cached_property
     def weights(self) -> list[dict[str, Tensor]]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from ..tensors.torch_internals import modes_off, modes_on, own_buffers
+from ..tensors.torch_internals import gpus_in_use, modes_off, modes_on, own_buffers
 
 T = TypeVar("T")
 
@@ -20,9 +20,8 @@ T = TypeVar("T")
 @contextmanager
 def random_state_kept() -> Iterator[None]:
     states = random.getstate(), np.random.get_state()
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     try:
-        with torch.random.fork_rng(devices):
+        with torch.random.fork_rng(gpus_in_use()):
             yield
     finally:
         random.setstate(states[0])
@@ -42,7 +41,7 @@ def seed_generators_in_use(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed_all(seed)
-    if torch.mps.is_available():
+    if torch.backends.mps.is_available():
         torch.mps.manual_seed(seed)
 
 

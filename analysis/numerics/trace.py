@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..tensors.walking import tensors_in
+
 _SUMS = {"add", "sub", "rsub", "subtract"}
 _SCALING = {"mul", "pow", "square", "exp", "softmax", "sigmoid"}
+_CHECK_THEIR_RANGE = {"binary_cross_entropy", "bernoulli", "multinomial", "poisson", "assert_async"}
 _CANCELLED = 300  # a sum this many times smaller than its terms
 
 
@@ -20,6 +23,8 @@ class Trace(TorchFunctionMode):
         self._values = values
         self.calls: Counter[str] = Counter()
         self.dtypes: set[torch.dtype] = set()
+        self.may_assert = False
+        """An op takes indices or probabilities, which a GPU checks with an assert."""
         self.cuts = 0
         """How often a tensor with a gradient gave one without."""
         self.normalised_rows: list[int] = []
@@ -36,6 +41,7 @@ class Trace(TorchFunctionMode):
         name = getattr(func, "__name__", "").strip("_")
         output = func(*args, **kwargs)
         self.calls[name] += 1
+        self.may_assert = self.may_assert or _may_assert(name, tensors_in((args, kwargs)))
         if name == "batch_norm" and kwargs.get("training"):
             self.normalised_rows.append(len(args[0]))
         plain = {k: v for k, v in kwargs.items() if isinstance(v, int | float | str | None)}
@@ -65,3 +71,9 @@ class Trace(TorchFunctionMode):
             self.faults.setdefault("underflow", name)
         elif name in _SUMS and _CANCELLED * output.abs().median() < given[0].abs().median():
             self.faults["cancellation"] = name
+
+
+def _may_assert(name: str, given: list[Tensor]) -> bool:
+    return name in _CHECK_THEIR_RANGE or any(
+        x.dtype in (torch.int32, torch.int64) and not x.is_cpu for x in given
+    )

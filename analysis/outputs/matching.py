@@ -19,7 +19,7 @@ from ..tensors.distances import finite, relative_error
 from .changes import OutputChanges
 from .error_tally import ItemMove, Tally
 from .predictions import Predictor, predictors
-from .record import SUFFIX, USES, WARM_UP, RecordedCall, RecordReader
+from .record import INCOMPLETE, SUFFIX, USES, WARM_UP, RecordedCall, RecordReader
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,9 @@ class _ModelItems:
 def compare_records(
     baseline: Path, variant: Path, *, class_axis: int | str | None = None, in_order: bool = False
 ) -> OutputChanges | None:
-    """None if the baseline called no model. With `in_order`, the arms' inputs may differ."""
+    """None if no model was called, or one ran unseen. With `in_order`, the inputs may differ."""
+    if (baseline / INCOMPLETE).exists() or (variant / INCOMPLETE).exists():
+        return None
     with ExitStack() as stack:
         olds, news = (
             [stack.enter_context(closing(RecordReader(p))) for p in sorted(f.glob(f"*{SUFFIX}"))]

@@ -17,6 +17,7 @@ from .predictions import Predictor
 from .stored_output import StoredOutput
 
 FORMAT = 1
+INCOMPLETE = "incomplete"
 SUFFIX = ".sqlite"
 WARM_UP, USES = "warm-up calls", "uses"
 """The names of a record's facts."""
@@ -163,3 +164,9 @@ def _kept(form: str, data: bytes, predicted: bytes | None) -> StoredOutput:
     return StoredOutput(
         tuple(shape), values.reshape(sample[0]), Predictor(*sample[2]), classes, steps
     )
+
+
+def mark_incomplete(folder: Path) -> None:
+    """The models also ran unseen, so the records in this folder may hold no test item at all."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / INCOMPLETE).touch()

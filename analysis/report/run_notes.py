@@ -51,8 +51,17 @@ WORDING = {
     "compile_off": "torch.compile was turned off: it may undo the op under test.",
     "mixed_precision": "The code asks for mixed precision, which may drown the rewrite.",
     "tf32": (
-        "The code runs with TF32, which on a GPU may drown the rewrite. NVIDIA_TF32_OVERRIDE=0 "
-        "turns it off."
+        "The code's convolutions or matrix products run in TF32 on this GPU, which may drown the "
+        "rewrite. NVIDIA_TF32_OVERRIDE=0 turns that off."
+    ),
+    "cuda_graph": (
+        "The code captures its model in a CUDA graph. The graph has the change in it, but its "
+        "replays are not watched: their calls are not counted, and their outputs are not compared."
+    ),
+    "one_gpu": "DataParallel was kept to one GPU, so that whole batches could be compared.",
+    "another_torch": (
+        "The model ran on torch {0}, but the stored runs are known by torch {1}, which the "
+        "command imported first. Start the command in the model's own environment."
     ),
     "runtime_gets_layers": (
         "The code runs {0} through a method, so the runtime gets its layers one by one, and what "

@@ -6,7 +6,7 @@ Those that are patched are in `runner/patches.py`.
 import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FrameType
 from typing import Any
 
@@ -31,7 +31,7 @@ _NAMES = (
     "nn.utils.parametrize._inject_property", "utils._pytree.SUPPORTED_NODES",
 )  # fmt: skip
 _MODULE_CALL = getattr(getattr(nn.Module, "_call_impl", None), "__code__", None)
-_FUNCTION_APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
+_is_exporting = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)  # from 2.7
 HOOKS = (
     "_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called",
     "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_backward_pre_hooks",
@@ -60,6 +60,14 @@ def check_version() -> None:
         )
 
 
+def require_torch(version: str, feature: str) -> None:
+    if torch.__version__ < f"{version}.0a0":
+        raise InputError(
+            f"{feature} needs torch {version} or later, and {sys.executable} has "
+            f"{torch.__version__}."
+        )
+
+
 def _has(owner: Any, path: str) -> bool:
     return functools.reduce(lambda o, n: getattr(o, n, None), path.split("."), owner) is not None
 
@@ -79,7 +87,7 @@ def modes_on() -> AbstractContextManager[Any]:
 
 def mode_stack() -> list[TorchFunctionMode]:
     """This thread's function modes. The last sees each op first."""
-    return list(torch.overrides._get_current_function_mode_stack())
+    return torch.overrides._get_current_function_mode_stack()  # type: ignore[no-any-return]
 
 
 def set_mode_stack(modes: list[TorchFunctionMode]) -> None:
@@ -121,21 +129,29 @@ def in_autograd_function() -> bool:
         return False  # which is quicker to ask than the frames are
     frame: FrameType | None = sys._getframe(1)
     while frame:
-        if frame.f_code is _FUNCTION_APPLY and frame.f_locals["cls"] is not CheckpointFunction:
-            return True
+        code = frame.f_code
+        if code.co_name == "forward" and code is not CheckpointFunction.forward.__code__:
+            if not (
+                code.co_argcount and isinstance(frame.f_locals.get(code.co_varnames[0]), nn.Module)
+            ):
+                return True
         frame = frame.f_back
     return False
 
 
 def is_making_a_graph() -> bool:
     """`torch.jit.trace` or `torch.export` is running the code."""
-    return bool(torch._C._get_tracing_state()) or torch.compiler.is_exporting()
+    return bool(torch._C._get_tracing_state()) or _is_exporting()
+
+
+def untraced() -> AbstractContextManager[None]:
+    """What is computed here stays out of a `torch.jit.trace`."""
+    trace = torch._C._get_tracing_state()
+    return _outside_of(trace) if trace else nullcontext()
 
 
 @contextmanager
-def untraced() -> Iterator[None]:
-    """What is computed here stays out of a `torch.jit.trace`."""
-    trace = torch._C._get_tracing_state()
+def _outside_of(trace: Any) -> Iterator[None]:
     torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
     try:
         yield
@@ -286,6 +302,7 @@ def as_python(size_expression: Any) -> str:
 
 
 def configure_compiler(*, most_forms: int) -> None:
+    require_torch("2.7", "variant=torch_compile")
     from torch._inductor import config
 
     config.compile_threads = 1  # its helpers would be taken for processes of the run
@@ -300,6 +317,42 @@ def compiler_errors() -> tuple[type[Exception], ...]:
 
 def has_compiled_a_graph() -> bool:
     return bool(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+
+
+# Devices
+
+
+def gpus_in_use() -> range:
+    """Those whose generators can be read: none in a forked process, or during a graph's capture."""
+    is_usable = torch.cuda.is_initialized() and not is_capturing()
+    return range(torch.cuda.device_count() if is_usable else 0)
+
+
+def is_capturing() -> bool:
+    """A CUDA graph is being recorded, so nothing is computed and nothing may wait for the GPU."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def allows_tf32(kind: str) -> bool:
+    """For "matmul", "conv" or "rnn". From torch 2.9 on, reading the older switches may raise."""
+    backend: Any = torch.backends.cuda.matmul if kind == "matmul" else torch.backends.cudnn
+    if not hasattr(torch.backends, "fp32_precision"):
+        return bool(backend.allow_tf32)
+    return bool((backend if kind == "matmul" else getattr(backend, kind)).fp32_precision == "tf32")
+
+
+@contextmanager
+def without_default_tf32() -> Iterator[None]:
+    """cuDNN has it on unless told otherwise. The older switch would clash with a newer one."""
+    is_default = getattr(torch.backends, "fp32_precision", "none") == "none"
+    is_on = is_default and allows_tf32("conv") and allows_tf32("rnn")
+    if is_on:
+        torch.backends.cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        if is_on:
+            torch.backends.cudnn.allow_tf32 = True
 
 
 # Ranks

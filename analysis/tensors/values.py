@@ -1,7 +1,8 @@
 """Reading the values of any kind of tensor, and leaving it as it is."""
 
 import hashlib
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +13,8 @@ from torch.nn.parameter import is_lazy
 
 from .torch_internals import is_transformed, modes_off
 from .walking import tensors_in
+
+_BYTES_A_COPY = 1 << 25
 
 
 def stored_parts(tensor: Tensor) -> list[Tensor]:
@@ -87,16 +90,44 @@ def as_array(tensor: Tensor, *, is_ours: bool = False) -> NDArray[Any]:
 
 def weights_fingerprint(model: nn.Module | Iterable[Tensor]) -> str:
     """A fingerprint of the parameters' values, whatever their names, order and memory layout."""
+    return weights_fingerprints([model])[0]
+
+
+def weights_fingerprints(models: Iterable[nn.Module | Iterable[Tensor]]) -> list[str]:
+    """That of each, with as few waits for the device as one takes."""
     with modes_off():
-        weights = model.parameters() if isinstance(model, nn.Module) else model
-        digests = sorted(_digest(part) for weight in weights for part in stored_parts(weight))
-    return hashlib.sha256(b"".join(digests)).hexdigest()[:24]
+        each = (one.parameters() if isinstance(one, nn.Module) else one for one in models)
+        parts = [[part for weight in weights for part in stored_parts(weight)] for weights in each]
+        copies = on_the_host(map(_bytes_of, itertools.chain(*parts)))
+        digests = (hashlib.sha256(copy.numpy().data).digest() for copy in copies)
+        joined = [b"".join(sorted(itertools.islice(digests, len(own)))) for own in parts]
+    return [hashlib.sha256(one).hexdigest()[:24] for one in joined]
 
 
-def _digest(part: Tensor) -> bytes:
-    own = torch.empty(part.numel(), dtype=part.dtype, device="cpu")
+def _bytes_of(part: Tensor) -> Tensor:
+    own = torch.empty(part.numel(), dtype=part.dtype, device=part.device)
     own.view(part.shape).copy_(part)
-    return hashlib.sha256(own.view(torch.uint8).numpy().data if len(own) else b"").digest()
+    return own.view(torch.uint8) if len(own) else own.new_empty(0, dtype=torch.uint8)
+
+
+def on_the_host(vectors: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Each in turn, on the CPU. Neighbours travel together, as each copy waits for the device."""
+    waiting: list[Tensor] = []
+    size = 0
+    for vector in vectors:
+        size += vector.nbytes
+        kinds = {(one.device, one.dtype) for one in (*waiting[:1], vector)}
+        if vector.is_cpu or size > _BYTES_A_COPY or len(kinds) > 1:
+            yield from _copied_together(waiting)
+            waiting, size = [], vector.nbytes
+        waiting.append(vector)
+    yield from _copied_together(waiting)
+
+
+def _copied_together(vectors: list[Tensor]) -> Sequence[Tensor]:
+    if len(vectors) < 2:
+        return [vector.cpu() for vector in vectors]
+    return torch.cat(vectors).cpu().split(list(map(len, vectors)))  # type: ignore[no-any-return]
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 DOMAIN = "seedtrial_whole"
+_is_exporting = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)  # from 2.7
 _SCALARS = {bool: "bool", int: "int", float: "float"}
 
 
@@ -63,7 +64,7 @@ class KeptWhole(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         old: nn.Module = vars(self)["old"]
         old.training = self.training
-        if not torch.compiler.is_exporting():
+        if not _is_exporting():
             with torch._C.DisableTorchFunction():
                 return old(*args, **kwargs)
         inputs = [x for x in (*args, *kwargs.values()) if x is not None]

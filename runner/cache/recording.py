@@ -13,6 +13,7 @@ import sys
 import sysconfig
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
@@ -276,6 +277,8 @@ def _exit_now(native: Any, status: int) -> None:
 def _install() -> None:
     """Python cannot remove an audit hook, so all of these stay, and idle between recordings."""
     sys.addaudithook(_audit)
+    # Finalizers unregister torch's custom ops. Making the first one now has them run after `_end`.
+    weakref.finalize(sys, bool)
     atexit.register(_end)
     patch("importlib.machinery:SourceFileLoader.get_code", _get_code)
     patch("os:_Environ.__getitem__", _get_variable)

@@ -3,10 +3,13 @@
 Every Python process of a run imports this as it starts, so it needs only the standard library.
 """
 
+import copyreg
 import hashlib
+import io
 import json
 import mmap
 import os
+import pickle
 import tempfile
 import time
 from collections.abc import Iterator
@@ -118,6 +121,18 @@ def shared_scratch() -> Path:
     path = Path(os.environ.get(SCRATCH) or tempfile.gettempdir())
     path.mkdir(mode=0o700, exist_ok=True)
     return path
+
+
+def pickled(value: object) -> bytes:
+    """For another version of Python to read. One before 3.13 cannot read that one's paths."""
+    pickler = pickle.Pickler(written := io.BytesIO())
+    pickler.dispatch_table = copyreg.dispatch_table | {type(Path()): lambda p: (_path, (str(p),))}
+    pickler.dump(value)
+    return written.getvalue()
+
+
+def _path(text: str) -> Path:
+    return Path(text)
 
 
 def append_line(path: Path | str, value: object) -> None:

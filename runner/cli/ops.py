@@ -7,7 +7,7 @@ from pathlib import Path
 import yaml
 
 from runner.analysis.errors import listed
-from runner.analysis.numerics.target import read_target
+from runner.analysis.numerics.target_files import read_target
 from runner.cli.console import Exit, answer, say
 from runner.cli.inspection import answer_entries, heading, names, parse_with_command
 from runner.cli.parser import Parser

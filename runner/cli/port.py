@@ -10,7 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from runner.analysis.errors import InputError
-from runner.analysis.numerics.target import read_target
+from runner.analysis.numerics.target_files import read_target
 from runner.analysis.outputs.changes import ROUNDING
 from runner.changes import RuntimeChange, Variant
 from runner.cli import blame, trial

@@ -1,10 +1,16 @@
-"""What a machine offers, and which device a worker gets. Imports torch only in a run process."""
+"""What a machine offers to a Python, and which device a worker gets.
+
+`survey` may run in the user's Python, and nothing else here imports torch.
+"""
 
 import os
 import platform
+import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 from runner.analysis.errors import InputError
+from runner.cache.fingerprints import fingerprint
 
 _CHANGE_KERNELS = (
     "ATEN_CPU_CAPABILITY", "DNNL_DEFAULT_FPMATH_MODE", "DNNL_MAX_CPU_ISA", "MKL_CBWR",
@@ -71,7 +77,7 @@ class Machine:
         return Placement(environment, ",".join(gpu.id for gpu in own), groups, note)
 
 
-def survey() -> Machine:
+def survey(our_prefix: str) -> Machine:
     """For a process that then ends, so that nothing keeps CUDA open."""
     import numpy as np
     import torch
@@ -91,5 +97,8 @@ def survey() -> Machine:
         "python": ".".join(platform.python_version_tuple()[:2]),
         **{f"${name}": os.environ[name] for name in _CHANGE_KERNELS if name in os.environ},
     }
+    if os.path.realpath(sys.prefix) != our_prefix:  # its other packages may differ too
+        folders = [p for p in sys.path if p.endswith("-packages") and any(Path(p).glob("*-info"))]
+        versions["the Python environment"] = fingerprint(folders)
     cpu = f"cpu ({platform.machine()}, {torch.backends.cpu.get_cpu_capability()})"
     return Machine(versions, cpu, gpus)

@@ -5,49 +5,20 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 from runner.analysis.errors import InputError
-from runner.analysis.numerics import progress
 from runner.analysis.numerics.difference import Difference
-from runner.cache.recording import unrecorded
-from runner.cache.run_folder import RunFolder, append_line
 from runner.execution.requests import Request, in_folder, scratch_run, value_of
 from runner.execution.worker import Worker
+from runner.inspection.folder_report import FOUND, FolderReport
 from runner.instrument.model_calls import Sample, Wanted
-from runner.instrument.run_failures import Failure, end_with, restore_our_modules
+from runner.instrument.run_failures import Failure
 from runner.secrets import redact
 from runner.tasks.interface import Arm, Run
 
 T = TypeVar("T")
 _SECONDS_TO_INSPECT = 120  # beyond a run's own limit
-_FOUND = ".found"
-
-
-@dataclass(frozen=True)
-class _FolderReport:
-    """Reports to the job through the run's folder, from any of its processes."""
-
-    folder: RunFolder
-
-    def say(self, line: str) -> None:
-        with unrecorded():
-            append_line(self.folder.notes, line)
-
-    def found(self, difference: Difference) -> None:
-        restore_our_modules()
-        with unrecorded():
-            self.folder.new_file(_FOUND).write_bytes(pickle.dumps(difference))
-
-    def refuse(self, error: InputError) -> NoReturn:
-        def refusal() -> NoReturn:
-            raise error
-
-        end_with(self.folder, refusal)
-
-    def answer(self, question: Callable[[Sample], object], sample: Sample) -> NoReturn:
-        with progress.shown(self.say):
-            end_with(self.folder, partial(question, sample))
 
 
 @dataclass(frozen=True)
@@ -76,7 +47,7 @@ class Inspect(Request[T]):
 
     def _ask(self, run: Run) -> T:
         assert run.shared
-        run.arm.task.sample(run, partial(_FolderReport(run.shared).answer, self.question))
+        run.arm.task.sample(run, partial(FolderReport(run.shared).answer, self.question))
         raise AssertionError("the task neither gave a sample nor said why")
 
 
@@ -96,9 +67,9 @@ class WatchRun(Request[Difference]):
         with in_folder(run, worker, own_process=True) as run:
             assert run.shared
             folder = run.shared
-            run = replace(run, shadow=partial(self.shadow, _FolderReport(folder)))
+            run = replace(run, shadow=partial(self.shadow, FolderReport(folder)))
             reply = worker.call(partial(task.run, run), run, placement, seconds)
-            found = [pickle.loads(path.read_bytes()) for path in folder.files(_FOUND)]
+            found = [pickle.loads(path.read_bytes()) for path in folder.files(FOUND)]
             if isinstance(reply.value, Failure) and found and not reply.value.refused:
                 note = f"The run crashed before its end: {reply.value.message.splitlines()[-1]}"
                 yield replace(_worst(found), notes=(note, *_worst(found).notes))

@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import ClassVar, TypeVar
 
 from runner.cache.fingerprints import FileHashes
@@ -30,7 +31,7 @@ from runner.execution.context import Context
 from runner.execution.devices import Machine, Placement, survey
 from runner.execution.messages import Reply, Setup
 from runner.execution.processes import ForkServer, RunProcess
-from runner.instrument.run_failures import Cause, Failure
+from runner.instrument.run_failures import Cause, Failure, end_with
 from runner.secrets import redact
 from runner.store.files import storing
 from runner.tasks.interface import Arm, Run
@@ -55,7 +56,8 @@ class Host:
     def __init__(self, context: Context) -> None:
         turn_off_telemetry()  # the user's code may use MLflow too
         self.hashes, self.closed = FileHashes(context.scratch), False
-        self.machines: dict[str | None, Machine] = {}
+        self.machines: dict[tuple[str | None, str | None], Machine] = {}
+        """By the visible GPUs and the Python."""
         self._environment = os.environ | {
             "PYTHONHASHSEED": "0",  # or the order of a set would differ between the arms
             SCRATCH: str(local_scratch(context.attempt)),
@@ -111,15 +113,30 @@ class Worker:
 
     def place(self, arm: Arm, kind: str | None = None) -> Placement:
         visible = "" if arm.resources.device == "cpu" else self._gpus
-        if visible not in self.host.machines:
-            setup = Setup(self.context, arm.resources.threads, visible)
-            machine = self._call(survey, setup, _SURVEY_SECONDS).value
-            self.close()
-            if isinstance(machine, Failure):
-                raise FailedError(machine)
-            self.host.machines[visible] = machine
-        machine = self.host.machines[visible]
+        key = visible, arm.task.other_python()
+        if key not in self.host.machines:
+            self.host.machines[key] = self._survey(arm, visible)
+        machine = self.host.machines[key]
         return machine.place(arm.resources.device, self._number, kind, arm.needs.gpus)
+
+    def _survey(self, arm: Arm, visible: str | None) -> Machine:
+        """Only the command itself can tell which Python it uses, so it is run up to that point."""
+        ask = partial(survey, os.path.realpath(sys.prefix))
+        if arm.task.other_python():
+            with self.run_folder() as folder:
+                scratch = self.context.scratch / uuid.uuid4().hex
+                run = Run(arm, (0,), "cpu", self.context.results, (scratch,), {}, survey=ask)
+                run = replace(run, shared=folder, end=partial(end_with, folder))
+                seconds, placement = arm.resources.timeout, Placement({}, visible)
+                found: object = self.call(partial(arm.task.run, run), run, placement, seconds).value
+            if isinstance(found, Machine):  # if not, it uses no torch, or its first run says why
+                return found
+        setup = Setup(self.context, arm.resources.threads, visible)
+        machine = self._call(ask, setup, _SURVEY_SECONDS).value
+        self.close()
+        if isinstance(machine, Failure):
+            raise FailedError(machine)
+        return machine
 
     @contextmanager
     def run_folder(self) -> Iterator[RunFolder]:
@@ -149,7 +166,8 @@ class Worker:
         """
         preload = run.arm.task.imports if trains else ()
         arm, folder, context = run.arm, run.shared, self.context
-        setup = Setup(context, arm.resources.threads, placement.gpu or "")
+        gpus = placement.gpu if run.survey else placement.gpu or ""
+        setup = Setup(context, arm.resources.threads, gpus)
         if folder is None:
             return self._call(function, setup, seconds, preload)
         inputs, started, said = arm.task.input_globs, time.time_ns(), set[str]()

@@ -12,7 +12,6 @@ from runner.analysis.numerics.classification import (
     across_modes,
     classify,
 )
-from runner.analysis.numerics.cpu_copies import on_the_cpu
 from runner.analysis.numerics.difference import (
     Difference,
     Kind,
@@ -97,13 +96,11 @@ class CallClassifier:
             own = replace(alike.difference, measurements=tuple(errors.measurements))
             return Finding(*about, errors, own, alike.probed, alike.place)
         effort = self._effort_for(site)
-        pair, call, moved = on_the_cpu(site.pair, site.call)
         try:
-            found = classify(pair, call, effort, errors if call is site.call else None)
+            found = classify(site.pair, site.call, effort, errors)
         except NothingComparedError as error:
             self.not_compared[f"At {site.place}: {error.finding}"] += 1
             return None
-        found = replace(found, notes=(*found.notes, *filter(None, [moved])))
         known[:] = [*known[1 - _REMEMBERED :], Finding(*about, errors, found, effort.probes)]
         return known[-1]
 

@@ -1,20 +1,26 @@
 """What `diff`, `ops` and `blame` ask of a task's sample, and the last two's answers.
 
-The driver makes a question, and a run process calls it. Only that imports torch.
+The driver makes a question, and a run process calls it. Only that imports torch. It may be in
+another Python, so this file needs only the standard library.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn, Protocol
+from typing import TYPE_CHECKING
 
 from runner.analysis.errors import InputError
 from runner.analysis.numerics.difference import Difference
 from runner.analysis.numerics.target import Target
 from runner.analysis.numerics.wording import OTHER_CODE
+from runner.inspection.folder_report import FolderReport
 from runner.instrument.model_calls import Sample
+from runner.rewriting.catalogue import Catalogue, catalogue
 from runner.rewriting.rewrite import Rewrite
-from runner.tasks.interface import Arm
+
+if TYPE_CHECKING:
+    from runner.rewriting.swaps import Swaps
+    from runner.tasks.interface import Arm
 
 Places = dict[str, int]
 """How often an op comes from each module."""
@@ -85,10 +91,6 @@ class Blame:
     not_covered: list[str]
 
 
-if TYPE_CHECKING:
-    from runner.rewriting.swaps import Swaps
-
-
 @dataclass(frozen=True)
 class DiffOptions:
     modes: tuple[str, ...] | None = None
@@ -107,7 +109,7 @@ class DiffQuestion:
     trains: bool
 
     @classmethod
-    def of(cls, baseline: Arm, variant: Arm, options: DiffOptions) -> "DiffQuestion":
+    def of(cls, baseline: "Arm", variant: "Arm", options: DiffOptions) -> "DiffQuestion":
         trains = variant.mode.trains_variant
         if not trains:
             options = replace(options, modes=options.modes or ("eval",))
@@ -138,20 +140,10 @@ class DiffQuestion:
 
         return against(sample, self, path)
 
-    def shadow(self, report: "Report", *, look_up: bool = True) -> "Swaps":
+    def shadow(self, report: FolderReport, *, look_up: bool = True) -> "Swaps":
         from runner.inspection.whole_run import Shadow
 
         return Shadow(self, report, look_up=look_up)
-
-
-class Report(Protocol):
-    """How a process of a whole run speaks to the command that started it."""
-
-    def say(self, line: str) -> None: ...
-
-    def found(self, difference: Difference) -> None: ...
-
-    def refuse(self, error: InputError) -> NoReturn: ...
 
 
 @dataclass(frozen=True)
@@ -164,7 +156,7 @@ class BlameQuestion:
 
     @classmethod
     def of(
-        cls, baseline: Arm, variant: Arm, items: int, tolerance: float | None
+        cls, baseline: "Arm", variant: "Arm", items: int, tolerance: float | None
     ) -> "BlameQuestion":
         old, new = baseline.variant.rewrites, variant.variant.rewrites
         others = DiffQuestion.of(baseline, variant, DiffOptions()).also_changes
@@ -191,6 +183,7 @@ class OpsQuestion:
     target: Target | None
     remedies: Mapping[str, Rewrites]
     """The variants to try against ops that the target lacks."""
+    catalogue: Catalogue = field(default_factory=catalogue)
 
     def __call__(self, sample: Sample) -> OpsReport:
         from runner.inspection.variant_ops import variant_ops

@@ -1,7 +1,7 @@
 """`ops` for a variant: what each arm lowers to, and what a target cannot run."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 import torch
@@ -15,7 +15,6 @@ from runner.inspection.lowering import lower
 from runner.inspection.questions import Offender, OpsQuestion, OpsReport, other_ranks
 from runner.inspection.rewritten import Rewritten, keeping_whole
 from runner.instrument.model_calls import Batch, Sample
-from runner.rewriting.catalogue import catalogue
 from runner.rewriting.rewrite import Rewrite, never_fired
 
 
@@ -39,7 +38,7 @@ def variant_ops(sample: Sample, question: OpsQuestion) -> OpsReport:
         },
         added=_more(after, before),
         removed=_more(before, after),
-        unsupported=_offenders(target, new, sample, variant, question.remedies) if target else None,
+        unsupported=_offenders(target, new, sample, variant, question) if target else None,
         ranks=sample.ranks,
         not_covered=other_ranks(sample.ranks),
     )
@@ -65,18 +64,18 @@ def _offenders(
     lowering: Sequence[OpCall],
     sample: Sample,
     variant: Sequence[Rewrite],
-    remedies: Mapping[str, Sequence[Rewrite]],
+    question: OpsQuestion,
 ) -> list[Offender]:
     """Each remedy is tried together with the variant's own rewrites."""
     offenders, left = target.offenders(lowering), {}
     sources = {call.source for call in target.offending(lowering)}
     suited = {
         name: entry.rewrites
-        for name, entry in catalogue().items()
+        for name, entry in question.catalogue.items()
         if any(is_named(source, f"aten.{op}") for op in entry.removes for source in sources)
     }
     for name, rewrites in progress.over(
-        [*remedies.items(), *suited.items()] if offenders else [], "Trying remedies"
+        [*question.remedies.items(), *suited.items()] if offenders else [], "Trying remedies"
     ):
         both = [*rewrites, *(r for r in variant if r.target not in {n.target for n in rewrites})]
         with suppress(InputError):  # it does not apply to this model

@@ -21,9 +21,10 @@ from runner.analysis.numerics.difference import MODES, Kind, WholeRun, after_com
 from runner.analysis.numerics.observe import named
 from runner.analysis.numerics.pair import Pair
 from runner.analysis.numerics.state import copy_module
-from runner.analysis.tensors.torch_internals import modes_off, modes_on
+from runner.analysis.tensors.torch_internals import is_capturing, modes_off, modes_on
 from runner.inspection.call_findings import CallClassifier, Finding, by_place, combined
-from runner.inspection.questions import DiffQuestion, Report
+from runner.inspection.folder_report import FolderReport
+from runner.inspection.questions import DiffQuestion
 from runner.inspection.sites import Site, SiteRecorder
 from runner.inspection.variant_diff import effort_for, times
 from runner.patches import patch
@@ -51,7 +52,7 @@ class _Step:
 class Shadow(Swaps):
     """Swaps nothing. A step is a call of a model, with whatever follows it up to the next."""
 
-    def __init__(self, question: DiffQuestion, report: Report, *, look_up: bool) -> None:
+    def __init__(self, question: DiffQuestion, report: FolderReport, *, look_up: bool) -> None:
         super().__init__(question.variant, look_up=look_up)
         self._findings, self._recorder = StepFindings(question, report), SiteRecorder(self)
         self._step: _Step | None = None
@@ -107,6 +108,9 @@ class Shadow(Swaps):
     def _next_step(self) -> None:
         self._steps, self._step = self._steps + 1, None
         self._began = self._began or time.monotonic()
+        if is_capturing():
+            self._findings.unseen = ("the replays of a CUDA graph",)
+            return
         self._compare(everything=False)
         if self._steps % _STEPS_TO_WAIT == 0:
             self._findings.so_far(self._steps, self)
@@ -209,11 +213,12 @@ def _keep_gradient(kept: dict[str, Tensor], name: str, gradient: Tensor | None) 
 class StepFindings:
     """What the compared steps of a whole run add up to."""
 
-    def __init__(self, question: DiffQuestion, report: Report) -> None:
+    def __init__(self, question: DiffQuestion, report: FolderReport) -> None:
         self._question, self._report = question, report
         self._classifier = CallClassifier(Effort(probes=False))
         self.twice = False
         """The run has asked for a gradient's own graph."""
+        self.unseen: tuple[str, ...] = ()
         self._compared: set[int] = set()
         self._apart: set[int] = set()
         self._agreed: set[tuple[str, Rewrite]] = set()
@@ -270,7 +275,11 @@ class StepFindings:
             replace(
                 found,
                 notes=(*leads[:1], *found.notes, *swaps.missed),
-                not_covered=(*found.not_covered, *([f"{skipped} steps"] if skipped else [])),
+                not_covered=(
+                    *found.not_covered,
+                    *self.unseen,
+                    *([f"{skipped} steps"] if skipped else []),
+                ),
                 also_changes=self._question.also_changes,
                 timings=timings,
                 whole_run=WholeRun(

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from runner.analysis.errors import InputError
-from runner.analysis.tensors.torch_internals import allow_compiling
+from runner.analysis.tensors.torch_internals import allow_compiling, is_capturing
 from runner.cache.recording import unrecorded
 from runner.instrument.spec import RunSpec
 from runner.runtimes.choice import runtime_for
@@ -41,6 +41,11 @@ class ArmRuntime:
     def run(self, model: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
         if not self._runtime:
             return forward(*args, **kwargs)
+        if not self.shows_layers and is_capturing():
+            self._spec.refuse(
+                "The code captures its model in a CUDA graph, which cannot hold another runtime. "
+                "Turn its graphs off for this comparison."
+            )
         try:
             return self._runtime(model, forward, args, kwargs)
         except InputError as error:

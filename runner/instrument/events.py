@@ -31,6 +31,8 @@ class Call:
     """The ordinary tensors among the arguments."""
     method: str = ""
     """The method that was called, if not the module itself."""
+    is_split: bool = False
+    """Replicas compute it, on several GPUs at once."""
 
 
 class Observer:
@@ -73,6 +75,12 @@ class Observer:
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         """The optimizer is about to change the weights."""
+
+    def before_capture(self) -> None:
+        """A CUDA graph is about to be captured. No events are sent meanwhile, or for a replay."""
+
+    def after_capture(self) -> None:
+        """The graph that was captured has a call of a model in it."""
 
     def forked(self) -> None:
         """This is a new process, such as a data loader's worker."""

@@ -54,7 +54,8 @@ class FusedLayers:
             elif self._swaps.all and self._fires_in(layer, compute):
                 if type(layer) is nn.TransformerEncoder:
                     thread.padding = self._padding_left_out(layer, args, kwargs)
-                output = compute()
+                with WatchingMode():  # module swaps have no mode of their own
+                    output = compute()
             else:
                 with without_modes((WatchingMode, Swaps) if self._swaps.all else WatchingMode):
                     output = compute()
@@ -99,7 +100,7 @@ class FusedLayers:
             if is_making_a_graph() or has_script_hooks(layer) or type(layer) not in FUSED:
                 return True
             counts = [swap.fired.copy() for swap in self._swaps.all]
-            with random_state_kept():
+            with random_state_kept(), WatchingMode():
                 compute()
             known[gradients] = counts != [swap.fired for swap in self._swaps.all]
             for swap, before in zip(self._swaps.all, counts, strict=True):

@@ -13,12 +13,12 @@ from typing import Any
 
 from runner.cache.code import PACKAGE
 from runner.cache.recording import ReadRecorder, unrecorded
-from runner.cache.run_folder import OUR_VARIABLES, RunFolder
-from runner.instrument import redirecting, seeding
-from runner.instrument.ranks import separate_output
+from runner.cache.run_folder import OUR_VARIABLES, RunFolder, pickled
+from runner.instrument import ranks, redirecting, seeding
 from runner.patches import when_imported
 
 _STARTUP = Path(__file__).parent / "startup"
+_OLDEST_TORCH = "2.4.0a0"
 _SETTINGS, _SPEC = "joining.json", "spec.pickle"
 _ours = {name: module for name, module in sys.modules.items() if name.split(".")[0] == "runner"}
 
@@ -29,8 +29,8 @@ class Joining:
 
     seed: int
     override_seed: bool
-    packages: str
-    """Ours, for a Python that lacks what seedtrial imports."""
+    slurm_step: str
+    """That of our own job."""
     moved: tuple[str, str] | None = None
     """The user's repository, and the checkout that stands for it."""
 
@@ -39,7 +39,7 @@ def invite(folder: RunFolder, joining: Joining, spec: object) -> None:
     """Have every Python that this process starts join the run."""
     with unrecorded():
         (folder.path / _SETTINGS).write_text(json.dumps(asdict(joining)))
-        (folder.path / _SPEC).write_bytes(pickle.dumps(spec))
+        (folder.path / _SPEC).write_bytes(pickled(spec))
         os.environ["SEEDTRIAL_STARTUP"] = str(_STARTUP / "sitecustomize.py")
         paths = [str(_STARTUP), os.environ.get("PYTHONPATH", "")]
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
@@ -59,11 +59,12 @@ def join(folder: RunFolder, joining: Joining) -> None:
     with unrecorded():
         kept = {name: os.environ[name] for name in os.environ if name.startswith(OUR_VARIABLES)}
     sys.addaudithook(functools.partial(_pass_on, kept))
-    separate_output(folder)
+    ranks.separate_output(folder)
+    ranks.leave_slurm_step(joining.slurm_step)
     if joining.moved:
         redirecting.redirect_imports(*joining.moved)
     seeding.seed_when_imported(joining.seed, override=joining.override_seed)
-    when_imported("torch", functools.partial(_install_tap, folder, joining))
+    when_imported("torch", functools.partial(_install_tap, folder))
 
 
 def release_our_name(*folders: str) -> None:
@@ -74,12 +75,15 @@ def release_our_name(*folders: str) -> None:
             _ours.update(_take_modules())
 
 
-def _install_tap(folder: RunFolder, joining: Joining) -> None:
+def _install_tap(folder: RunFolder) -> None:
     try:
-        with unrecorded(), _our_modules(joining.packages):
-            from runner.instrument.install import install
-
+        if sys.modules["torch"].__version__ < _OLDEST_TORCH:  # it compares as a version does
+            raise ImportError(f"its torch is {sys.modules['torch'].__version__}")
+        with unrecorded(), _our_modules():
             spec = pickle.loads((folder.path / _SPEC).read_bytes())
+            if spec.survey:
+                spec.end(spec.survey)
+            from runner.instrument.install import install
     except Exception as error:
         with (folder.path / "unreachable").open("a") as file:
             print(f"{sys.executable} ({type(error).__name__}: {error})", file=file)
@@ -89,15 +93,13 @@ def _install_tap(folder: RunFolder, joining: Joining) -> None:
 
 
 @contextmanager
-def _our_modules(packages: str) -> Iterator[None]:
+def _our_modules() -> Iterator[None]:
     released = sys.modules.get("runner") is not _ours["runner"]
     theirs = _take_modules() if released else {}
     sys.modules.update(_ours if released else {})
-    sys.path.append(packages)
     try:
         yield
     finally:
-        sys.path.pop()
         if released:
             _ours.update(_take_modules())
             sys.modules.update(theirs)

@@ -35,6 +35,10 @@ class OpWatcher(threading.local):
     def __init__(self) -> None:
         self._mode = WatchingMode()
 
+    @property
+    def listeners(self) -> list[Listener]:
+        return self._mode.listeners
+
     def listen(self, listener: Listener, *, on: bool = True) -> None:
         mode = self._mode
         if on == (listener in mode.listeners):

@@ -12,6 +12,7 @@ from runner.cache.run_folder import RANK_OUTPUT, RunFolder
 from runner.patches import patch
 
 _OUTPUT = "SEEDTRIAL_OUTPUT"
+_SLURM_TASKS = "NTASKS", "NPROCS", "NTASKS_PER_NODE", "PROCID", "LOCALID", "NODEID"
 
 
 def rank_by_environment() -> int:
@@ -35,6 +36,22 @@ def prepare_environment() -> None:
         os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
         for backend in ("GLOO", "NCCL"):
             os.environ.setdefault(f"{backend}_SOCKET_IFNAME", loopback)
+
+
+def slurm_step() -> str:
+    with unrecorded():
+        return ".".join(os.environ.get(f"SLURM_{name}_ID", "") for name in ("JOB", "STEP"))
+
+
+def leave_slurm_step(ours: str) -> None:
+    """Our job's tasks are not the script's ranks. Lightning would wait for Slurm to start those.
+
+    A process that the command starts with its own `srun` is in another step, and keeps them.
+    """
+    if slurm_step() == ours:
+        with unrecorded():
+            for name in _SLURM_TASKS:
+                os.environ.pop(f"SLURM_{name}", None)
 
 
 def separate_output(folder: RunFolder) -> None:

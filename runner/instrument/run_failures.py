@@ -1,7 +1,6 @@
 """How a run fails, and ending a whole run early from any of its processes."""
 
 import os
-import pickle
 import sys
 import traceback
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from runner import secrets
 from runner.analysis.errors import InputError, NotApplicableError, RunFailedError
 from runner.cache.code import PACKAGE
 from runner.cache.recording import ReadRecorder
-from runner.cache.run_folder import RunFolder
+from runner.cache.run_folder import RunFolder, pickled
 
 _MAX_CHARACTERS = 6000
 _OUR_MODULES = {name: m for name, m in sys.modules.items() if name.partition(".")[0] == "runner"}
@@ -57,7 +56,7 @@ def end_with(folder: RunFolder, function: Callable[[], object]) -> NoReturn:
     restore_our_modules()
     own = folder.new_file(".answer")
     with suppress(FileExistsError, FileNotFoundError):
-        own.write_bytes(pickle.dumps(attempt(function)))
+        own.write_bytes(pickled(attempt(function)))
         os.link(own, folder.answer)
     os._exit(0)
 

@@ -97,6 +97,8 @@ class RunSpec:
     seed_check: SeedCheck | None = None
     sampling: Sampling | None = None
     evaluation: Evaluation | None = None
+    survey: Callable[[], object] | None = None
+    """The run ends with what this returns, as soon as the script has imported torch."""
 
     def refuse(self, error: InputError | str) -> NoReturn:
         """Ends the whole run. An exception might be caught, or be lost in another process."""

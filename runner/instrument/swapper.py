@@ -14,11 +14,12 @@ from runner.analysis.errors import InputError
 from runner.analysis.tensors.torch_internals import (
     all_weights,
     in_autograd_function,
-    is_replica,
+    is_capturing,
     running_modules,
     untraced,
     without_modes,
 )
+from runner.analysis.tensors.walking import tensors_in
 from runner.instrument.changed_weights import ChangedWeights
 from runner.instrument.fused_layers import FUSED, FusedLayers
 from runner.instrument.graphs import Graphs
@@ -71,11 +72,14 @@ class Swapper:
 
         SwapMode.everywhere, self.swaps.after_call = self.swaps, after_call
         self.swaps.on_bad_input, self.swaps.keeps_objects = self._spec.refuse, True
+        self.swaps.is_always_a_mode = False
         self.holders.install(follows_copies=bool(self._scopes.patterns))
         self._weights.install()
         self._graphs.install()
         patch("torch.nn:Module.load_state_dict", self._load)
         patch("torch.distributed.fsdp:fully_shard", self._shard)
+        patch("torch.distributed._composable.fsdp:fully_shard", self._shard)
+        patch("torch.cuda:make_graphed_callables", self._make_graphed)
         self.targets.watch()
 
     @property
@@ -86,7 +90,7 @@ class Swapper:
         """Swap the modules of a model that is about to be called. Returns what is to run."""
         if not self.swaps.all or self._graphs.is_scripted_here(model):
             return model
-        with self._working():
+        with self._working(), _leaving_a_capture_alone(model):
             self.targets.look_up_all(patient=True)
             for swap in self.swaps.all:
                 _ = swap.target and swap.replacement
@@ -119,9 +123,20 @@ class Swapper:
 
     def call_unobserved(self, native: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """With the rewrites in force, for a call that is not one of the run's own."""
-        if is_replica(module):
-            self.swaps.learn_names(module)
         return self.call_model(native, self._replacement(module), *args, **kwargs)
+
+    def replicate(self, native: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        """The replicas of a model for several GPUs, each with its swaps and its names."""
+        is_known = self.swaps.knows(model) or model in self.swaps.replaced
+        model = self._replacement(model) if is_known else self.adopt(model)
+        replicas = native(model, *args, **kwargs)
+        for replica in replicas if self.swaps.all else ():
+            self.swaps.share_names(model, replica)
+        return replicas
+
+    def is_ordinary_layer(self, module: nn.Module) -> bool:
+        """Inside a model, nothing needs doing when it is called."""
+        return not isinstance(module, FUSED) and (not self.swaps.all or self.swaps.knows(module))
 
     def call_layer(
         self, native: Any, module: nn.Module, args: Any, kwargs: Any, *, in_a_model: bool
@@ -142,8 +157,7 @@ class Swapper:
             is_new = any(is_replacement(module, swap.rewrite) for swap in self.swaps.all)
             if not is_new and (in_a_model or self._takes_part(module, args)):
                 if module not in self.swaps.replaced:
-                    with self._working():
-                        self._weights.adopt(module, place=_UNREGISTERED if in_a_model else OUTSIDE)
+                    self._adopt_alone(module, _UNREGISTERED if in_a_model else OUTSIDE, args)
                 with self._standing_in():
                     return native(self._replacement(module), *args, **kwargs)
         return native(module, *args, **kwargs)
@@ -175,6 +189,14 @@ class Swapper:
             if self.holders.outermost(new) is new:
                 new.train(module.training)
         return new
+
+    def _adopt_alone(self, module: nn.Module, place: str, args: Any) -> None:
+        """With no weights and no model, only its input tells which device it is on."""
+        inputs = [] if has_weights(module) else tensors_in(args)
+        with self._working(), _leaving_a_capture_alone(module):
+            replacement = self._weights.adopt(module, place=place, at_call=place == OUTSIDE)
+            if inputs and replacement.state_dict():
+                replacement.to(inputs[0].device)
 
     def _adopt_if_added(self, module: nn.Module) -> None:
         """The script may put a module into a model that has been called, as a new head."""
@@ -244,3 +266,30 @@ class Swapper:
                 self._adopt_early(self.holders.outermost(one))
         swapped = list(map(self._replacement, given))
         return native(swapped[0] if isinstance(module, nn.Module) else swapped, **options)
+
+    def _make_graphed(self, native: Any, /, callables: Any, *args: Any, **kwargs: Any) -> Any:
+        """It lists a module's weights before it calls the module."""
+        given = callables if isinstance(callables, tuple) else (callables,)
+        for module in (one for one in given if isinstance(one, nn.Module)):
+            if not self.swaps.knows(module):
+                self.adopt(self.holders.outermost(module))
+        return native(callables, *args, **kwargs)
+
+
+@contextmanager
+def _leaving_a_capture_alone(model: nn.Module) -> Iterator[None]:
+    """Weights that are made in a CUDA graph would be made again by each replay."""
+    if not is_capturing():
+        yield
+        return
+    refusal = InputError(
+        "The model is first called while a CUDA graph is captured, where a module with weights "
+        "cannot be swapped. Call it once before the capture, as a warm-up does."
+    )
+    before = all_weights(model), set(model.buffers())
+    try:
+        yield
+    except RuntimeError as error:
+        raise refusal from error
+    if before != (all_weights(model), set(model.buffers())):
+        raise refusal

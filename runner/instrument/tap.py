@@ -8,6 +8,7 @@ import time
 import traceback
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -30,6 +31,7 @@ from runner.cache.run_folder import REPORT
 from runner.instrument import ranks
 from runner.instrument.arm_runtime import ArmRuntime
 from runner.instrument.changed_weights import weights_before_swaps
+from runner.instrument.data_parallel import SplitCalls
 from runner.instrument.events import Call, Observer
 from runner.instrument.methods import computes_outputs, intercept_methods, running_owner
 from runner.instrument.models import Models
@@ -46,6 +48,14 @@ class _Thread(threading.local):
     in_model = in_method = in_backward = False
 
 
+@dataclass
+class _Capture:
+    """A CUDA graph that is being captured."""
+
+    calls_before: int
+    new_models: list[tuple[nn.Module, set[Tensor]]] = field(default_factory=list)
+
+
 class Tap:
     def __init__(self, spec: RunSpec) -> None:
         self.spec = spec
@@ -59,7 +69,10 @@ class Tap:
         self._models, self._thread = Models(), _Thread()
         self._runtime = ArmRuntime(spec, self.note)
         self._observers: list[Observer] = []
-        self._around: list[Observer] = []
+        self._hearing: dict[str, list[Any]] = {}
+        """For each event, the methods of the observers that hear it."""
+        self._split_calls = SplitCalls(self)
+        self._capture: _Capture | None = None
         self._notes: dict[Note, None] = {}
         self._error: str | None = None
         self._rank, self._world = ranks.rank_and_world()
@@ -72,7 +85,10 @@ class Tap:
             patch("torch.autograd:backward", self._backward),
             patch("torch.amp:GradScaler.scale", self._scale),
             patch("sys:excepthook", self._report_error),
+            patch("torch.cuda:CUDAGraph.capture_begin", self._begin_capture),
+            patch("torch.cuda:CUDAGraph.capture_end", self._end_capture),
             register_optimizer_step_pre_hook(self._step).remove,
+            *self._split_calls.install(),
         ]
         if torch.distributed.is_available():
             group = "torch.distributed.distributed_c10d:_update_default_pg"
@@ -85,15 +101,21 @@ class Tap:
         ReadRecorder.current.at_exit.append(self._exit)
         self.swapper.install(self._first_fired)
         self._observers = [kind(self) for kind in observers if kind.is_wanted(self.spec)]
-        self._around = [
-            one for one in self._observers if type(one).around_call is not Observer.around_call
-        ]
+        self._hearing = {
+            event: [
+                getattr(one, event)
+                for one in self._observers
+                if getattr(type(one), event) is not ignores
+            ]
+            for event, ignores in vars(Observer).items()
+            if isinstance(ignores, FunctionType)
+        }
 
     def remove(self) -> None:
         """No more events are sent."""
         while self._undo:
             self._undo.pop()()
-        self._observers = []
+        self._observers, self._hearing = [], {}
         self.ops.stop()
 
     def note(self, code: str, *values: str) -> None:
@@ -126,28 +148,44 @@ class Tap:
                 self._path.with_suffix(".tmp").write_text(json.dumps(report))
                 self._path.with_suffix(".tmp").replace(self._path)
 
-    @contextmanager
-    def _observing(self) -> Iterator[list[Observer]]:
+    def _handlers(self, event: str) -> Sequence[Any]:
+        return () if self._capture else self._hearing.get(event, ())
+
+    def _tell(self, event: str, *values: Any, **named: Any) -> None:
         began = time.perf_counter()
         with modes_off(), untraced():
-            yield self._observers
+            for handler in self._handlers(event):
+                handler(*values, **named)
         self.own_seconds += time.perf_counter() - began
 
     def _call(self, native: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if self.swaps.paused:
-            return native(module, *args, **kwargs)
         thread, swapper = self._thread, self.swapper
-        inside = thread.in_model or (not thread.in_method and active() is not None)
-        if inside or swapper.in_stand_in or not self._models.is_model(module):
-            return swapper.call_layer(native, module, args, kwargs, in_a_model=inside)
+        if (thread.in_model and swapper.is_ordinary_layer(module)) or self.swaps.paused:
+            return native(module, *args, **kwargs)
+        if not self._begins_a_call(module):
+            return swapper.call_layer(native, module, args, kwargs, in_a_model=self._in_a_model())
         thread.in_model = True
         try:
-            # A checkpointed block that is computed again, and a replica, are no new calls.
-            if in_backward() or is_replica(module):
+            if is_replica(module):
+                return self._split_calls.call_replica(native, module, args, kwargs)
+            if in_backward():  # a checkpointed block that is computed again
                 return swapper.call_unobserved(native, module, args, kwargs)
             return self._call_model(native, module, args, kwargs)
         finally:
             thread.in_model = False
+
+    def _in_a_model(self) -> bool:
+        return self._thread.in_model or (not self._thread.in_method and active() is not None)
+
+    def _begins_a_call(self, module: nn.Module) -> bool:
+        is_within = self._in_a_model() or self.swapper.in_stand_in
+        return not is_within and self._models.is_model(module)
+
+    def call_split(self, model: nn.Module, split: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+        """For a call that `split` has replicas compute."""
+        if self.swaps.paused or in_backward() or not self._begins_a_call(model):
+            return split()
+        return self._observed(self._new_call(model, args, kwargs, is_split=True), split)
 
     def _method(self, original: FunctionType, args: Any, kwargs: Any) -> Any:
         """Takes each call of a method of the user's own module classes."""
@@ -197,6 +235,13 @@ class Tap:
     def _call_model(
         self, native: Any, called: nn.Module, args: Any, kwargs: Any, method: str = ""
     ) -> Any:
+        call = self._new_call(called, args, kwargs, method)
+        forward = partial(self.swapper.call_model, native, call.module)
+        return self._observed(call, partial(self._runtime.run, call.module, forward, args, kwargs))
+
+    def _new_call(
+        self, called: nn.Module, args: Any, kwargs: Any, method: str = "", *, is_split: bool = False
+    ) -> Call:
         known = self._models.find(called) if self.calls else None
         model, part, name = known or self._add_model(called)
         module = self.swapper.ready(called, model)
@@ -204,21 +249,17 @@ class Tap:
         self.in_use[model] = None
         if ReadRecorder.current:
             ReadRecorder.current.downloading = False
-        with self._observing() as observers:
-            call = Call(module, model, part, name, args, kwargs, _plain((args, kwargs)), method)
-            for observer in observers:
-                observer.before_call(call)
-        forward = partial(self.swapper.call_model, native, module)
-        compute: Callable[[], Any] = partial(self._runtime.run, module, forward, args, kwargs)
-        for observer in reversed(self._around):
-            compute = partial(observer.around_call, call, compute)
+        inputs = _plain((args, kwargs))
+        return Call(module, model, part, name, args, kwargs, inputs, method, is_split)
+
+    def _observed(self, call: Call, compute: Callable[[], Any]) -> Any:
+        self._tell("before_call", call)
+        for around in reversed(self._handlers("around_call")):
+            compute = partial(around, call, compute)
         returned = compute()
-        with self._observing() as observers:
-            outputs = _plain(returned)
-            for observer in observers:
-                observer.after_call(call, outputs)
-            if self.calls.bit_count() == 1:
-                self._write(self.report())
+        self._tell("after_call", call, _plain(returned))
+        if self.calls.bit_count() == 1:
+            self._write(self.report())
         return returned
 
     def _add_model(self, called: nn.Module) -> tuple[nn.Module, str, str]:
@@ -238,10 +279,11 @@ class Tap:
                 )
         model = self.swapper.adopt(written)
         self._models.add(kind, parts, model)
-        with self._observing() as observers:
+        with modes_off(), untraced():
             self._runtime.prepare(model, is_called_whole=written is called)
-            for observer in observers:
-                observer.new_model(model, weights)
+        if self._capture:
+            self._capture.new_models.append((model, weights))
+        self._tell("new_model", model, weights)
         self.in_use = {}
         found = self._models.find(called)
         assert found
@@ -268,10 +310,8 @@ class Tap:
         if self.calls and not self.steps:
             self.swapper.targets.look_up_all(patient=False)
         self.steps += 1
-        with self._observing() as observers:
-            roots, keeps_graph = _plain(tensors), bool(kwargs.get("create_graph") or any(args[2:3]))
-            for observer in observers:
-                observer.before_backward(roots, keeps_graph=keeps_graph)
+        keeps_graph = bool(kwargs.get("create_graph") or any(args[2:3]))
+        self._tell("before_backward", _plain(tensors), keeps_graph=keeps_graph)
         self._thread.in_backward = True
         try:
             return native(tensors, *args, **kwargs)
@@ -280,15 +320,27 @@ class Tap:
 
     def _scale(self, native: Any, scaler: Any, outputs: Any) -> Any:
         if scaler.is_enabled():
-            with self._observing() as observers:
-                for observer in observers:
-                    observer.before_scaling(_plain(outputs))
+            self._tell("before_scaling", _plain(outputs))
         return native(scaler, outputs)
 
     def _step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        with self._observing() as observers:
-            for observer in observers:
-                observer.before_step(optimizer)
+        self._tell("before_step", optimizer)
+
+    def _begin_capture(self, native: Any, /, *args: Any, **kwargs: Any) -> None:
+        """An observer must neither wait for the device meanwhile, nor add kernels to the graph."""
+        self._tell("before_capture")
+        self.ops.stop()
+        native(*args, **kwargs)
+        self._capture = _Capture(self.calls)
+
+    def _end_capture(self, native: Any, /, *args: Any, **kwargs: Any) -> None:
+        capture, self._capture = self._capture, None
+        native(*args, **kwargs)
+        if capture and capture.calls_before < self.calls:
+            self.note("cuda_graph")
+            for model, weights in capture.new_models:
+                self._tell("new_model", model, weights)
+            self._tell("after_capture")
 
     def _join_group(self, native: Any, group: Any) -> None:
         native(group)
@@ -319,8 +371,7 @@ class Tap:
         self.ops.stop()
         for swap in self.swaps.all:
             swap.fired.clear()
-        for observer in self._observers:
-            observer.forked()
+        self._tell("forked")
 
     def _exit(self) -> None:
         if os.getpid() != self._first_pid and not (self.calls or any(self.swaps.fired.values())):
@@ -334,4 +385,5 @@ class Tap:
 
 
 def _plain(value: Any) -> list[Tensor]:
-    return list(filter(is_plain, tensors_in(value)))
+    with modes_off():
+        return list(filter(is_plain, tensors_in(value)))

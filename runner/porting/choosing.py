@@ -15,7 +15,7 @@ from runner.analysis.tensors.distances import finite
 from runner.inspection.replaying import Replay
 from runner.instrument.model_calls import ModelCall
 from runner.porting.question import Leftover, Replacement
-from runner.rewriting.catalogue import CatalogueEntry, catalogue
+from runner.rewriting.catalogue import Catalogue, CatalogueEntry
 from runner.rewriting.rewrite import Rewrite
 
 Chain = tuple[CatalogueEntry, ...]
@@ -34,7 +34,10 @@ class _Choice:
 
 
 class Chooser:
-    def __init__(self, call: ModelCall, fixed: Sequence[Rewrite], target: Target) -> None:
+    def __init__(
+        self, call: ModelCall, fixed: Sequence[Rewrite], target: Target, catalogue: Catalogue
+    ) -> None:
+        self._catalogue = catalogue
         self._call, self._fixed, self._target = call, tuple(fixed), target
         self._choices: list[_Choice] = []
         self._given_up: dict[str, str] = {}
@@ -77,7 +80,7 @@ class Chooser:
         return [
             f"{name} holds for finite inputs. An infinite one can spread as NaN."
             for name in dict.fromkeys(name for one in self.replaced for name in one.variants)
-            if catalogue()[name].finite_only
+            if self._catalogue[name].finite_only
         ]
 
     def leftovers(self, offenders: Sequence[OpCall]) -> list[Leftover]:
@@ -90,7 +93,7 @@ class Chooser:
 
     def _why(self, op: str, source: str) -> str:
         origin = "" if _short(op) == _short(source) else f"it comes from {_short(source)}, and "
-        names = [entry.name for entry in _removing(source)]
+        names = [entry.name for entry in self._removing(source)]
         if not names:
             return f"{origin}the catalogue has no replacement for that"
         needs = [f"{n} needs {self._given_up[n]}" for n in names if n in self._given_up]
@@ -118,8 +121,12 @@ class Chooser:
                     return tried[-1]
         return min(tried, key=lambda choice: choice.error, default=None)
 
+    def _removing(self, op: str) -> Iterator[CatalogueEntry]:
+        entries = self._catalogue.values()
+        return (e for e in entries if any(is_named(op, f"aten.{name}") for name in e.removes))
+
     def _usable(self, op: str) -> list[CatalogueEntry]:
-        return [entry for entry in _removing(op) if entry.name not in self._given_up]
+        return [entry for entry in self._removing(op) if entry.name not in self._given_up]
 
     def _chains(self, start: Chain) -> list[Chain]:
         """Each way to go on from the last entry of `start`."""
@@ -168,10 +175,6 @@ class Chooser:
                     self.rewrites = self._restricted()
                     return True
         return False
-
-
-def _removing(op: str) -> Iterator[CatalogueEntry]:
-    return (e for e in catalogue().values() if any(is_named(op, f"aten.{n}") for n in e.removes))
 
 
 def _rewrites(chains: Sequence[Chain]) -> list[Rewrite]:

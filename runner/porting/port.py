@@ -12,6 +12,7 @@ from runner.analysis.errors import InputError, NotApplicableError
 from runner.analysis.numerics import progress
 from runner.analysis.numerics.classification import leaving_no_trace
 from runner.analysis.numerics.target import OpCall
+from runner.analysis.tensors.torch_internals import require_torch
 from runner.analysis.tensors.walking import tensors_by_name
 from runner.inspection.lowering import calls_in
 from runner.inspection.replaying import Replay, some_items
@@ -37,7 +38,8 @@ def port(sample: Sample, question: PortQuestion) -> Ported:
     is_onnx, model = question.path.suffix == ".onnx", example.call.model
     wholes, absent = keeping_whole(model, target.whole, handwritten=not is_onnx)
     few = _few_items(example.call)
-    chooser, wanted = Chooser(few, _that_fire(few, question.own, wholes), target), example.free
+    chooser = Chooser(few, _that_fire(few, question.own, wholes), target, question.catalogue)
+    wanted = example.free
     for number in range(1, _MOST_ROUNDS + 1):
         progress.doing(f"Round {number}: exporting the model", now=True)
         program = _program(example, chooser.rewrites)
@@ -179,6 +181,7 @@ def _as_onnx(
 ) -> list[OpCall]:
     with whole.as_onnx_nodes() as wholes:
         if any(str(node.target).startswith(whole.DOMAIN) for node in program.graph.nodes):
+            require_torch("2.8", "Keeping a module whole in an ONNX file")
             program = _program(example, rewrites)
     spec = program.call_spec.out_spec
     outputs = tensors_by_name(spec.unflatten([torch.empty(0)] * spec.num_leaves), "output")
@@ -200,6 +203,7 @@ def _as_program(
 
 
 def _with_constants_folded(program: ExportedProgram, example: ExampleCall) -> ExportedProgram:
+    require_torch("2.9", "Folding constants into a .pt2 file")
     module = program.run_decompositions({}).module(check_guards=False)
     _fold_constants(module)
     args, kwargs = program.example_inputs

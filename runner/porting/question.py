@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from runner.analysis.errors import listed
 from runner.analysis.numerics.difference import FORMAT
 from runner.analysis.numerics.target import Target
 from runner.instrument.model_calls import Sample
+from runner.rewriting.catalogue import Catalogue, catalogue
 from runner.rewriting.rewrite import Rewrite
 
 
@@ -76,6 +77,7 @@ class PortQuestion:
     """The user's, which take precedence."""
     path: Path
     """Where to write the model."""
+    catalogue: Catalogue = field(default_factory=catalogue)
 
     def __call__(self, sample: Sample) -> Ported:
         from runner.porting.port import port

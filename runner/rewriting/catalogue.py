@@ -1,25 +1,24 @@
 """The replacements that `port` chooses from. Each is an ordinary variant file. Imports no torch."""
 
 import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-import yaml
-from pydantic import Field
-
 import runner.conf
 from runner.rewriting.rewrite import Rewrite
-from runner.settings import Section
 
 EXTRA_VARIANTS = Path(runner.conf.__file__).parent / "extra" / "variant"
 KEYS = ("class", "removes", "needs", "fallback", "finite_only")
 """Those of a variant file that only the catalogue reads."""
 
 
-class CatalogueEntry(Section):
+@dataclass(frozen=True, kw_only=True)
+class CatalogueEntry:
     name: str
     description: str
-    kind: Literal["identical", "rounding", "edge", "different"] = Field(alias="class")
+    kind: Literal["identical", "rounding", "edge", "different"]
     """As `diff` finds it."""
     removes: tuple[str, ...]
     needs: tuple[str, ...]
@@ -36,11 +35,19 @@ class CatalogueEntry(Section):
         return self.kind in ("identical", "rounding")
 
 
+Catalogue = Mapping[str, CatalogueEntry]
+
+
 @functools.cache
-def catalogue() -> dict[str, CatalogueEntry]:
+def catalogue() -> Catalogue:
+    """The user's Python is sent the result, since it may lack these packages."""
+    import yaml
+    from pydantic import TypeAdapter
+
     files = {p.stem: yaml.safe_load(p.read_bytes()) for p in sorted(EXTRA_VARIANTS.glob("*.yaml"))}
+    entry = TypeAdapter(CatalogueEntry).validate_python
     return {
-        name: CatalogueEntry.model_validate(content | {"name": name})
+        name: entry(content | {"name": name, "kind": content["class"]})
         for name, content in files.items()
         if "removes" in content
     }

@@ -31,7 +31,8 @@ class _Running(threading.local):
         self.passed: dict[Function, CallArguments] = {}
         """What the caller passed to a torch function, before torch filled in the defaults."""
         self.entered: list[Function] = []
-        self.inside = 0
+        self.inside: list[Swaps | None] = []
+        """For each open `with swaps:`, those swaps, or None if they are among torch's modes."""
         self.in_replacement = False
         """That of a torch function is running, with the mode on again."""
         self.recomputing: list[Place] | None = None
@@ -41,8 +42,10 @@ running = _Running()
 
 
 def active() -> "Swaps | None":
-    modes = (mode for mode in mode_stack() if isinstance(mode, SwapMode))
-    return cast("Swaps | None", next(modes, None))
+    for swaps in (*running.inside, *mode_stack()):
+        if isinstance(swaps, SwapMode):
+            return cast("Swaps", swaps)
+    return None
 
 
 def current() -> "Swaps | None":
@@ -50,7 +53,7 @@ def current() -> "Swaps | None":
 
 
 def inside_the_model() -> bool:
-    return running.inside > 0
+    return bool(running.inside)
 
 
 def recomputing() -> bool:

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
+import torch
+
 Handler = Callable[[FunctionType, tuple[Any, ...], dict[str, Any]], Any]
 """Takes the function as it was, and the arguments exactly as the caller passed them."""
 
@@ -43,6 +45,17 @@ def intercept(function: FunctionType, handler: Handler, purpose: str) -> None:
         co_filename=code.co_filename,
         co_firstlineno=code.co_firstlineno,
     )
+
+
+def give_apply_python_code() -> None:
+    """From torch 2.14 on, an autograd function's `apply` is native, and has no code to replace."""
+    native = vars(torch.autograd.Function)["apply"]
+
+    def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
+        return native(cls, *args, **kwargs)
+
+    if not isinstance(native, classmethod):
+        torch.autograd.Function.apply = classmethod(apply)  # type: ignore[assignment]
 
 
 def as_written(function: FunctionType) -> FunctionType:

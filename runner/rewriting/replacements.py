@@ -27,7 +27,7 @@ class _Count:
     def __call__(self, module: nn.Module, *_: Any) -> None:
         if (swaps := current()) and not isinstance(module, _Either):
             for swap in swaps.all:
-                if swap.rewrite == self.rewrite:
+                if swap.rewrite is self.rewrite or swap.rewrite == self.rewrite:
                     swaps.count(swap, self.place)
 
 

@@ -47,6 +47,11 @@ class Swap:
                 f"{name} is a class but no torch module, and cannot be swapped. Name one of its "
                 "methods, or make the change in the source and use --against."
             )
+        if inspect.isbuiltin(target) and isinstance(target.__self__, type(torch.autograd.Function)):
+            raise InputError(
+                f"{name} was given its name before the swap was made, and this torch has no way "
+                "to reach it then. Swap a Python function that calls it."
+            )
         self.target = target.__func__ if inspect.ismethod(target) else target
         self.bound_to = target.__self__ if inspect.ismethod(target) else None
         path, _, leaf = name.replace(":", ".").rpartition(".")

@@ -27,7 +27,7 @@ from runner.rewriting.additions import holds, take_the_place_of
 from runner.rewriting.calling import CallArguments, call_replacement, in_place
 from runner.rewriting.constructing import record_arguments
 from runner.rewriting.in_force import OUTSIDE, SwapMode, active, current, running
-from runner.rewriting.interception import intercept, undispatched
+from runner.rewriting.interception import give_apply_python_code, intercept, undispatched
 from runner.rewriting.places import Place, names_of
 from runner.rewriting.replacements import (
     count_calls,
@@ -53,6 +53,8 @@ class Swaps(SwapMode):
         """Without `look_up`, each rewrite waits for `put_in_force`."""
         super().__init__()
         self.all = [Swap(rewrite) for rewrite in rewrites]
+        if not all(rewrite.target.startswith("torch.nn.") for rewrite in rewrites):
+            give_apply_python_code()  # now, before the script takes another name for one
         self._nests = any(rewrite.in_replacements for rewrite in rewrites)
         self.by_function: dict[Function, list[Swap]] = {}
         self._by_python_function: dict[Function, list[Swap]] = {}
@@ -70,6 +72,8 @@ class Swaps(SwapMode):
         self.on_bad_input: Callable[[InputError], None] = lambda _: None
         self.keeps_objects = False
         """A swapped module's object becomes the replacement, unless that holds it."""
+        self.is_always_a_mode = True
+        """Otherwise only where torch's functions are swapped, since a mode slows every op."""
         self.ops = 0
         self.paused = False
         """Whatever is called meanwhile is ours, and no part of the user's run."""
@@ -131,6 +135,11 @@ class Swaps(SwapMode):
         self._names.update(
             {module: Place.of(module, name) for name, module in model.named_modules()}
         )
+
+    def share_names(self, model: nn.Module, replica: nn.Module) -> None:
+        for module, copy in zip(model.modules(), replica.modules(), strict=False):
+            if module in self._names:
+                self._names[copy] = self._names[module]
 
     def forget_names(self, model: nn.Module) -> None:
         for module in model.modules():
@@ -204,13 +213,16 @@ class Swaps(SwapMode):
         return output
 
     def __enter__(self) -> "Swaps":
-        running.inside += 1
-        super().__enter__()  # type: ignore[no-untyped-call]
+        if self.is_always_a_mode or self.by_function:
+            running.inside.append(None)
+            super().__enter__()  # type: ignore[no-untyped-call]
+        else:
+            running.inside.append(self)
         return self
 
     def __exit__(self, *error: Any) -> None:
-        running.inside -= 1
-        super().__exit__(*error)  # type: ignore[no-untyped-call]
+        if running.inside.pop() is None:
+            super().__exit__(*error)  # type: ignore[no-untyped-call]
 
     def __torch_function__(
         self, func: Function, types: Any, args: Any = (), kwargs: Any = None
@@ -393,5 +405,6 @@ def _patch_torch() -> None:
     check_version()
     patch("torch.utils.checkpoint:CheckpointFunction.apply", _checkpoint)
     patch("torch.utils.checkpoint:_checkpoint_without_reentrant_generator", _checkpoint)
+    patch("torch.utils.checkpoint:_checkpoint_without_reentrant_generator_impl", _checkpoint)
     patch("torch._C:ScriptFunction.__call__", _call_torchscript)
     patch("torch._C:ScriptMethod.__call__", _call_torchscript)

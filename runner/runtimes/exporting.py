@@ -14,6 +14,7 @@ from torch.export import Dim, ExportedProgram
 
 from runner.analysis.errors import InputError, one_line
 from runner.analysis.numerics.state import random_state_kept
+from runner.analysis.tensors.torch_internals import require_torch
 from runner.analysis.tensors.walking import (
     leaves,
     leaves_with_paths,
@@ -132,6 +133,7 @@ def to_onnx(program: ExportedProgram, inputs: Sequence[str], **options: Any) -> 
 @contextmanager
 def exporting(refusal: str = "The model cannot be exported") -> Iterator[None]:
     """Quiets the exporters, and turns their failure into an `InputError` with its first cause."""
+    require_torch("2.6", "Exporting a model")
     for name in ("torch.onnx", "torch.export", "onnxscript", "onnx_ir"):
         logging.getLogger(name).setLevel(logging.ERROR)
     try:

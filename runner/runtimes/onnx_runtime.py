@@ -1,6 +1,7 @@
 """ONNX Runtime, on a file that is exported from the model."""
 
 import importlib
+import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -106,4 +107,7 @@ def imported(package: str) -> Any:
         with unrecorded():
             return importlib.import_module(package)
     except ImportError:
-        raise InputError(f"ONNX needs {package}: pip install 'seedtrial[onnx]'") from None
+        raise InputError(
+            f"ONNX needs {package} in the Python that runs the model: {sys.executable} -m pip "
+            "install onnx onnxruntime onnxscript"
+        ) from None

@@ -63,6 +63,10 @@ class Task(Section):
         """Whether one `sample` can hold the models of both."""
         return True
 
+    def other_python(self) -> str | None:
+        """Where its code may not run in our Python: a name, equal for tasks that share theirs."""
+        return None
+
     def check_mode(self, mode: Mode) -> None:
         """Raise if it cannot be run in this one."""
         if mode.is_evaluation and not mode.weights:
@@ -216,6 +220,8 @@ class Run:
     """If given, a sample should have this much real data, whatever its shapes."""
     shadow: "Callable[..., Swaps] | None" = None
     """Makes swaps that only look on, to use in place of the arm's own. It takes `look_up`."""
+    survey: Callable[[], object] | None = None
+    """The run only calls this, in the first of its Pythons to import torch, and ends with that."""
 
 
 @dataclass(frozen=True)

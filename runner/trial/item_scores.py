@@ -99,7 +99,7 @@ def _covering(middle: Comparison, ends: list[Comparison]) -> Comparison:
 
 def _one_class_an_item(outputs: OutputChanges | None) -> OutputChanges:
     if outputs is None:
-        raise _refusal("the code called no torch module")
+        raise _refusal("the code called no torch module, or replayed it in a CUDA graph")
     if outputs.per != "item":
         raise _refusal("the model predicts tokens or pixels, which are not separate items")
     if not outputs.is_one_class or outputs.predictions is None:

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 CHANGE = sys.argv[1] if sys.argv[1:] else None  # the change, made in the source
+DEVICE = "cpu"
 
 def doubled_gelu(x, approximate="none"):
     return 2 * F.gelu(x)
@@ -43,6 +44,7 @@ class Net(nn.Module):
         norm = Norm(nn.LayerNorm(8)) if CHANGE == "module" else nn.LayerNorm(8)
         self.encoder = nn.Sequential(nn.Linear(4, 8), norm, activation(True), Block(True))
         self.head = nn.Sequential(Block(False), activation(False), nn.Linear(8, 3))
+        self.to("meta" if self.head[2].weight.is_meta else DEVICE)
     def forward(self, x):
         return self.head(self.encoder(x))
     def stream(self, x):
@@ -59,11 +61,11 @@ import torch.nn.functional as F
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 from torch.utils.checkpoint import checkpoint
-from net import Net
+from net import DEVICE, Net
 warnings.simplefilter("ignore")
 torch.set_num_threads(1)
 torch.manual_seed(0)
-x, test = torch.randn(2, 32, 4)
+x, test = torch.randn(2, 32, 4).to(DEVICE)
 y = x[:, :3].argmax(1)
 
 def fit(model, call=None, after=lambda: None, steps=4):
@@ -110,8 +112,9 @@ model = Net()
 with torch.no_grad():
     # score
 # The objects' types, attributes and keys are part of what the baseline must keep.
-# FSDP's attributes end in a random id.
-looks = [(type(m).__name__, sorted(name[:24] for name in vars(m))) for m in model.modules()]
+# FSDP's attributes end in a random id, and the compiler, which is turned off, adds its own.
+names = lambda module: sorted(name[:24] for name in vars(module) if "compile" not in name)
+looks = [(type(module).__name__, names(module)) for module in model.modules()]
 looks += model.state_dict()
 if not dist.is_initialized() or dist.get_rank() == 0:
     print("looks", *str(looks).split(), sep="|")
@@ -140,6 +143,8 @@ class Form:
     before: str = ""
     training: str = "fit(model)"
     ranks: int = 1
+    gpus: int = 1
+    """How many it sees, where it runs on any."""
     preload: tuple[str, ...] = ()
     """Slow imports, to be made once for all its runs."""
     where: str = "encoder.*"
@@ -162,13 +167,13 @@ class Task(lightning.LightningModule):
         return torch.optim.SGD(self.model.parameters(), 0.3)
 task, loader = Task(model), torch.utils.data.DataLoader(list(zip(x, y)), 16)
 trainer = lightning.Trainer(
-    accelerator="cpu", max_epochs=2, logger=False, enable_checkpointing=False,
+    accelerator=DEVICE, devices=1, max_epochs=2, logger=False, enable_checkpointing=False,
     enable_progress_bar=False, enable_model_summary=False,
 )"""
 _FSDP = """
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+mesh = init_device_mesh(DEVICE, (dist.get_world_size(),))
 fully_shard(model.encoder, mesh=mesh), fully_shard(model, mesh=mesh)"""
 _ALONE = "dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)"
 _RANKS = "dist.init_process_group('gloo'); x = x + dist.get_rank()"
@@ -187,8 +192,8 @@ class Boxed(torch.Tensor):
 model.head[2].weight = nn.Parameter(Boxed(model.head[2].weight.data), requires_grad=False)"""
 _TRANSFORMER = """
 layer = nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0, batch_first=True)
-mixer = nn.TransformerEncoder(layer, 2).eval()
-padding = torch.arange(8) >= torch.tensor([[8], [5], [3], [6]])
+mixer = nn.TransformerEncoder(layer, 2).eval().to(DEVICE)
+padding = (torch.arange(8) >= torch.tensor([[8], [5], [3], [6]])).to(DEVICE)
 model_learns = lambda: torch.tensor(torch.is_grad_enabled())
 class Mixed(Net):
     def forward(self, x):
@@ -270,7 +275,7 @@ FORMS = {
         "def forward(self, x, first=Block.forward):\n"
         "    changes = ['module'] + ['scoped_module', 'new_weights'] * (self is model.encoder[3])\n"
         "    made = {'new_weights': nn.PReLU}.get(*sys.argv[1:] or [''], nn.SiLU)\n"
-        "    return (made if set(sys.argv[1:]) & {*changes} else nn.ReLU)()(first(self, x))\n"
+        "    return (made if set(sys.argv[1:]) & {*changes} else nn.ReLU)().to(x)(first(self, x))\n"
         "Block.forward = forward"
     ),
     "functional call": Form(
@@ -313,7 +318,7 @@ FORMS = {
         "output = torch.vmap(lambda s: torch.func.functional_call(base, s, (test,)))(state).sum(0)"
     ),
     "a part pretrained": Form(
-        training="fit(nn.Sequential(model.encoder, nn.Linear(8, 3))); fit(model)"
+        training="fit(nn.Sequential(model.encoder, nn.Linear(8, 3).to(DEVICE))); fit(model)"
     ),
     "one activation shared": Form(
         before="if sys.argv[1:] not in (['scoped_module'], ['new_weights']):\n"
@@ -329,8 +334,8 @@ FORMS = {
         "output = torch.cat(list(ThreadPoolExecutor(2).map(model, test.split(16))))"
     ),
     "loader workers": Form(
-        before="loader = torch.utils.data.DataLoader(x, 32, num_workers=1)",
-        training="fit(model, lambda _: model(next(iter(loader))), steps=2)",
+        before="loader = torch.utils.data.DataLoader(x.cpu(), 32, num_workers=1)",
+        training="fit(model, lambda _: model(next(iter(loader)).to(DEVICE)), steps=2)",
     ),
     "default devices": Form(
         before="torch.set_default_device('cpu')",

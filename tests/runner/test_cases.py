@@ -59,7 +59,10 @@ def test_ddp_one_rank(case, project, flag):
 
 
 @pytest.mark.extras("diff")
-def test_lightning_ddp(case, project):
+def test_lightning_ddp_even_inside_a_slurm_job(case, project, monkeypatch):
+    job = {"JOB_ID": 7, "STEP_ID": 0, "JOB_NAME": "job", "NTASKS": 1, "PROCID": 0, "LOCALID": 0}
+    for name, value in job.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
     case("lightning_ddp", "torch.nn.ReLU=torch.nn.SiLU", "task.args={seed}")
     ranks = (project.folder / "ranks.txt").read_text().splitlines()
     assert sorted(ranks[:2]) == ["rank 0: SiLU", "rank 1: SiLU"]

@@ -10,7 +10,7 @@ import yaml
 from torch import nn
 
 import runner
-from runner.analysis.numerics.target import read_target
+from runner.analysis.numerics.target_files import read_target
 from runner.inspection.lowering import lower
 from tests.project import EXPORTERS, QUICK, ROOT
 from tests.runner.evaluations import SCRIPT, F, set_up

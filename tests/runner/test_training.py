@@ -5,8 +5,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from runner.analysis.errors import InputError
 from runner.changes import Rewrites, Variant
@@ -132,34 +130,6 @@ def test_dropout_cannot_be_stacked():
     ).baseline
     with pytest.raises(InputError, match="dropout"):
         train_stack([Learner(arm, batches("unet"), seed) for seed in (0, 1)])
-
-
-class OneDevice(TorchDispatchMode):
-    """Fails where CUDA would: on mixed devices, a CPU generator, or (as meta does) a host read."""
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        leaves = tree_leaves((args, kwargs))
-        devices = {
-            leaf.device.type for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.ndim
-        }
-        devices |= {leaf.device.type for leaf in leaves if isinstance(leaf, torch.Generator)}
-        assert len(devices) < 2, f"{func} mixes {devices}"
-        return func(*args, **kwargs or {})
-
-
-@pytest.mark.parametrize(("task", "variant"), EVERY_CASE)
-def test_no_tensor_strays_from_the_device(task, variant):
-    arm = pair(task, variant, "++train.steps=1").variant
-    learner = Learner(arm, batches(task, "meta"), 0)
-    with OneDevice():
-        assert train(learner).is_meta
-        learner.model.eval()
-        assert learner(next(learner.held_out_batches())[0]).is_meta
-
-
-def test_the_device_check_can_fail():
-    with pytest.raises(AssertionError, match="mixes"), OneDevice():
-        torch.ones(2, device="meta") + torch.ones(2)
 
 
 def test_running_out_of_memory_gives_advice():

@@ -1,8 +1,9 @@
 """Whether a process's training has diverged, by its weights, losses and outputs.
 
-Nothing here waits for the device until the run has ended, or a new model appears.
+Nothing here waits for the device until the run has ended.
 """
 
+import itertools
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -18,6 +19,8 @@ from runner.instrument.events import Call, Observer
 
 _OVERFLOWS_IN_A_ROW = 10
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_Checks = tuple[list[str], Tensor]
+"""The names of a model's weights, and for each whether it is not finite."""
 
 
 class Divergence(Observer):
@@ -29,17 +32,21 @@ class Divergence(Observer):
         """Of a forward pass with gradients that no backward pass has followed."""
         self._nan_outputs: Tensor | None = None
         """In the last stretch of evaluation."""
-        self._masks: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
-        """The weights that were infinite from the start."""
-        self._earlier_weights: str | None = None
+        self._masks: WeakKeyDictionary[nn.Module, dict[str, Tensor]] = WeakKeyDictionary()
+        """For each weight, whether it had infinite values from the start."""
+        self._earlier_weights: list[_Checks] = []
 
     def forked(self) -> None:
         self.start()
 
     def new_model(self, model: nn.Module, weights_before_swaps: set[Tensor]) -> None:
         """The earlier ones are looked at now, so that they need not be kept alive."""
-        self._earlier_weights = self._earlier_weights or self._bad_weights()
-        self._masks[model] = {name for name, weight in _weights(model) if weight.isinf().any()}
+        self._earlier_weights += self._check_weights()
+        self._masks[model] = {name: weight.isinf().any() for name, weight in _weights(model)}
+
+    def after_capture(self) -> None:
+        """The calls that warmed up may have been given any memory as their input."""
+        self._nan_outputs, self._last_outputs = None, ()
 
     def after_call(self, call: Call, outputs: Sequence[Tensor]) -> None:
         floats = [output.detach() for output in outputs if output.is_floating_point()]
@@ -58,7 +65,7 @@ class Divergence(Observer):
     def before_backward(self, roots: Sequence[Tensor], *, keeps_graph: bool) -> None:
         self._scaled, self._evaluating = self._unscaled is not None, False
         self._losses.extend(root.detach() for root in self._unscaled or roots if root.numel() == 1)
-        self._unscaled, self._last_outputs, self._earlier_weights = None, (), None
+        self._unscaled, self._last_outputs, self._earlier_weights = None, (), []
 
     def report(self, *, ended: bool) -> dict[str, Any]:
         with suppress(RuntimeError):  # a device that has failed cannot be asked
@@ -67,8 +74,9 @@ class Divergence(Observer):
 
     def _how(self) -> str | None:
         losses = list(self._losses)[0 if self._scaled else -1 :]
-        if name := self._bad_weights() or self._earlier_weights:
-            return worded("weights_not_finite", name)
+        for names, failed in (*self._check_weights(), *self._earlier_weights):
+            if name := next(itertools.compress(names, failed.tolist()), None):
+                return worded("weights_not_finite", name)
         if losses and not any(loss.isfinite() for loss in losses):
             return worded("loss_not_finite", losses[-1].item())
         if self._nan_outputs is not None and self._nan_outputs:
@@ -77,13 +85,16 @@ class Divergence(Observer):
             return worded("ended_on_nan")
         return None
 
-    def _bad_weights(self) -> str | None:
+    def _check_weights(self) -> Iterator[_Checks]:
         for model in self.tap.in_use:
+            names, failed, masks = [], [], self._masks.get(model, {})
             for name, weight in _weights(model):
-                masks = name in self._masks.get(model, ())
-                if weight.isnan().any() if masks else not weight.isfinite().all():
-                    return name
-        return None
+                infinite = weight.isinf().any()
+                is_mask = masks[name].to(infinite.device) if name in masks else infinite & False
+                names.append(name)
+                failed.append(weight.isnan().any() | (infinite & ~is_mask))
+            if failed:
+                yield names, torch.stack([one.to(failed[0].device) for one in failed])
 
 
 def _weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.analysis.tensors.torch_internals import is_making_a_graph, is_plain
-from runner.analysis.tensors.values import weights_fingerprint
+from runner.analysis.tensors.values import on_the_host, weights_fingerprint, weights_fingerprints
 from runner.cache.fingerprints import fingerprint
 from runner.instrument.events import Call, Observer
 from runner.instrument.spec import FIRST_STEPS, ITEMS_KEPT
@@ -38,18 +38,22 @@ class Fingerprints(Observer):
         self._numbers: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
         self._weights: list[list[str]] = []
         """The fingerprints of the first few models, at their first call and when last seen."""
+        self._models_seen = 0
 
     def new_model(self, model: nn.Module, weights_before_swaps: set[Tensor]) -> None:
-        if not self.tap.calls:
+        if not self._weights:
             self._first = {
                 "initial_weights": weights_fingerprint(weights_before_swaps),
                 "random_state": fingerprint(torch.get_rng_state().numpy().tobytes()),
             }
             self._start.add(self._first)
-        self._hash_weights()
+        self._models_seen += 1
         if len(self._weights) < _MODELS_HASHED:
             self._numbers[model] = len(self._weights)
-            self._weights.append([weights_fingerprint(model)] * 2)
+            self._weights.append([])
+            self._hash_weights([*self.tap.in_use, model])
+        elif self._models_seen.bit_count() == 1:  # a script may copy its model at every step
+            self._hash_weights(self.tap.in_use)
 
     def before_call(self, call: Call) -> None:
         gradients, steps = torch.is_grad_enabled(), self.tap.steps
@@ -81,7 +85,7 @@ class Fingerprints(Observer):
 
     def before_backward(self, roots: Sequence[Tensor], *, keeps_graph: bool) -> None:
         if self.tap.steps == FIRST_STEPS:
-            weights = list(map(weights_fingerprint, self.tap.in_use))
+            weights = weights_fingerprints(self.tap.in_use)
             self._first["early_weights"] = fingerprint(weights)
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
@@ -92,7 +96,9 @@ class Fingerprints(Observer):
         items: list[int] = []
         if ended:
             with suppress(RuntimeError):  # a device that has failed cannot be asked
-                self._hash_weights()
+                self._hash_weights(
+                    self.tap.in_use if self._models_seen <= _MODELS_HASHED else self._numbers
+                )
                 items = self._items.settle()
         return self._first | {
             "start": str(self._start),
@@ -102,10 +108,11 @@ class Fingerprints(Observer):
             "items": items,
         }
 
-    def _hash_weights(self) -> None:
-        for model in self.tap.in_use:
-            if model in self._numbers:
-                self._weights[self._numbers[model]][1] = weights_fingerprint(model)
+    def _hash_weights(self, models: Iterable[nn.Module]) -> None:
+        known = [model for model in models if model in self._numbers]
+        for model, now in zip(known, weights_fingerprints(known), strict=True):
+            own = self._weights[self._numbers[model]]
+            own[:] = [*(own[:1] or [now]), now]
 
     def _trace(self, digits: int, function: Any, args: Any, kwargs: Any, _: Any) -> None:
         """Adds an op to the digest, with those of its arguments that are not tensors."""
@@ -158,7 +165,7 @@ class ItemHashes:
             self.settle()
 
     def settle(self) -> list[int]:
-        sums = [total for batch in self._batches for total in batch.tolist()]
+        sums = [total for batch in on_the_host(self._batches) for total in batch.tolist()]
         hashes = {total * 0x9E3779B97F4A7C15 % (1 << 61) >> 13 for total in sums}
         self.least, self._batches = heapq.nsmallest(ITEMS_KEPT, hashes.union(self.least)), []
         return self.least

@@ -9,6 +9,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
+from runner.analysis.outputs.record import mark_incomplete
 from runner.analysis.outputs.recorder import OutputRecorder
 from runner.analysis.report.run_notes import worded
 from runner.analysis.tensors.torch_internals import is_making_a_graph
@@ -49,8 +50,9 @@ class Outputs(Observer):
             with unrecorded():
                 self._recorder = OutputRecorder(evaluation.outputs_to, evaluation.class_axis)
         recorder = self._recorder
+        layers = self.tap.shows_layers and not call.is_split
         returned, outputs = recorder.call(
-            call.name, call.module, compute, call.args, call.kwargs, layers=self.tap.shows_layers
+            call.name, call.module, compute, call.args, call.kwargs, layers=layers
         )
         if time.monotonic() > self._next_line:
             self._next_line = time.monotonic() + _SECONDS_A_LINE
@@ -64,6 +66,11 @@ class Outputs(Observer):
         if recorded := self._recorded:
             self._recorded = None
             self._detector.after_model(*recorded)
+
+    def after_capture(self) -> None:
+        assert self.spec.evaluation
+        with unrecorded():
+            mark_incomplete(self.spec.evaluation.outputs_to)
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         trained = {weight for group in optimizer.param_groups for weight in group["params"]}

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils.data import get_worker_info
 
-from runner.analysis.tensors.torch_internals import is_making_a_graph, modes_off
+from runner.analysis.tensors.torch_internals import gpus_in_use, is_making_a_graph, modes_off
 from runner.cache.recording import unrecorded
 from runner.cache.run_folder import DRAWS
 from runner.instrument import seeding
@@ -99,9 +99,8 @@ class RandomDraws(Observer):
             yield
             return
         self._turns += 1
-        gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-        with torch.random.fork_rng(gpus):
-            for generator in (torch.default_generator, *torch.cuda.default_generators):
+        with torch.random.fork_rng(gpus_in_use()):
+            for generator in (torch.default_generator, *_gpu_generators()):
                 generator.manual_seed(self.spec.seed * 1_000_003 + self._turns)
             yield
 
@@ -159,9 +158,13 @@ def _numpy_state(state: Any) -> object:
     return state[1].tobytes(), *state[2:]
 
 
+def _gpu_generators() -> list[torch.Generator]:
+    return [torch.cuda.default_generators[gpu] for gpu in gpus_in_use()]
+
+
 def _torch_state() -> object:
     with modes_off():
-        offsets = [generator.get_offset() for generator in torch.cuda.default_generators]
+        offsets = [generator.get_offset() for generator in _gpu_generators()]
         return torch.get_rng_state().numpy().tobytes(), sum(offsets)
 
 

@@ -23,6 +23,7 @@ from runner.analysis.report.run_notes import worded
 from runner.analysis.tensors.torch_internals import (
     leave_process_group,
     unwrap_compiled,
+    without_default_tf32,
     without_modes,
 )
 from runner.analysis.tensors.walking import leaves, tensors_in
@@ -99,6 +100,10 @@ class Sampler(Observer):
         if Sampler._waiting and not self._in_model and self._pid == os.getpid():
             self._hand_over("")
 
+    def before_capture(self) -> None:
+        if Sampler._waiting and self._pid == os.getpid():
+            self._hand_over(worded("untrained_when_sampled"))
+
     def _copy(self, model: nn.Module) -> nn.Module:
         """The code may go on to convert or move the model."""
         if model not in self._copies:
@@ -142,9 +147,6 @@ class Sampler(Observer):
         signal.setitimer(signal.ITIMER_REAL, 0)
         self.tap.remove()
         sys.modules["__main__"] = self._main
-        backends: Any = torch.backends
-        if backends.fp32_precision == "none":  # or the older switch would clash with the code's
-            backends.cudnn.allow_tf32 = False
         for device in ("cpu", "cuda"):
             torch.set_autocast_enabled(device, False)
         rank, world = ranks.rank_and_world()
@@ -155,7 +157,7 @@ class Sampler(Observer):
         first, *later = (self._items and self._items.calls) or self._calls.values()
         never_trained = None if self._trains else grounds
         sample = Sample(first.model, first.model, first, later, never_trained, self._twice, world)
-        with without_modes():
+        with without_modes(), without_default_tf32():
             self._sampling.receive(sample)
 
 

@@ -10,6 +10,16 @@ import importlib.util
 import os
 import sys
 
+_OLDEST_PYTHON = 3, 10
+
+
+class _EndAtTorch:
+    """A Python that cannot join may be any tool, but must not train without the rewrite."""
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "torch" and importlib.machinery.PathFinder.find_spec(name):
+            os._exit(1)
+
 
 def _load(name: str, spec: importlib.machinery.ModuleSpec | None) -> None:
     if spec and spec.loader:
@@ -21,12 +31,15 @@ def _join(here: str) -> None:
     package = os.path.dirname(os.path.dirname(here))
     _load("runner", importlib.util.spec_from_file_location("runner", f"{package}/__init__.py"))
     try:
+        if sys.version_info[:2] < _OLDEST_PYTHON:
+            raise ImportError(f"it is Python {sys.version.split()[0]}")
         from runner.instrument.joining import join_at_start
 
         join_at_start()
     except Exception as error:
         with open(os.path.join(os.environ["SEEDTRIAL_RUN"], "unreachable"), "a") as file:
             print(f"{sys.executable} ({type(error).__name__}: {error})", file=file)
+        sys.meta_path.insert(0, _EndAtTorch())
 
 
 _HERE = os.path.dirname(os.path.abspath(__file__))

@@ -13,6 +13,8 @@ class Observed(Stored):
 
     model_config = ConfigDict(extra="allow")
 
+    torch: str | None = None
+    """The version that ran the model."""
     random_state: str | None = None
     """A fingerprint of torch's generator at the first forward pass."""
     start: str | None = None

@@ -25,6 +25,13 @@ from runner.settings import ShellWords, Text
 from runner.store.files import Stored, write_whole
 from runner.store.results import ITEM_FILES, SCORE_FILES, Outcome, Status
 from runner.tasks.command.details import observed
+from runner.tasks.command.programs import (
+    call_function,
+    find_program,
+    run_command,
+    run_script,
+    starts_our_python,
+)
 from runner.tasks.command.scores.files import keep_score_files, score_in_files
 from runner.tasks.command.scores.output import printed_score
 from runner.tasks.command.scores.reported import NoScoreError, ReportedScore, returned_score
@@ -126,13 +133,12 @@ class CommandTask(ProgramTask):
         return [*self.command, *shlex.split(self.variant_args)]
 
     def execute(self, arguments: list[str], place: Callable[[str], str]) -> None:
-        from runner.tasks.command.programs import run_command
-
         run_command(arguments)
 
-    def check(self, run: Run) -> Preview:
-        from runner.tasks.command.programs import find_program
+    def other_python(self) -> str | None:
+        return None if starts_our_python(self.command[0]) else repr((self.command, self.checkout))
 
+    def check(self, run: Run) -> Preview:
         if not self.checkout:
             find_program(self.command[0])
         if self.metric and not (self.direction or usual_direction(self.metric)):
@@ -160,8 +166,6 @@ class ScriptTask(ProgramTask):
         return [*shlex.split(self.args), *shlex.split(self.variant_args)]
 
     def execute(self, arguments: list[str], place: Callable[[str], str]) -> None:
-        from runner.tasks.command.programs import run_script
-
         run_script(place(self.path), arguments)
 
     def check(self, run: Run) -> Preview:
@@ -188,8 +192,6 @@ class FunctionTask(UsersTask):
     train: Text
 
     def start(self, run: Run, place: Callable[[str], str]) -> Outcome:
-        from runner.tasks.command.programs import call_function
-
         self.watch_files(run, place)
         evaluates = run.arm.mode.is_evaluation
         numbers, items = call_function(self.train, run.seeds[0], evaluates=evaluates)

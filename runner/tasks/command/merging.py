@@ -51,7 +51,8 @@ def refuse_unreachable(folder: RunFolder) -> None:
     if path.exists() and not any(report.calls for report in reports_in(folder)):
         raise InputError(
             f"The command starts a Python in which seedtrial cannot run: "
-            f"{path.read_text().splitlines()[0]}. Install seedtrial there, and use that one."
+            f"{path.read_text().splitlines()[0]}. It needs Python 3.10, torch 2.4 and NumPy, or "
+            "later versions."
         )
 
 
@@ -60,6 +61,7 @@ def _observed(reports: Sequence[ProcessReport], ran: Sequence[ProcessReport]) ->
     if not ran:
         return Observed(changed_files_loaded=loaded)
     return Observed(
+        torch=ran[-1].torch,
         random_state=ran[0].random_state,
         start=_together(one.start for one in ran),
         ops=_together(one.ops for one in ran),

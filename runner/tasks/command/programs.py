@@ -1,4 +1,4 @@
-"""Starting the user's command or function from a run process."""
+"""Starting the user's command or function from a run process. Importing this needs no torch."""
 
 import inspect
 import os
@@ -12,7 +12,6 @@ from contextlib import suppress
 from typing import Any
 
 from runner.analysis.errors import InputError, RunFailedError
-from runner.analysis.numerics.state import seed_everything
 from runner.cache.recording import ReadRecorder, unrecorded
 from runner.instrument.joining import release_our_name
 from runner.rewriting.names import resolve
@@ -21,8 +20,7 @@ from runner.rewriting.names import resolve
 def find_program(name: str) -> str:
     """As a shell would, and failing that beside our own Python."""
     with unrecorded():
-        folders = [*os.get_exec_path(), os.path.dirname(sys.executable)]
-        os.environ["PATH"] = os.pathsep.join(dict.fromkeys(folders))
+        os.environ["PATH"] = _search_path()
         if found := shutil.which(name):
             return found
         runner = "python" if name.endswith(".py") else "bash"
@@ -30,12 +28,32 @@ def find_program(name: str) -> str:
     raise InputError(f"The command {name} is not found, or is not executable. {advice}")
 
 
+def starts_our_python(name: str) -> bool:
+    """Whether a program is our Python, or a script that names it, as our own torchrun does."""
+    if not (program := shutil.which(name, path=_search_path())):
+        return False
+    with suppress(OSError), open(program, "rb") as file:
+        first_line = os.fsdecode(file.readline(4096)).strip()
+        return _is_our_python(first_line[2:] if first_line.startswith("#!") else program)
+    return False
+
+
+def _search_path() -> str:
+    return os.pathsep.join(dict.fromkeys([*os.get_exec_path(), os.path.dirname(sys.executable)]))
+
+
+def _is_our_python(program: str) -> bool:
+    """Environments share one program, and differ in the folder that links to it."""
+    folders = (os.path.dirname(os.path.abspath(one)) for one in (program, sys.executable))
+    return os.path.samefile(program, sys.executable) and os.path.samefile(*folders)
+
+
 def run_command(words: Sequence[str]) -> None:
     """In this very process if the command is our own Python, which saves importing torch."""
     program = find_program(words[0])
     with unrecorded():
         rest = list(words[2:] if words[1:2] == ["-u"] else words[1:])
-        ours = all(map(os.path.samefile, *(_with_folder(p) for p in (program, sys.executable))))
+        ours = _is_our_python(program)
         here = ours and bool(rest) and (rest[0] == "-m" or os.path.isfile(rest[0]))
         unseen = [word for word in words if word.endswith((".sh", ".bash"))]  # a shell reads them
         unseen += [program] if os.sep in words[0] and not ours else []
@@ -55,11 +73,6 @@ def run_command(words: Sequence[str]) -> None:
 
 def run_script(path: str, arguments: Sequence[str]) -> None:
     _run_python([path, *arguments], [os.getcwd()])
-
-
-def _with_folder(program: str) -> tuple[str, str]:
-    """Environments share one program, and differ in the folder that links to it."""
-    return program, os.path.dirname(os.path.abspath(program))
 
 
 def _run_python(arguments: list[str], also_import: Sequence[str]) -> None:
@@ -90,6 +103,8 @@ def call_function(
     name: str, seed: int, *, evaluates: bool
 ) -> tuple[dict[str, float] | float, list[dict[str, Any]]]:
     """The numbers that it returns, and in an evaluation any rows of test items."""
+    from runner.analysis.numerics.state import seed_everything
+
     sys.argv, sys.path[0] = [name], os.getcwd()
     release_our_name()
     train = resolve(name, "task.train")

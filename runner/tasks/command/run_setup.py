@@ -1,7 +1,6 @@
 """Making a run's first process, and all that it starts, part of the run."""
 
 import os
-import sysconfig
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -55,13 +54,15 @@ def set_up_run(
         seed_check=SeedCheck(override_seed, run.compare_with, fixed_seed) if checks_seed else None,
         sampling=Sampling(receive, run.follow, run.wanted) if receive else None,
         evaluation=Evaluation(outputs, label, class_axis, run.is_repeat) if outputs else None,
+        survey=run.survey,
     )
     places = (sources.other, sources.own) if sources and sources.other else None
-    joining = Joining(spec.seed, override_seed, sysconfig.get_path("purelib"), places)
+    joining = Joining(spec.seed, override_seed, ranks.slurm_step(), places)
     ranks.prepare_environment()
     invite(spec.folder, joining, spec)
     ReadRecorder.current.at_exit.append(partial(_wait_for_ranks, spec.folder, os.getpid()))
-    join(spec.folder, joining)
+    if not run.survey:  # this process has our torch, and only starts the command
+        join(spec.folder, joining)
     return (lambda path: moved(path, *places)) if places else str
 
 

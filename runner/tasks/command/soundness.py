@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from runner.analysis.errors import InputError
+from runner.analysis.report.run_notes import worded
 from runner.instrument.spec import ITEMS_KEPT, trains_its_model
 from runner.store.results import Result, Status
 from runner.tasks.command.details import observed
@@ -87,6 +88,9 @@ def doubt(runs: PairedRuns) -> str | None:
 def warnings(runs: PairedRuns) -> Iterator[str]:
     if runs.baseline and all(result.initial_weights is None for result in runs.baseline):
         yield "No torch module was called, so seeding and pairing could not be checked."
+    for result in (*runs.baseline[:1], *runs.variant[:1]):
+        if (used := observed(result).torch) not in (None, result.identity.environment["torch"]):
+            yield worded("another_torch", used, result.identity.environment["torch"])
     if runs.baseline and not runs.arms[0].mode.is_evaluation:
         if all(observed(result).trained is False for result in runs.baseline):
             yield (

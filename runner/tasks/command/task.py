@@ -45,7 +45,7 @@ _READING = {
 
 
 class UsersTask(Task):
-    imports = (*Task.imports, "runner.instrument.install", "runner.tasks.command.programs")
+    imports = (*Task.imports, "runner.instrument.install")
 
     metric: Text | None
     direction: Literal["max", "min"] | None

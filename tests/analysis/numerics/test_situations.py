@@ -130,3 +130,9 @@ def test_an_output_that_is_its_input():
     found = runner.diff(torch.clone, lambda x: x[...], rows)
     assert "shares its memory" in str(found.hazards) and "in-place" in found.advice
     assert not runner.diff(lambda x: x, lambda x: x[...], rows).hazards
+
+
+def test_a_wrong_factor_is_different_even_where_noise_leaves_the_ops_domain():
+    loss = torch.nn.functional.binary_cross_entropy
+    given = torch.linspace(0.001, 0.999, 64), torch.linspace(0, 1, 64).round()
+    assert runner.diff(loss, lambda p, y: 1.01 * loss(p, y), given).kind == "different"
