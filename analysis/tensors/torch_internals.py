@@ -26,7 +26,8 @@ _NAMES = (
     "_C._is_fwd_grad_enabled",
     "_C._functorch.is_functorch_wrapped_tensor", "_C._get_tracing_state", "_C._set_tracing_state",
     "_jit_internal.boolean_dispatched", "nn.Module._call_impl", "nn.modules.loss._Loss",
-    "overrides._get_current_function_mode_stack", "overrides._pop_mode", "overrides._push_mode",
+    "_C._len_torch_function_stack", "_C._get_function_stack_at", "overrides._pop_mode",
+    "overrides._push_mode",
     "_ops.OpOverload", "nn.utils.parametrize._inject_new_class",
     "nn.utils.parametrize._inject_property", "utils._pytree.SUPPORTED_NODES",
 )  # fmt: skip
@@ -87,7 +88,8 @@ def modes_on() -> AbstractContextManager[Any]:
 
 def mode_stack() -> list[TorchFunctionMode]:
     """This thread's function modes. The last sees each op first."""
-    return torch.overrides._get_current_function_mode_stack()  # type: ignore[no-any-return]
+    count = torch._C._len_torch_function_stack()
+    return list(map(torch._C._get_function_stack_at, range(count))) if count else []
 
 
 def set_mode_stack(modes: list[TorchFunctionMode]) -> None:

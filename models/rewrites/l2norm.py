@@ -43,7 +43,6 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
 l2norm.register_autograd(_backward, setup_context=_save)
 
 
-@l2norm.register_vmap
 def _stacked(info: Any, axes: Any, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, int]:
     """One call for each seed of a stack, since each has its own gain."""
 
@@ -52,6 +51,10 @@ def _stacked(info: Any, axes: Any, x: Tensor, weight: Tensor, eps: float) -> tup
 
     parts = ((part(x, axes[0], n), part(weight, axes[1], n)) for n in range(info.batch_size))
     return torch.stack([l2norm(*one, eps) for one in parts]), 0
+
+
+if hasattr(l2norm, "register_vmap"):  # from torch 2.5
+    l2norm.register_vmap(_stacked)
 
 
 class Fused(nn.Module):

@@ -386,4 +386,4 @@ class Tap:
 
 def _plain(value: Any) -> list[Tensor]:
     with modes_off():
-        return list(filter(is_plain, tensors_in(value)))
+        return [tensor for tensor in tensors_in(value) if is_plain(tensor)]

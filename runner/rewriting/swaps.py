@@ -1,6 +1,7 @@
 """A variant's rewrites, in force while a model's forward runs."""
 
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from runner.analysis.errors import InputError
@@ -27,7 +29,12 @@ from runner.rewriting.additions import holds, take_the_place_of
 from runner.rewriting.calling import CallArguments, call_replacement, in_place
 from runner.rewriting.constructing import record_arguments
 from runner.rewriting.in_force import OUTSIDE, SwapMode, active, current, running
-from runner.rewriting.interception import give_apply_python_code, intercept, undispatched
+from runner.rewriting.interception import (
+    as_written,
+    give_apply_python_code,
+    intercept,
+    undispatched,
+)
 from runner.rewriting.places import Place, names_of
 from runner.rewriting.replacements import (
     count_calls,
@@ -40,6 +47,8 @@ from runner.rewriting.rewrite import Rewrite
 from runner.rewriting.spellings import Function, in_place_spellings, out_of_reach, spellings
 
 Computation = Callable[[], Any]
+_THIN_WRAPPERS = F.batch_norm, F.dropout, F.layer_norm, F.relu, F.silu, F.softmax
+"""Common Python functions of torch that compute nothing but the ops that they name."""
 
 
 class Swaps(SwapMode):
@@ -60,6 +69,8 @@ class Swaps(SwapMode):
         self._by_python_function: dict[Function, list[Swap]] = {}
         self._in_place: set[Function] = set()
         self._unreached: dict[Function, Swap] = {}
+        self._passed_on: set[Function] = set()
+        """Torch's functions that have been found to concern no swap."""
         self._names: WeakKeyDictionary[nn.Module, Place] = WeakKeyDictionary()
         self.replaced: WeakKeyDictionary[nn.Module, nn.Module] = WeakKeyDictionary()
         """Each swapped module's replacement, for as long as something holds the old one."""
@@ -85,6 +96,7 @@ class Swaps(SwapMode):
     def put_in_force(self, swap: Swap) -> None:
         _patch_torch()
         swap.look_up()
+        self._passed_on.clear()
         if swap.is_module:
             record_arguments(swap.target)
         elif swap.is_python or (swap.is_loss and isinstance(swap.target, FunctionType)):
@@ -229,7 +241,7 @@ class Swaps(SwapMode):
     ) -> Any:
         kwargs, entered = kwargs or {}, running.entered
         self.ops += 1
-        if not self.by_function or (entered and entered[-1] is func):
+        if func in self._passed_on or not self.by_function or (entered and entered[-1] is func):
             return func(*args, **kwargs)
         if swaps := self.by_function.get(func):
             passed = running.passed.pop(func, None)
@@ -241,6 +253,8 @@ class Swaps(SwapMode):
         elif (unreached := self._unreached.get(func)) and unreached.covers(scope := self._scope()):
             if not any(outer in self._unreached or outer in self.by_function for outer in entered):
                 self.note_missed("fused_op", func.__name__, scope[0], unreached.rewrite.target)
+        elif func not in self._unreached and not self._may_call_a_target(func):
+            self._passed_on.add(func)
         plain = all(kind in (Tensor, nn.Parameter) or "Fake" in kind.__name__ for kind in types)
         if plain and isinstance(func, FunctionType) and (body := undispatched(func)):
             entered.append(func)
@@ -250,6 +264,13 @@ class Swaps(SwapMode):
             finally:
                 entered.pop()
         return func(*args, **kwargs)
+
+    def _may_call_a_target(self, function: Function) -> bool:
+        if not isinstance(function, FunctionType):
+            return False
+        targets = {getattr(one, "__name__", "") for one in (*self.by_function, *self._unreached)}
+        names = as_written(function).__code__.co_names
+        return function not in _THIN_WRAPPERS or not targets.isdisjoint(names)
 
     def _replace(
         self,
@@ -262,7 +283,7 @@ class Swaps(SwapMode):
         writes = original in self._in_place or bool(filled and filled[1].get("inplace"))
         if writes and not (args and isinstance(args[0], Tensor) and args[0].is_floating_point()):
             return NotImplemented  # a counter, such as BatchNorm's
-        scope = self._scope()
+        scope = self._scope(None if any(swap.rewrite.where for swap in swaps) else 1)
         for swap in swaps:
             if swap in running.swaps or not (swap.applies_now() and swap.covers(scope)):
                 continue
@@ -291,10 +312,10 @@ class Swaps(SwapMode):
         finally:
             running.in_replacement, running.entered = before, entered
 
-    def _scope(self) -> list[Place]:
+    def _scope(self, most: int | None = None) -> list[Place]:
         """The places of the modules that are running, innermost first."""
         places = [
-            *filter(None, map(self._names.get, running_modules())),
+            *itertools.islice(filter(None, map(self._names.get, running_modules())), most),
             *(running.recomputing or ()),
         ]
         outside = SwapMode.everywhere is self and not running.inside
