@@ -55,7 +55,9 @@ GPU_FORMS = {name: form for name, form in FORMS.items() if name not in _CPU_ONLY
     "split": Form(
         "output = nn.DataParallel(model)(test)", training="fit(nn.DataParallel(model))", gpus=2
     ),
-    "split in training": Form(training="fit(nn.DataParallel(model))", gpus=2),
+    "split in training, with dropout": Form(
+        before="model.head.append(nn.Dropout(0.1))", training="fit(nn.DataParallel(model))", gpus=2
+    ),
     "split by the function": Form(
         training="fit(model, lambda x: nn.parallel.data_parallel(model, x))", gpus=2
     ),

@@ -5,6 +5,7 @@ the CPU, a wait during a capture, and all work after a device-side assert.
 """
 
 import functools
+import threading
 import warnings
 from contextlib import contextmanager
 
@@ -35,6 +36,7 @@ _ABOVE_KERNELS = (
 )
 _library = torch.library.Library("aten", "IMPL")
 _failed_asserts = []
+_one_draw_at_a_time = threading.RLock()  # all devices borrow the CPU's one generator
 
 
 def install():
@@ -99,7 +101,7 @@ def _on_the_cpu(op, name, device, args, kwargs):
     originals = {id(view): original for original, view in given}
 
     if torch.Tag.nondeterministic_seeded in op.tags:
-        with _drawing_from(cpu_kwargs.pop("generator", None), device):
+        with _one_draw_at_a_time, _drawing_from(cpu_kwargs.pop("generator", None), device):
             result = op(*cpu_args, **cpu_kwargs)
     else:
         result = _compute(op, name, cpu_args, cpu_kwargs)
