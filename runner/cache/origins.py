@@ -15,6 +15,7 @@ from runner.cache.packages import Package, installed_packages
 _LOADED_NS = time.time_ns()
 _SYSTEM = ("/proc", "/sys", "/dev", "/etc", "/usr/share", "/usr/lib")
 _NOT_THE_USERS = {"site-packages", "dist-packages", "__pycache__", ".git"}
+_NOT_THE_USERS.add("_remote_module_non_scriptable.py")  # an older torch writes it at each import
 
 
 def is_local(path: str) -> bool:

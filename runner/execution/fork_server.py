@@ -8,7 +8,6 @@ import importlib
 import os
 import signal
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Sequence
@@ -16,8 +15,6 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from typing import NoReturn
-
-from runner.cache.run_folder import shared_scratch
 
 _SECONDS_FOR_A_SIGNAL = 0.5
 
@@ -59,17 +56,11 @@ def _preload(modules: Sequence[str]) -> None:
     flag = "PYTORCH_NVML_BASED_CUDA_CHECK"
     ours = flag not in os.environ
     os.environ.setdefault(flag, "1")
-    usual = tempfile.gettempdir()
-    # Some versions of torch write a module there, which is no file of the user's.
-    tempfile.tempdir, variables = str(shared_scratch()), set(os.environ)
     gc.disable()
     for name in modules:
         importlib.import_module(name)
     gc.freeze()
     gc.enable()
-    for name in os.environ.keys() - variables:  # such as the folder of the compiler's cache
-        os.environ[name] = os.environ[name].replace(tempfile.tempdir, usual)
-    tempfile.tempdir = usual
     if ours:
         del os.environ[flag]
 

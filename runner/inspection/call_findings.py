@@ -26,6 +26,7 @@ from runner.rewriting.rewrite import Rewrite
 
 _ALWAYS_PROBED, _MOST_PROBED = 3, 8  # forms of call, for each rewrite
 _REMEMBERED = 8
+REAL_ACTIVATIONS = "the real activations of this batch"
 PlaceResult = tuple[Place, Difference]
 
 
@@ -210,4 +211,4 @@ def _reached(found: Sequence[PlaceResult]) -> Iterator[str]:
     for place, trigger in {place.rewrite: (place, trigger) for place, trigger in edges}.values():
         near = "come near" if trigger.reached else "stay clear of"
         if not trigger.is_given:
-            yield f"At {place.name}, the real activations of this batch {near} {trigger.probe}."
+            yield f"At {place.name}, {REAL_ACTIVATIONS} {near} {trigger.probe}."

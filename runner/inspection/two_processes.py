@@ -36,7 +36,7 @@ from runner.analysis.tensors.matching import match_by_shape
 from runner.analysis.tensors.values import dense
 from runner.inspection.questions import DiffQuestion
 from runner.inspection.rewritten import Rewritten
-from runner.inspection.variant_diff import modes_for, on_rank_0
+from runner.inspection.variant_diff import modes_for, on_rank_0, without_replays
 from runner.instrument.model_calls import Sample
 from runner.rewriting.rewrite import Rewrite
 
@@ -113,7 +113,7 @@ def against(sample: Sample, question: DiffQuestion, path: Path) -> Difference:
         not_covered=(*left_out, *(f"{mode} mode" for mode in MODES if mode not in compared)),
         also_changes=question.also_changes,
     )
-    return on_rank_0(found, max(sample.ranks, old.ranks))
+    return on_rank_0(without_replays(found, sample), max(sample.ranks, old.ranks))
 
 
 def _passes(

@@ -20,7 +20,14 @@ from runner.analysis.numerics.difference import MODES, ROOT, Difference, Kind, L
 from runner.analysis.numerics.observe import BUFFER, OUTPUT
 from runner.analysis.numerics.pair import Pair
 from runner.analysis.numerics.timing import timed
-from runner.inspection.call_findings import CallClassifier, Finding, PlaceResult, by_place, combined
+from runner.inspection.call_findings import (
+    REAL_ACTIVATIONS,
+    CallClassifier,
+    Finding,
+    PlaceResult,
+    by_place,
+    combined,
+)
 from runner.inspection.questions import DiffOptions, DiffQuestion, only_rank_0, other_ranks
 from runner.inspection.sites import ArmModel, Site
 from runner.instrument.model_calls import ModelCall, Sample
@@ -63,7 +70,19 @@ def variant_diff(sample: Sample, question: DiffQuestion) -> Difference:
         timings=() if question.options.brief else times(passes.largest.values()),
         trains=trains and not question.baseline,
     )
-    return on_rank_0(found, sample.ranks)
+    return on_rank_0(without_replays(found, sample), sample.ranks)
+
+
+def without_replays(found: Difference, sample: Sample) -> Difference:
+    if not sample.is_replayed:
+        return found
+    proviso = "That is from the warm-up for a CUDA graph, which may not have real inputs."
+    return replace(
+        found,
+        notes=tuple(note for note in found.notes if REAL_ACTIVATIONS not in note),
+        not_covered=("the replays of a CUDA graph", *found.not_covered),
+        provisos=(*found.provisos, proviso),
+    )
 
 
 def on_rank_0(found: Difference, ranks: int) -> Difference:

@@ -76,11 +76,8 @@ class Observer:
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         """The optimizer is about to change the weights."""
 
-    def before_capture(self) -> None:
-        """A CUDA graph is about to be captured. No events are sent meanwhile, or for a replay."""
-
     def after_capture(self) -> None:
-        """The graph that was captured has a call of a model in it."""
+        """A model has been captured in a CUDA graph. No event is sent for that call or a replay."""
 
     def forked(self) -> None:
         """This is a new process, such as a data loader's worker."""

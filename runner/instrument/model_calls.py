@@ -40,6 +40,8 @@ class Sample:
     differentiates_twice: bool = False
     ranks: int = 1
     """How many the run has. The calls are those of rank 0."""
+    is_replayed: bool = False
+    """The calls only warmed up for a CUDA graph, so their inputs may be any values."""
 
     @property
     def batch(self) -> Batch:

@@ -328,7 +328,6 @@ class Tap:
 
     def _begin_capture(self, native: Any, /, *args: Any, **kwargs: Any) -> None:
         """An observer must neither wait for the device meanwhile, nor add kernels to the graph."""
-        self._tell("before_capture")
         self.ops.stop()
         native(*args, **kwargs)
         self._capture = _Capture(self.calls)

@@ -1,6 +1,7 @@
 """A rewrite whose names have been looked up, and the count of its calls."""
 
 import functools
+import gc
 import inspect
 import re
 from collections import Counter
@@ -45,12 +46,12 @@ class Swap:
         if isinstance(target, type) and not is_module:
             raise InputError(
                 f"{name} is a class but no torch module, and cannot be swapped. Name one of its "
-                "methods, or make the change in the source and use --against."
+                "methods, such as apply, or make the change in the source and use --against."
             )
-        if inspect.isbuiltin(target) and isinstance(target.__self__, type(torch.autograd.Function)):
+        if _has_a_native_alias(target):
             raise InputError(
-                f"{name} was given its name before the swap was made, and this torch has no way "
-                "to reach it then. Swap a Python function that calls it."
+                f"{name} was given a second name before the swap was made, and this torch has no "
+                "way to reach that. Swap a Python function that calls it."
             )
         self.target = target.__func__ if inspect.ismethod(target) else target
         self.bound_to = target.__self__ if inspect.ismethod(target) else None
@@ -110,6 +111,15 @@ class Swap:
         return self.rewrite.where is None or any(
             is_within(place, pattern) for place in scope for pattern in patterns
         )
+
+
+def _has_a_native_alias(target: Any) -> bool:
+    """For an autograd function's `apply`, from before `give_apply_python_code`."""
+    owner = getattr(target, "__self__", None)
+    if not (isinstance(owner, type(torch.autograd.Function)) and target.__name__ == "apply"):
+        return False
+    methods = filter(inspect.isbuiltin, gc.get_referrers(owner))
+    return any(method.__name__ == "apply" for method in methods)
 
 
 def is_module_class(value: object) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from runner.analysis.errors import InputError, one_line
-from runner.analysis.tensors.walking import tensors_by_name
+from runner.analysis.tensors.walking import leaves, tensors_by_name
 from runner.runtimes.exporting import Form, inputs_by_name
 from runner.runtimes.interface import Forward, Runtime
 from runner.runtimes.onnx_runtime import Session
@@ -72,7 +72,8 @@ class OwnProgram(_OwnFile):
         super().__init__(path)
         program = load_program(path)
         self._module, spec = program.module(), program.call_spec.in_spec
-        self._positional, self._keywords = spec.child(0).num_leaves, list(spec.child(1).context)
+        args, kwargs = spec.unflatten([0] * spec.num_leaves)
+        self._positional, self._keywords = len(leaves(args)), list(kwargs)
 
     def run(self, inputs: Mapping[str, Tensor], *, by_keyword: bool) -> dict[str, Tensor]:
         wanted = [*list(inputs)[: self._positional], *self._keywords]

@@ -10,7 +10,7 @@ from steps import SWAPS
 
 from tests.project import EXPORTERS
 from tests.runner import test_blame, test_port
-from tests.runner.evaluations import FAR, evaluate, set_up
+from tests.runner.evaluations import CLOSE, FAR, evaluate, set_up
 
 pytestmark = pytest.mark.gpu
 EVALUATION = """
@@ -86,6 +86,10 @@ def test_the_outputs_of_a_warm_up_never_stand_for_those_of_the_replays(project):
     found = project.comparison()
     assert found["verdict"] == "inconclusive" and not found.get("output_error")
     assert "replays are not watched" in str(found["warnings"])
+    project.run("blame", FAR, "--", "python", "ev.py").refused("Turn its graphs off")
+    found = project.run("diff", "--json", CLOSE, "--", "python", "ev.py").json()
+    assert "the replays of a CUDA graph" in found["not_covered"]
+    assert "real activations" not in str(found["notes"])
 
 
 def test_blame_names_the_site(project, gpus):

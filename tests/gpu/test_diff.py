@@ -112,3 +112,33 @@ def test_two_modules():
     tokens = torch.arange(9, device="cuda")
     assert runner.diff(model(nn.ReLU()), model(nn.ReLU()), (tokens,)).kind == "identical"
     assert runner.diff(model(nn.ReLU()), model(nn.SiLU()), (tokens,)).kind == "different"
+
+
+def test_a_second_name_for_an_autograd_functions_apply_is_swapped_too(project):
+    """It needs no GPU, but the newest torch, whose `apply` is native."""
+    project.write("ops.py", OPS + "alias = Silu.apply\ndef relu(x):\n    return x.relu()")
+    project.write(
+        "train.py",
+        """
+        import ops, torch
+        class Net(torch.nn.Linear):
+            def forward(self, x):
+                return ops.alias(super().forward(x))
+        Net(4, 4)(torch.randn(3, 4))
+        """,
+    )
+    for target in ("ops.Silu.apply", "ops.alias"):
+        ended = project.run(
+            "diff", "--json", f"--swap={target}=ops.relu", "--", "python", "train.py"
+        )
+        assert ended.json()["class"] == "different", ended.err
+
+
+def test_a_second_name_that_cannot_be_reached_is_refused(folder):
+    folder.write("ops.py", OPS + "alias = Silu.apply")
+    folder.write("v.yaml", "rewrites: [{function: ops.Silu.apply, with: torch.relu}]")
+    folder.write(
+        "use.py", "import ops, runner, torch\nrunner.apply(torch.nn.Linear(2, 2), 'v.yaml')"
+    )
+    with pytest.raises(AssertionError, match="a second name before the swap"):
+        folder.python("use.py")

@@ -21,6 +21,7 @@ from runner.analysis.numerics.state import copy_module, copy_values
 from runner.analysis.outputs.batches import outputs_of
 from runner.analysis.report.run_notes import worded
 from runner.analysis.tensors.torch_internals import (
+    is_capturing,
     leave_process_group,
     unwrap_compiled,
     without_default_tf32,
@@ -35,7 +36,7 @@ from runner.instrument.op_watcher import OpWatcher
 from runner.instrument.prediction_detection import PredictionDetector
 from runner.instrument.spec import RunSpec
 from runner.patches import patch
-from runner.rewriting.interception import intercept
+from runner.rewriting.interception import give_apply_python_code, intercept
 
 _SECONDS, _SECONDS_FOR_TEST_ITEMS, _MOST_CALLS = 3, 20, 8
 _LONGEST_WARM_UP, _LEAST_CALLS = 64, 8
@@ -63,6 +64,7 @@ class Sampler(Observer):
         self._trains = self._in_model = self._due = self._twice = False
         patch("torch.optim:Optimizer.__init__", self._new_optimizer)
         patch("torch.autograd:grad", self._grad)
+        give_apply_python_code()  # the question's rewrites are looked up only at the end
 
     def around_call(self, call: Call, compute: Callable[[], Any]) -> Any:
         is_first = not self._pid
@@ -100,9 +102,14 @@ class Sampler(Observer):
         if Sampler._waiting and not self._in_model and self._pid == os.getpid():
             self._hand_over("")
 
-    def before_capture(self) -> None:
-        if Sampler._waiting and self._pid == os.getpid():
-            self._hand_over(worded("untrained_when_sampled"))
+    def after_capture(self) -> None:
+        if self._items or not self._pid:
+            self.spec.refuse(
+                "The code replays its model in a CUDA graph, where its inputs cannot be seen. The "
+                "calls before the capture may be given any values. Turn its graphs off for this."
+            )
+        if self._pid == os.getpid():
+            self._hand_over(worded("untrained_when_sampled"), is_replayed=True)
 
     def _copy(self, model: nn.Module) -> nn.Module:
         """The code may go on to convert or move the model."""
@@ -131,7 +138,7 @@ class Sampler(Observer):
 
     def _time_is_up(self, *_: Any) -> None:
         self._due = True
-        if not self._in_model:
+        if not (self._in_model or is_capturing()):
             self._hand_over(worded("untrained_in_time", _SECONDS))
 
     def _new_optimizer(self, native: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -142,7 +149,7 @@ class Sampler(Observer):
         self._twice |= bool(kwargs.get("create_graph"))
         return native(*args, **kwargs)
 
-    def _hand_over(self, grounds: str) -> NoReturn:
+    def _hand_over(self, grounds: str, *, is_replayed: bool = False) -> NoReturn:
         Sampler._waiting = None
         signal.setitimer(signal.ITIMER_REAL, 0)
         self.tap.remove()
@@ -156,7 +163,9 @@ class Sampler(Observer):
             _go_on_alone(world)
         first, *later = (self._items and self._items.calls) or self._calls.values()
         never_trained = None if self._trains else grounds
-        sample = Sample(first.model, first.model, first, later, never_trained, self._twice, world)
+        sample = Sample(
+            first.model, first.model, first, later, never_trained, self._twice, world, is_replayed
+        )
         with without_modes(), without_default_tf32():
             self._sampling.receive(sample)
 

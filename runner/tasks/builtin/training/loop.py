@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 from runner.analysis.errors import InputError
 from runner.analysis.numerics.state import seed_everything
 from runner.analysis.tensors.values import weights_fingerprint
+from runner.rewriting.interception import give_apply_python_code
 from runner.rewriting.swaps import Swaps
 from runner.runtimes.choice import runtime_for
 from runner.tasks.builtin.data.dataset import VOID
@@ -135,6 +136,7 @@ def cross_entropy(logits: Tensor, targets: Tensor, *, stacked: bool = False) -> 
 
 def configure(*, tf32: bool = False, deterministic: bool = False) -> None:
     """Set torch up so that nothing alters the op under test."""
+    give_apply_python_code()  # before the user's network is imported
     # The older switches: torch.export and cudnn.flags read them, which raises after the newer.
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
     # Off by default, since on CUDA it replaces bilinear resizing by other ops.
