@@ -25,6 +25,8 @@ def held(name):
     *classes, attribute = path.split(".")
     for part in classes:
         owner = getattr(owner, part)
+    if name in patches._NOT_IN_EVERY_TORCH and not hasattr(owner, attribute):
+        pytest.skip("this version of torch does not have it")
     assert hasattr(owner, attribute)
     return vars(owner).get(attribute)
 
