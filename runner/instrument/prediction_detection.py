@@ -64,6 +64,8 @@ class PredictionDetector:
         """How many of the first calls were. None until an output has been used."""
         self._on_news = on_news
         self._origins: dict[int, _Origin] = {}
+        self._watched: set[int] = set()
+        """The calls with outputs. A dead output's entry in `_origins` may go to a new tensor."""
         self._last_call, self._ops = _MOST_CALLS, 0
 
     def before_model(self, inputs: Any) -> None:
@@ -77,6 +79,7 @@ class PredictionDetector:
             return
         for name, x in outputs.items():
             self._origins[id(x)] = _Origin(weakref.ref(x), call, model, name, tuple(x.shape))
+            self._watched.add(call)
         self._ops = 0
         self._watcher.listen(self._see)
 
@@ -110,9 +113,9 @@ class PredictionDetector:
             alive = {
                 one.call for one in everything if one.call < first and one.tensor() is not None
             }
-            watched = {one.call for one in everything}.issuperset(range(first))
+            watched = self._watched.issuperset(range(first))
             self.warm_up = first if watched and len(alive) <= 1 else 0
-            self._last_call = max(one.call for one in everything) + _CALLS_AFTER_A_USE
+            self._last_call = max(self._watched) + _CALLS_AFTER_A_USE
             self._on_news()
 
 

@@ -3,7 +3,10 @@
 import sys
 
 import pytest
+import torch
 
+from runner.instrument.op_watcher import OpWatcher
+from runner.instrument.prediction_detection import PredictionDetector
 from tests.instrument.forms import Form
 from tests.instrument.test_forms import printed, write
 
@@ -100,3 +103,15 @@ if sys.argv[1:] == ["int8"]:
     assert evaluate(project, swap) == by_hand(project, "", "int8")
     blamed = project.run("blame", swap, *COMMAND)
     assert blamed.status == 0 and "head.2" in blamed.out, blamed.out + blamed.err
+
+
+def test_a_warm_up_is_found_though_its_outputs_ids_are_used_again():
+    detector = PredictionDetector(ops := OpWatcher())
+    try:
+        for call in range(40):
+            detector.before_model(())
+            detector.after_model(call, "net", {"output": (output := torch.ones(2, 3))})
+        output.argmax(1)
+    finally:
+        ops.stop()
+    assert detector.warm_up == 39
