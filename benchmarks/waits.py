@@ -26,7 +26,7 @@ def counted(printed: str) -> int:
 
 def added_to_a_script(swap: str, options: list[str]) -> int:
     """By the arm that adds more."""
-    command = [*SCRIPT, "tiny_resnet", "ReLU", str(STEPS), "--device=cuda", *options]
+    command = [*SCRIPT, "tiny_mlp", "ReLU", str(STEPS), "--device=cuda", *options]
     trial = [sys.executable, "-m", "runner", "--swap", swap, "task.metric=step_time", "seed=0"]
     with tempfile.TemporaryDirectory() as folder:
         measure([*trial, "--", *command], Path(folder))
