@@ -11,7 +11,7 @@ from typing import Literal
 import torch
 
 from ..errors import InputError, one_line
-from ..tensors.torch_internals import without_default_tf32
+from ..tensors.gpus import without_default_tf32
 from ..tensors.values import dtype_name
 from . import causes, evidence, hidden_faults, probes
 from .call import Call

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from ..tensors.torch_internals import gpus_in_use, modes_off, modes_on, own_buffers
+from ..tensors.gpus import gpus_in_use
+from ..tensors.torch_internals import modes_off, modes_on, own_buffers
 
 T = TypeVar("T")
 

@@ -33,6 +33,8 @@ from runner.inspection.sites import ArmModel, Site
 from runner.instrument.model_calls import ModelCall, Sample
 from runner.rewriting.rewrite import Rewrite, never_fired
 
+REPLAYS = "the replays of a CUDA graph"
+
 
 @leaving_no_trace()
 def variant_diff(sample: Sample, question: DiffQuestion) -> Difference:
@@ -80,7 +82,7 @@ def without_replays(found: Difference, sample: Sample) -> Difference:
     return replace(
         found,
         notes=tuple(note for note in found.notes if REAL_ACTIVATIONS not in note),
-        not_covered=("the replays of a CUDA graph", *found.not_covered),
+        not_covered=(REPLAYS, *found.not_covered),
         provisos=(*found.provisos, proviso),
     )
 

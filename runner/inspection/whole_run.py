@@ -21,12 +21,13 @@ from runner.analysis.numerics.difference import MODES, Kind, WholeRun, after_com
 from runner.analysis.numerics.observe import named
 from runner.analysis.numerics.pair import Pair
 from runner.analysis.numerics.state import copy_module
-from runner.analysis.tensors.torch_internals import is_capturing, modes_off, modes_on
+from runner.analysis.tensors.gpus import is_capturing
+from runner.analysis.tensors.torch_internals import modes_off, modes_on
 from runner.inspection.call_findings import CallClassifier, Finding, by_place, combined
 from runner.inspection.folder_report import FolderReport
 from runner.inspection.questions import DiffQuestion
 from runner.inspection.sites import Site, SiteRecorder
-from runner.inspection.variant_diff import effort_for, times
+from runner.inspection.variant_diff import REPLAYS, effort_for, times
 from runner.patches import patch
 from runner.rewriting.in_force import inside_the_model, recomputing, running
 from runner.rewriting.replacements import replacement_for
@@ -109,7 +110,7 @@ class Shadow(Swaps):
         self._steps, self._step = self._steps + 1, None
         self._began = self._began or time.monotonic()
         if is_capturing():
-            self._findings.unseen = ("the replays of a CUDA graph",)
+            self._findings.unseen = (REPLAYS,)
             return
         self._compare(everything=False)
         if self._steps % _STEPS_TO_WAIT == 0:

@@ -6,7 +6,8 @@ from typing import Any
 from torch import nn
 
 from runner.analysis.errors import InputError
-from runner.analysis.tensors.torch_internals import allow_compiling, is_capturing
+from runner.analysis.tensors.gpus import is_capturing
+from runner.analysis.tensors.torch_internals import allow_compiling
 from runner.cache.recording import unrecorded
 from runner.instrument.spec import RunSpec
 from runner.runtimes.choice import runtime_for

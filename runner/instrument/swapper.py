@@ -11,10 +11,10 @@ from weakref import WeakKeyDictionary, WeakSet
 from torch import Tensor, nn
 
 from runner.analysis.errors import InputError
+from runner.analysis.tensors.gpus import is_capturing
 from runner.analysis.tensors.torch_internals import (
     all_weights,
     in_autograd_function,
-    is_capturing,
     running_modules,
     untraced,
     without_modes,

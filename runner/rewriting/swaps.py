@@ -19,22 +19,21 @@ from runner.analysis.numerics.difference import ROOT
 from runner.analysis.numerics.state import copy_module
 from runner.analysis.report.run_notes import word
 from runner.analysis.tensors.torch_internals import (
-    check_version,
     children,
     own_weights,
     running_modules,
 )
-from runner.patches import patch
 from runner.rewriting.additions import holds, take_the_place_of
 from runner.rewriting.calling import CallArguments, call_replacement, in_place
 from runner.rewriting.constructing import record_arguments
-from runner.rewriting.in_force import OUTSIDE, SwapMode, active, current, running
+from runner.rewriting.in_force import OUTSIDE, SwapMode, current, running
 from runner.rewriting.interception import (
     as_written,
     give_apply_python_code,
     intercept,
     undispatched,
 )
+from runner.rewriting.outside_modes import patch_torch
 from runner.rewriting.places import Place, names_of
 from runner.rewriting.replacements import (
     count_calls,
@@ -94,7 +93,7 @@ class Swaps(SwapMode):
             _ = swap.replacement
 
     def put_in_force(self, swap: Swap) -> None:
-        _patch_torch()
+        patch_torch()
         swap.look_up()
         self._passed_on.clear()
         if swap.is_module:
@@ -250,7 +249,7 @@ class Swaps(SwapMode):
                 swaps = [swap for swap in swaps if swap.rewrite.in_replacements]
             if (output := self._replace(swaps, func, call, filled)) is not NotImplemented:
                 return output
-        elif (unreached := self._unreached.get(func)) and unreached.covers(scope := self._scope()):
+        elif (unreached := self._unreached.get(func)) and unreached.covers(scope := self.scope()):
             if not any(outer in self._unreached or outer in self.by_function for outer in entered):
                 self.note_missed("fused_op", func.__name__, scope[0], unreached.rewrite.target)
         elif func not in self._unreached and not self._may_call_a_target(func):
@@ -283,7 +282,7 @@ class Swaps(SwapMode):
         writes = original in self._in_place or bool(filled and filled[1].get("inplace"))
         if writes and not (args and isinstance(args[0], Tensor) and args[0].is_floating_point()):
             return NotImplemented  # a counter, such as BatchNorm's
-        scope = self._scope(None if any(swap.rewrite.where for swap in swaps) else 1)
+        scope = self.scope(None if any(swap.rewrite.where for swap in swaps) else 1)
         for swap in swaps:
             if swap in running.swaps or not (swap.applies_now() and swap.covers(scope)):
                 continue
@@ -312,7 +311,7 @@ class Swaps(SwapMode):
         finally:
             running.in_replacement, running.entered = before, entered
 
-    def _scope(self, most: int | None = None) -> list[Place]:
+    def scope(self, most: int | None = None) -> list[Place]:
         """The places of the modules that are running, innermost first."""
         places = [
             *itertools.islice(filter(None, map(self._names.get, running_modules())), most),
@@ -392,40 +391,3 @@ def _take_call(
         return original(*args, **kwargs)
     finally:
         running.passed.pop(function, None)
-
-
-def _checkpoint(native: Any, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """A checkpointed block is computed again outside any mode, which would lose the swaps."""
-    swaps = active()
-    if swaps is None:
-        return native(function, *args, **kwargs)
-    scope = swaps._scope()
-
-    def checkpointed(*args: Any, **kwargs: Any) -> Any:
-        if active():
-            return function(*args, **kwargs)
-        outer, running.recomputing = running.recomputing, scope
-        try:
-            with swaps:
-                return function(*args, **kwargs)
-        finally:
-            running.recomputing = outer
-
-    return native(checkpointed, *args, **kwargs)
-
-
-def _call_torchscript(native: Any, script: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if (swaps := active()) and not all(swap.is_module for swap in swaps.all):
-        swaps.note_missed("torchscript_call", script.name, swaps._scope()[0])
-    return native(script, *args, **kwargs)
-
-
-@functools.cache
-def _patch_torch() -> None:
-    """These stay, since a model may keep its swaps, and they do nothing where none is in force."""
-    check_version()
-    patch("torch.utils.checkpoint:CheckpointFunction.apply", _checkpoint)
-    patch("torch.utils.checkpoint:_checkpoint_without_reentrant_generator", _checkpoint)
-    patch("torch.utils.checkpoint:_checkpoint_without_reentrant_generator_impl", _checkpoint)
-    patch("torch._C:ScriptFunction.__call__", _call_torchscript)
-    patch("torch._C:ScriptMethod.__call__", _call_torchscript)

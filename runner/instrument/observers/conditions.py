@@ -12,13 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.analysis.tensors.torch_internals import (
-    allows_tf32,
-    gpus_in_use,
-    is_making_a_graph,
-    modes_off,
-    without_modes,
-)
+from runner.analysis.tensors.gpus import allows_tf32, gpus_in_use
+from runner.analysis.tensors.torch_internals import is_making_a_graph, modes_off, without_modes
 from runner.analysis.tensors.walking import tensors_in
 from runner.instrument.events import Call, Observer
 from runner.rewriting.swaps import Swaps

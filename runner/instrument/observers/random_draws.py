@@ -18,7 +18,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils.data import get_worker_info
 
-from runner.analysis.tensors.torch_internals import gpus_in_use, is_making_a_graph, modes_off
+from runner.analysis.tensors.gpus import gpus_in_use
+from runner.analysis.tensors.torch_internals import is_making_a_graph, modes_off
 from runner.cache.recording import unrecorded
 from runner.cache.run_folder import DRAWS
 from runner.instrument import seeding

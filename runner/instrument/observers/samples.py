@@ -20,11 +20,10 @@ from torch import Tensor, nn
 from runner.analysis.numerics.state import copy_module, copy_values
 from runner.analysis.outputs.batches import outputs_of
 from runner.analysis.report.run_notes import worded
+from runner.analysis.tensors.gpus import is_capturing, without_default_tf32
 from runner.analysis.tensors.torch_internals import (
-    is_capturing,
     leave_process_group,
     unwrap_compiled,
-    without_default_tf32,
     without_modes,
 )
 from runner.analysis.tensors.walking import leaves, tensors_in
