@@ -27,6 +27,8 @@ _BY_REASON = {
     "Record the paths that a run asks about": [
         "os.path:exists genericpath:exists",
         "os.path:isfile genericpath:isfile",
+        "os.path:isdir genericpath:isdir",
+        "pathlib:Path.is_dir",
         "os:readlink",
         "pathlib:Path.exists",
         "pathlib:Path.is_file",
@@ -76,6 +78,9 @@ _BY_REASON = {
     "Warn of TorchScript, which no swap reaches": [
         "torch._C:ScriptFunction.__call__",
         "torch._C:ScriptMethod.__call__",
+    ],
+    "Notice a model that runs where no swap reaches": [
+        "onnxruntime.capi.onnxruntime_inference_collection:Session.run",
     ],
     "Swap modules before the model is turned into a graph": [
         "torch.jit:script",

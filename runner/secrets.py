@@ -28,4 +28,7 @@ def redact(text: str) -> str:
 
 
 def without_passwords(text: str) -> str:
+    lower = text.lower()  # the pattern is too slow for all of a long log
+    if not any(sign in lower for sign in ("://", "password=", "pwd=", "token=")):
+        return text
     return _IN_A_URI.sub(r"\1\2***", text)

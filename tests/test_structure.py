@@ -22,10 +22,10 @@ SOURCE = [
 ]
 LIBRARIES = {
     "runner.models": {"torch"},
-    "runner.analysis.statistics": {"numpy", "scipy"},
+    "runner.analysis.statistics": {"numpy", "scipy", "tqdm"},
     "runner.analysis.tables": {"numpy", "pandas", "pyarrow", "charset_normalizer", "tqdm"},
     "runner.analysis.scores": {"numpy", "pandas", "tqdm", "yaml"},
-    "runner.analysis.items": {"numpy", "pandas", "pyarrow", "tqdm"},
+    "runner.analysis.items": {"numpy", "pandas", "pyarrow", "rapidfuzz", "scipy", "tqdm"},
     "runner.analysis.outputs": {"numpy", "torch", "ml_dtypes", "safetensors"},
     "runner.analysis.report": {"numpy", "matplotlib", "jinja2"},
     "runner.analysis.numerics": {"numpy", "torch", "yaml"},

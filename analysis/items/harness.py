@@ -9,6 +9,7 @@ import numpy as np
 from ..errors import InputError
 from ..statistics.rows import Floats, Statistic
 from ..tables.table import Table
+from .whole_set import binary_f1, matthews, ratio
 
 _FILE = re.compile(r"samples_(.+?)(_\d{4}-\d\d-\d\dT[\d.:-]+)?\.jsonl?")
 
@@ -42,43 +43,24 @@ def whole_set_score(table: Table, column: int) -> tuple[Floats, Statistic] | Non
         return None
     rows = [json.loads(cell) for cell in cells]
     if metric.startswith("inst_level"):  # whether each of a prompt's instructions was followed
-        return np.array([[sum(row), len(row)] for row in rows], float), _ratio
+        return np.array([[sum(row), len(row)] for row in rows], float), ratio
     if metric not in _STATISTICS:
         raise InputError(
             f"{metric} has no number for each item, and is not one of {', '.join(_STATISTICS)}. "
-            f"Choose another with {table.flag('--metric')}, or use runner.compare with a statistic."
+            f"Choose another with {table.flag('--metric')}, or give a function with --statistic."
         )
     return np.array(rows, float), _STATISTICS[metric]
 
 
-def _ratio(rows: Floats) -> float:
-    return float(rows[:, 0].sum() / rows[:, 1].sum())
-
-
 def _perplexity(rows: Floats) -> float:
     """Each row is a log-likelihood, and the words or bytes that it is of."""
-    return float(np.exp(-_ratio(rows)))
-
-
-def _f1(rows: Floats) -> float:
-    """Each row is the truth and the prediction."""
-    if not ((rows == 0) | (rows == 1)).all():
-        raise InputError("f1 is known here for two classes only. Choose another with --metric.")
-    return float(2 * (rows[:, 0] @ rows[:, 1]) / max(rows.sum(), 1))
-
-
-def _matthews(rows: Floats) -> float:
-    truth, predicted = (
-        np.bincount(side.astype(int), minlength=int(rows.max()) + 1) / len(rows) for side in rows.T
-    )
-    spread = np.sqrt((1 - truth @ truth) * (1 - predicted @ predicted))
-    return float((np.mean(rows[:, 0] == rows[:, 1]) - truth @ predicted) / spread) if spread else 0
+    return float(np.exp(-ratio(rows)))
 
 
 _STATISTICS: dict[str, Statistic] = {
     "word_perplexity": _perplexity,
     "byte_perplexity": _perplexity,
-    "bits_per_byte": lambda rows: -_ratio(rows) / float(np.log(2)),
-    "f1": _f1,
-    "mcc": _matthews,
+    "bits_per_byte": lambda rows: -ratio(rows) / float(np.log(2)),
+    "f1": binary_f1,
+    "mcc": matthews,
 }

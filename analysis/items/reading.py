@@ -22,9 +22,10 @@ from ..scores.columns import (
 from ..statistics.rows import Floats, Statistic
 from ..tables.formats import read_table
 from ..tables.numbers import is_value
-from ..tables.paths import distinct_parts, joined
-from ..tables.table import Table, bare
+from ..tables.paths import ARM, distinct_parts, joined
+from ..tables.table import FILE, Table, bare
 from . import harness
+from .whole_set import SetScore
 
 _ITEMS = "doc|item|sample|example|question|q|image|img|instance|problem|task|utt|utterance|case"
 _IDS = (
@@ -32,6 +33,7 @@ _IDS = (
     r"item|sample|example|image|file(_?name)?|path|key|name|question",
 )
 _ANSWERS = r"(true_|gold_)?(label|target|gold|truth|class|answer)|y|y_true|ground_truth"
+_TEXTS = r"ref|reference|transcript|transcription|sentence|text"
 _PREDICTIONS = r"(.*_)?(pred|prediction|predicted|output|logit|prob|confidence)s?(_.*)?"
 WEIGHTS = r"weight|((n|num)_)?(tokens|words|bytes|pixels)|(seq_)?len(gth)?"
 _AS_NUMBERS = {"True": "1", "true": "1", "TRUE": "1", "False": "0", "false": "0", "FALSE": "0"}
@@ -45,6 +47,7 @@ class ItemColumns:
     weight: str | None = None
     label: str | None = None
     by_position: bool = False
+    statistic: SetScore | None = None
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,7 @@ class _ItemRoles:
     weight: int | None
     label: int | None
     contents: int | None
+    statistic: SetScore | None
 
 
 def item_files(files: list[Path]) -> list[Path]:
@@ -119,6 +123,10 @@ def read_items(table: Table, columns: Columns, given: ItemColumns) -> ItemReadin
     ids = _id_column(table, given)
     weight = table.require(given.weight, "--weight") if given.weight else None
     label = table.require(given.label, "--label-column") if given.label else None
+    if (statistic := given.statistic) and weight is not None:
+        raise InputError(f"A statistic takes no {table.flag('--weight')}. Leave one out.")
+    if statistic and statistic.predictions and label is None:
+        label = _only(table, f"{_ANSWERS}|{_TEXTS}", "the right answers", "--label-column")
     arm = table.require(columns.arm, "--arm-column") if columns.arm else _arm_column(table)
     by = [table.require(name, "--by") for name in columns.by]
     by += [n for n, name in enumerate(names) if name in (*GROUPS, "filter", "subset")]
@@ -143,24 +151,27 @@ def read_items(table: Table, columns: Columns, given: ItemColumns) -> ItemReadin
     unused = [n for n in free if re.fullmatch(WEIGHTS, names[n]) and weight is None]
     contents = table.find(["doc_hash"]) if label is None else label
     scorable = [n for n in free if n not in unused]
-    roles = _ItemRoles(ids, arm, weight, label, contents)
+    roles = _ItemRoles(ids, arm, weight, label, contents, statistic)
     sets, sentences, percent = [], [], False
     for settings, part in _parts(table, by):
-        if not (scored := _scored(part, columns, arm, scorable, label)):
+        if statistic:
+            scored = _for_statistic(part, columns, roles, scorable)
+        elif not (scored := _scored(part, columns, arm, scorable, label)):
             where = ", ".join(settings.values())
             sentences.append(f"{where} has no {columns.metric}, and is left out.")
             continue
         metric = (columns.metric or "score") if arm is None else table.header[scored[0]]
         metric = "accuracy" if label is not None else settings.get("metric", metric)
-        arms, statistic, in_percent = _arms(part, roles, scored)
+        metric = statistic.name if statistic else metric
+        arms, of_the_set, in_percent = _arms(part, roles, scored)
         percent |= in_percent
         settings = {name: value for name, value in settings.items() if value != "none"}
-        sets.append(ItemSet(settings, metric, arms, statistic))
+        sets.append(ItemSet(settings, metric, arms, of_the_set))
         sentences.append(_describe(table, roles, scored))
     if not sets:
         given_as = table.flag("--metric", columns.metric or "")
         raise InputError(f"{given_as}: no task in {table.source} has it.")
-    if unused:
+    if unused and not statistic:
         title = table.header[unused[0]]
         sentences.append(f"Every item counts the same. To weight them, pass --weight {title}.")
     if percent:
@@ -181,8 +192,13 @@ def _arms(
     arms, statistic, in_percent = {}, None, set()
     for name, rows, column, keys in parts:
         has = (rows.cells[column] != "").to_numpy(bool)
+        has = has | bool(roles.statistic)  # an empty transcript is a prediction too
         own = rows if has.all() else rows.where(has)
-        scores, whole, has_percent = _scores(own, column, roles.label)
+        whole: Statistic | None = roles.statistic
+        if roles.statistic:
+            scores, has_percent = roles.statistic.rows(own, roles.label, column), False
+        else:
+            scores, whole, has_percent = _scores(own, column, roles.label)
         statistic = whole or statistic
         in_percent |= {has_percent} if has.any() else set()
         arms[name] = ArmItems(
@@ -195,6 +211,33 @@ def _arms(
     if len(in_percent) > 1:
         raise InputError(f"In {table.source}, only some arms have percent signs. Use one form.")
     return arms, statistic, True in in_percent
+
+
+def _only(table: Table, pattern: str, what: str, flag: str) -> int:
+    """The one column whose name fits."""
+    found = [n for n, name in enumerate(table.header) if re.fullmatch(pattern, bare(name))]
+    if len(found) != 1:
+        known = table.names(n for n, name in enumerate(table.header) if name not in (ARM, FILE))
+        raise InputError(
+            f"Name the column of {table.source} that has {what}, with {table.flag(flag)}. It has "
+            f"{known}."
+        )
+    return found[0]
+
+
+def _for_statistic(table: Table, columns: Columns, roles: _ItemRoles, free: list[int]) -> list[int]:
+    """The column of predictions, or each arm's."""
+    assert roles.statistic
+    pattern = roles.statistic.predictions
+    if roles.arm is None and not pattern:
+        raise InputError("A function of your own takes whole rows. Give a file for each arm.")
+    if roles.arm is None:
+        return arms_in_columns(table, columns, free)
+    if not pattern:
+        return [roles.arm]
+    if columns.metric:
+        return [table.require(columns.metric, "--metric")]
+    return free if len(free) == 1 else [_only(table, pattern, "the predictions", "--metric")]
 
 
 def _id_column(table: Table, given: ItemColumns) -> int | None:
@@ -330,6 +373,7 @@ def _describe(table: Table, roles: _ItemRoles, scored: list[int]) -> str:
         layout = f"a row for each item, and a column for each arm ({table.names(scored)})"
     else:
         matched = "their order, as asked" if roles.ids is None else table.header[roles.ids]
-        layout = f"scores from {table.names(scored)}, with items matched by {matched}"
+        source = "whole rows" if scored == [roles.arm] else table.names(scored)
+        layout = f"scores from {source}, with items matched by {matched}"
     weighted = "" if roles.weight is None else f", weighted by {table.header[roles.weight]}"
     return f"Read {table.source}: {layout}{weighted}."

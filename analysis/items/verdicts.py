@@ -29,11 +29,11 @@ def findings_for_items(reading: ItemReading, question: Question, command: str) -
         design = question.design(len(pairs), found.metric, [baseline, name], said)
         design = replace(design, unit=Unit.TEST_ITEM, statistic=found.statistic)
         labels = labels_for(baseline, name, found.metric, found.settings)
-        evidence.append(_evidence(found, design, labels))
+        evidence.append(evidence_for(found, design, labels))
     return Findings(evidence, [], command, reading=list(said))
 
 
-def _evidence(found: ItemSet, design: Design, labels: Labels) -> Evidence:
+def evidence_for(found: ItemSet, design: Design, labels: Labels) -> Evidence:
     either = next(iter(found.arms.values()))
     nothing = ArmItems(either.ids[:0], either.scores[:0], None, None, either.ids[:0])
     old, new = (found.arms.get(name, nothing) for name in (labels.baseline, labels.variant))

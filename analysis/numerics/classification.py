@@ -10,6 +10,7 @@ from typing import Literal
 
 import torch
 
+from ..coverage import Coverage
 from ..errors import InputError, one_line
 from ..tensors.gpus import without_default_tf32
 from ..tensors.values import dtype_name
@@ -17,7 +18,7 @@ from . import causes, evidence, hidden_faults, probes
 from .call import Call
 from .cpu_checks import with_cpu_checks
 from .difference import EQUAL, Difference, Kind, after_comma, without_repeats
-from .edge_search import Disagreement, EdgeSearch, hazard_sentence
+from .edge_search import Disagreement, EdgeSearch, hazard_sentence, of_other_kinds_in
 from .observe import GRADIENT
 from .pair import Case, Pair
 from .shape_search import ShapeFault, ShapeSearch
@@ -26,8 +27,8 @@ from .state import random_state_kept
 
 _PROBED = ("unusual values", "repeated calls")
 _NOT_PROBED = (
-    "That is for ordinary inputs alone: an unusual one could end the process on the GPU, and the "
-    "reference does not run on a CPU, where it could be tried first."
+    "unusual inputs, which could end the process on the GPU (the reference does not run on a CPU, "
+    "where they could be tried first)"
 )
 
 
@@ -89,7 +90,7 @@ def classify(pair: Pair, given: Call, effort: Effort, real: CallErrors | None = 
     if (checked := with_cpu_checks(pair, given)) is not None:
         return _classify(checked, given, effort, real)
     found = _classify(pair, given, replace(effort, probes=False), real)
-    return replace(found, provisos=(*found.provisos, *([_NOT_PROBED] if effort.probes else [])))
+    return found.covering(Coverage(unseen=(_NOT_PROBED,))) if effort.probes else found
 
 
 def _classify(pair: Pair, given: Call, effort: Effort, real: CallErrors | None) -> Difference:
@@ -142,6 +143,7 @@ def across_modes(found: Mapping[str | None, Difference]) -> Difference:
         cause=cause,
         measurements=tuple(m for one in distinct for m in one.measurements),
         hazards=without_repeats(text for one in each for text in one.hazards),
+        provisos=tuple(dict.fromkeys(text for one in each for text in one.provisos)),
         notes=without_repeats(text for one in each for text in one.notes),
         covered=without_repeats([*named, *(text for one in each for text in one.covered)]),
     )
@@ -162,11 +164,15 @@ def with_training_aside(found: Difference, training: Difference, why: str) -> Di
 def _compares(case: Case) -> bool:
     """Whether any output or buffer has a finite value to compare."""
     given = (v for name, v in case.native.values.items() if not name.startswith(GRADIENT))
-    return any(side.isfinite().any() for values in given for side in values)
+    return any(side.isfinite().any() for values in given for side in values) or bool(
+        of_other_kinds_in(probes.GIVEN, case)
+    )
 
 
 def _different(ordinary: Sequence[Case], effort: Effort) -> Difference | None:
     for case in ordinary:
+        if not case.native.mismatch and (unlike := of_other_kinds_in(probes.GIVEN, case)):
+            return Difference(Kind.DIFFERENT, f"Where neither is finite, {unlike.sentence()}")
         if case.native.mismatch or (case.apart and not _agree_nearby(case)):
             replacement = None if case.native.mismatch else causes.exact_replacement(case)
             return Difference(Kind.DIFFERENT, causes.explain(case), replacement=replacement)
@@ -231,6 +237,10 @@ def _probed(search: EdgeSearch, case: Case, effort: Effort) -> tuple[Difference,
     result = _edge(search, found) if found else replace(EQUAL, covered=_PROBED)
     if second:
         result = replace(result, provisos=("That does not hold if you differentiate it twice.",))
+    if unlike := None if found else search.not_finite_inputs():
+        hazards.insert(0, f"at {unlike.place}, {unlike.sentence()}")
+        proviso = f"That does not hold for {unlike.probe.name}."
+        result = replace(result, provisos=(*result.provisos, proviso))
     if case.native.candidate.returns_an_input and not case.native.reference.returns_an_input:
         hazards.append("only the candidate's output shares its memory with an input.")
         proviso = "That does not hold if an in-place op then writes to the output or that input."

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..coverage import Coverage
 from ..errors import InputError
 from ..tensors.values import same_values
 from . import layers, outside_torch
@@ -64,7 +65,7 @@ def assert_same(
     if require not in ("identical", "rounding", "edge"):
         raise InputError(f"require={require!r} must be identical, rounding or edge.")
     found = _diff(reference, candidate, inputs, modes, fixed_shapes, with_times=False)
-    if not found.within(require):
+    if not found.meets(require):
         raise AssertionError(f"The candidate is not within {require} of the reference.\n{found}")
     return found
 
@@ -110,7 +111,8 @@ def _diff(
     if adapted:
         left_out += ["gradients, buffers and the ops inside (the candidate is outside torch)"]
         found = replace(found, provisos=(*found.provisos, "That is for inference alone."))
-    return replace(found, not_covered=tuple(left_out), timings=(timing,) if timing else ())
+    found = found.covering(Coverage(left_out=tuple(left_out)))
+    return replace(found, timings=(timing,) if timing else ())
 
 
 def _opaque(pair: Pair, call: Call) -> Pair | None:
@@ -145,6 +147,7 @@ def _in_modes(pair: Pair, call: Call, modes: Sequence[str | None], effort: Effor
         raise failures[modes[0]]
     worst = across_modes(found)
     notes = (f"In {mode} mode: {error}" for mode, error in failures.items())
+    worst = worst.covering(Coverage(left_out=tuple(f"{mode} mode" for mode in failures)))
     return replace(worst, notes=(*notes, *worst.notes))
 
 

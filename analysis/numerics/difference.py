@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
+from ..coverage import Coverage
 from . import wording
 
 FORMAT = 1
@@ -145,8 +146,10 @@ class Difference:
     trains: bool = False
     """It is in a model that trains, so a whole run can be watched."""
     whole_run: WholeRun | None = None
-    unseen_ranks: int = 0
-    """How many of the run's processes were not compared. Any one fails `--require`."""
+    unseen: tuple[str, ...] = ()
+    """Those of `not_covered` that the class would have to be about. Any one fails `--require`."""
+    scope: str = ""
+    """The sample that was compared. It completes "That is for ..."."""
     picture: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
 
     @property
@@ -155,6 +158,16 @@ class Difference:
 
     def within(self, kind: Kind | str) -> bool:
         return self.kind.rank <= Kind(kind).rank
+
+    def meets(self, kind: Kind | str) -> bool:
+        return self.within(kind) and not self.unseen
+
+    def covering(self, more: Coverage) -> "Difference":
+        own = Coverage(self.covered, self.not_covered, self.unseen) + more
+        not_covered = tuple(dict.fromkeys(own.not_covered))
+        return dataclasses.replace(
+            self, covered=own.covered, not_covered=not_covered, unseen=own.unseen
+        )
 
     def to_dict(self) -> dict[str, Any]:
         fields = dataclasses.asdict(self, dict_factory=_with_class)

@@ -9,7 +9,7 @@ from fractions import Fraction
 import torch
 from torch import Tensor
 
-from ..tensors.distances import distance, scale_of, typical
+from ..tensors.distances import distance, of_other_kinds, scale_of, typical
 from ..tensors.values import dtype_name
 from . import probes, progress
 from .call import Call, cast
@@ -113,6 +113,7 @@ class EdgeSearch:
         """A disagreement in an output, or else in a gradient: best of all, one in float64 too."""
         weights, disagreements = any(self._pair.state), []
         calls = [*self._labels(), *probes.edge_calls(self.call, self._dtype, weights=weights)]
+        calls += [] if weights or self.call.dtype else self._large_integers()
         for probe, call in progress.over(calls, "Trying unusual values"):
             case = Case(self._pair, call)
             found = self.disagreement(probe, case)
@@ -135,6 +136,29 @@ class EdgeSearch:
                     special, (_, other) = probes.probed(self.call, both, [number])
                     if not Case(self._pair, replace(other, gradients="none")).native.ran:
                         yield special
+
+    def _large_integers(self) -> Iterator[tuple[Probe, Call]]:
+        """Past those that float32 can hold, unless the outputs grow with them, as one_hot's do."""
+        numbers = [n for n in probes.integers(self.call) if self.call.inputs[n].element_size() > 2]
+
+        def shapes(call: Call) -> list[torch.Size]:
+            return [old.shape for old, _ in Case(self._pair, call).native.outputs]
+
+        for number in numbers[:2]:
+            sizes = [probes.large_integer(1 << n, "large integers (past 2**24)") for n in (8, 24)]
+            (_, trial), large = probes.probed(self.call, sizes, [number])
+            if shapes(trial) == shapes(self.call):
+                yield large
+
+    def not_finite_inputs(self) -> Disagreement | None:
+        """Where one side passes such a value on, and the other's outputs are all finite."""
+        for probe, call in probes.not_finite(replace(self.call, gradients="none")):
+            case = Case(self._pair, call)
+            for name, (old, new) in case.native.values.items() if case.native.ran else ():
+                if name.startswith(OUTPUT) and old.isfinite().all() != new.isfinite().all():
+                    where = int((old.isfinite() != new.isfinite()).flatten().int().argmax())
+                    return Disagreement(probe, case, name, where)
+        return None
 
     def _rightly_named(self, found: Disagreement) -> Disagreement:
         """If noise does not cure it, the cause is the values' range, and not a tie or a zero."""
@@ -176,6 +200,9 @@ class EdgeSearch:
             return None  # outside the function's domain
         if native.mismatch:
             return Disagreement(probe, case, None)
+        if (found := of_other_kinds_in(probe, case)) and math.isinf(found.values[0]):
+            if probe.size == 1:  # large values overflow, and then either may come of it
+                return found
         for name in native.values:
             if name.startswith(OUTPUT) or not (outputs_only or native.is_undefined):
                 if found := self._in(name, probe, case):
@@ -265,6 +292,14 @@ class EdgeSearch:
             if flagged.any() and sound[in_range].double().mean() > 0.9:
                 return Disagreement(probe, case, name, _first(flagged, gap), wrong)
         return None
+
+
+def of_other_kinds_in(probe: Probe, case: Case) -> Disagreement | None:
+    """An output or a buffer that is finite on neither side, and is not the same on both."""
+    for name, (old, new) in case.native.values.items():
+        if not name.startswith(GRADIENT) and (unlike := of_other_kinds(old, new)).any():
+            return Disagreement(probe, case, name, int(unlike.flatten().int().argmax()))
+    return None
 
 
 def hazard_sentence(found: Disagreement) -> str:

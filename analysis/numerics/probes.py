@@ -1,5 +1,6 @@
 """Unusual inputs, made from the given ones."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -65,6 +66,23 @@ def ignored(label: int) -> Probe:
     return Probe(
         name, change, lambda x: bool((x == label).any()), may_raise=True, ignores_labels=True
     )
+
+
+def large_integer(size: int, name: str) -> Probe:
+    def change(x: Tensor) -> Tensor:
+        return x + (size + 1) * (torch.arange(x.numel(), device=x.device).view(x.shape) % 2 == 0)
+
+    return Probe(name, change, lambda x: bool(x.abs().max() > size / _NEAR), may_raise=True)
+
+
+def not_finite(call: Call) -> Iterator[tuple[Probe, Call]]:
+    """One value of the first float input is NaN, and then each infinity."""
+    for number in floats(call)[:1]:
+        for value in (math.nan, math.inf, -math.inf):
+            changed = call.inputs[number].clone()
+            changed[(0,) * changed.ndim] = value
+            name = "NaN inputs" if math.isnan(value) else f"infinite inputs ({value})"
+            yield Probe(name, GIVEN.change, numbers=(number,)), call.with_inputs({number: changed})
 
 
 def probed(call: Call, probes: list[Probe], numbers: list[int]) -> Iterator[tuple[Probe, Call]]:

@@ -7,6 +7,7 @@ from pathlib import Path
 import yaml
 
 from ..errors import InputError, suggest
+from ..yaml_files import load_yaml
 from .target import SCALE, OpRule, Target, is_named, read_rule
 
 _KEYS = ("supported", "unsupported", "whole", "name", "description")
@@ -14,7 +15,7 @@ _KEYS = ("supported", "unsupported", "whole", "name", "description")
 
 def read_target(path: Path) -> Target:
     try:
-        content = yaml.load(path.read_bytes(), _EachKeyOnce)
+        content = load_yaml(path.read_bytes(), as_text=True)
     except OSError as error:
         raise InputError(f"--target {path} cannot be read: {error.strerror}.") from None
     except yaml.YAMLError as error:
@@ -48,16 +49,6 @@ def read_target(path: Path) -> Target:
     target = Target(supported or None, unsupported, tuple(lists.get("whole", ())))
     _refuse_unknown(target, path)
     return target
-
-
-class _EachKeyOnce(yaml.BaseLoader):
-    """YAML would let a second `unsupported:` silently replace the first."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[str, object]:  # type: ignore[override]
-        keys = [str(key.value).lower() for key, _ in node.value]
-        if repeated := [key for key in keys if keys.count(key) > 1]:
-            raise yaml.YAMLError(f"{repeated[0]} is given twice")
-        return {str(key): value for key, value in super().construct_mapping(node, deep).items()}
 
 
 def _rules(names: Sequence[str], path: Path) -> tuple[OpRule, ...]:

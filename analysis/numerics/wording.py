@@ -14,7 +14,7 @@ _PLACES, _LAYERS, _QUANTITIES, _NOTES = 6, 5, 3, 6
 OTHER_CODE = "the code outside the model's forward"
 THE_CALL = "the call"
 """In place of a quantity, where a side raises or returns another form."""
-_OTHER_RANKS = "The other ranks may differ. --whole-run or a trial covers them all."
+_UNSEEN = "What was not compared may differ. A trial covers a whole run, on every rank."
 _ROUNDING = (
     "A trial is seldom worth it: rounding acts like another seed. If you need evidence, {} with "
     "the control ulp_noise beside it."
@@ -27,7 +27,7 @@ _ADVICE = {
 }
 
 
-def advice(found: Difference) -> str:
+def advice(found: Difference, *, provisos: bool = True) -> str:
     kind, run = found.kind.value, found.whole_run
     harmless, parts = kind in ("identical", "rounding"), [_ADVICE[kind]]
     if found.also_changes:
@@ -47,12 +47,24 @@ def advice(found: Difference) -> str:
         )
     elif kind == "rounding" and found.trains and not (run or found.also_changes):
         parts[0] = _ROUNDING.format("add --whole-run, or then run a trial")
-    if harmless and found.unseen_ranks:
-        parts = [_OTHER_RANKS, *(parts if found.also_changes else ())]
-    parts += found.provisos if harmless else ()
+    if harmless and found.unseen and not found.also_changes:
+        parts = [_UNSEEN]
+    parts += found.provisos if harmless and provisos else ()
     if found.replacement:
         parts.append(f"The variant {found.replacement} is an exact replacement.")
     return " ".join(parts)
+
+
+def headline(found: Difference) -> str:
+    """A harmless class is never given without how far the comparison went."""
+    if not found.within("rounding"):
+        return f"{found.kind}: {found.cause}"
+    limit = ", in the forward pass alone" if OTHER_CODE in found.also_changes else ""
+    limit = ", as far as it could be compared" if found.unseen else limit
+    parts = [f"{found.kind}{limit}: {found.cause}"]
+    parts += [f"That is for {found.scope}."] if found.scope else []
+    parts += [f"Not compared: {'; '.join(found.unseen)}."] if found.unseen else []
+    return " ".join([*parts, *found.provisos])
 
 
 def text(found: Difference) -> str:
@@ -60,7 +72,7 @@ def text(found: Difference) -> str:
     if (more := len(found.notes) + len(found.hazards) - len(remarks)) > 0:
         remarks.append(f"{more} more notes and hazards are in the JSON.")
     parts = [
-        [f"{found.kind}: {found.cause}"],
+        [headline(found)],
         list(_whole_run(found)),
         _trigger(found),
         _places(found),
@@ -68,7 +80,7 @@ def text(found: Difference) -> str:
         _layers(found),
         [_time(timing) for timing in found.timings[:_PLACES]],
         [*remarks, *_coverage(found)],
-        [found.advice],
+        [advice(found, provisos=False)],
     ]
     return "\n\n".join("\n".join(part) for part in parts if part)
 

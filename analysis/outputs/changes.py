@@ -51,6 +51,8 @@ class OutputChanges:
     """Items and changed items, by each way in which a script may count duplicates."""
     broken: int = 0
     """Items on which only the variant's output is not finite, or has another shape."""
+    mended: int = 0
+    """Items on which only the baseline's output is not finite."""
     unmatched: int = 0
     """Inputs that only one arm was given."""
     reordered: bool = False
@@ -58,11 +60,33 @@ class OutputChanges:
     layers: tuple[Layer, ...] = ()
     notes: tuple[str, ...] = ()
 
+    may_have_changed: int = 0
+    """Where the code was not seen to predict: at how many predictions the order of the classes
+    changed, if that is more than `changed`."""
+    by_order: bool = False
+    """Some items were matched by their order, since the arms' inputs differ."""
+    models: tuple[str, ...] = ()
+    """All that were compared. The figures are for the first."""
+    unseen: tuple[str, ...] = ()
+    """What else may have changed the predictions, and was not compared."""
+
+    @property
+    def share_at_most(self) -> float | None:
+        """Of all the predictions that the code makes. None if some were not compared."""
+        if not self.predictions or self.unmatched or self.unseen:
+            return None
+        return max(self.changed, self.may_have_changed) / self.predictions
+
     @property
     def share_changed(self) -> float | None:
-        return self.changed / self.predictions if self.predictions else None
+        is_known = self.predictions and not (self.may_have_changed or self.unseen)
+        return self.changed / self.predictions if self.predictions and is_known else None
 
     @property
     def identical(self) -> bool:
         same = all(error.largest == 0 for error in self.by_output.values())
-        return bool(self.by_output) and same and not (self.changed or self.broken or self.unmatched)
+        return (
+            bool(self.by_output)
+            and same
+            and not (self.changed or self.broken or self.unmatched or self.unseen or self.mended)
+        )

@@ -2,7 +2,7 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -27,13 +27,18 @@ class ItemMove:
     """Both arms' predictions, for each output that has any."""
     predictions: int = 0
     changed: int = 0
+    reordered: int = 0
+    """Predictions whose classes are in another order, where that is asked."""
+    mended: bool = False
 
 
 class Tally:
     """`measure` each batch, `count` each of its items, and then read `changes`."""
 
-    def __init__(self, predictors: Mapping[str, Predictor]) -> None:
-        self.predictors = predictors
+    def __init__(self, predictors: Mapping[str, Predictor], unsure: Collection[str] = ()) -> None:
+        """`unsure` are the outputs from which the code may predict in any way."""
+        self.predictors, self._unsure = predictors, unsure
+        self._reordered = self._mended = 0
         self._sums = defaultdict[str, ErrorSums](lambda: ErrorSums(skips_masked=True))
         self._worst: list[tuple[tuple[bool, bool, float, int], MovedItem]] = []
         self._items = self._predictions = self._changed = self._broken = self._sampled = 0
@@ -64,7 +69,9 @@ class Tally:
         self._items += 1
         self._predictions += move.predictions or move.broken
         self._changed += (move.predictions or 1) if move.broken else move.changed
+        self._reordered += max(move.reordered - move.changed, 0) * (not move.broken)
         self._broken += move.broken
+        self._mended += move.mended
         self._sampled += move.sampled
         self._by_position |= move.predictions > 1
         order = move.broken, move.changed > 0, move.largest, -self._items
@@ -92,7 +99,9 @@ class Tally:
             changed=self._changed if predicting else 0,
             per="position" if self._by_position else "item",
             is_one_class=kinds == ["largest"] and not self._by_position,
+            may_have_changed=self._reordered and self._reordered + self._changed,
             broken=self._broken,
+            mended=self._mended,
             worst=tuple(moved for _, moved in sorted(self._worst, reverse=True)),
             notes=tuple(self._notes()),
         )
@@ -116,10 +125,11 @@ class Tally:
             self._incomplete |= predictor.kind != "none"
         has_all_classes = first.steps[1] == 1 and predicted[0] is not None
         with_kl = predictor.kind == "largest" and has_all_classes
-        errors, are_broken = self._sums[name].add(old, new, with_kl=with_kl)
-        for move, largest, broken in zip(moves, errors.tolist(), are_broken, strict=True):
+        errors, *kinds = self._sums[name].add(old, new, with_kl=with_kl)
+        for move, largest, broken, mended in zip(moves, errors.tolist(), *kinds, strict=True):
             move.largest = max(move.largest, largest)
             move.broken |= bool(broken)
+            move.mended |= bool(mended)
             move.sampled |= first.steps != (1, 1)
         if predicted[0] is not None and predicted[1] is not None:
             changed = (predicted[0] != predicted[1]).sum(1).tolist()
@@ -128,6 +138,10 @@ class Tally:
                 move.predicted.append((one, other))
                 move.predictions += len(one)
                 move.changed += count
+            if name in self._unsure:
+                shares = _reordered(old, new) if has_all_classes else errors > 0
+                for move, share in zip(moves, shares.tolist(), strict=True):
+                    move.reordered += round(share * predicted[0].shape[1])
 
     def _notes(self) -> Iterator[str]:
         if self._sampled:
@@ -135,6 +149,14 @@ class Tally:
                 f"The outputs are large, so the errors of {self._sampled} items come from a sample "
                 "of their values. All their predictions were compared."
             )
+
+
+def _reordered(old: Array, new: Array) -> Array:
+    """Each item's share of positions whose classes changed in their order, or in their ties."""
+    order = np.argsort(old, -1)
+    ranked = (np.take_along_axis(side, order, -1) for side in (old, new))
+    before, after = ((own[..., 1:] > own[..., :-1], own[..., 1:] < own[..., :-1]) for own in ranked)
+    return np.asarray(((before[0] != after[0]) | after[1]).any(-1).mean(1))
 
 
 def _error(sums: ErrorSums) -> OutputError:

@@ -6,8 +6,7 @@ matched by its place after the last call that was matched.
 
 import math
 from array import array
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,8 +17,9 @@ from ..numerics.difference import Layer
 from ..tensors.distances import finite, relative_error
 from .changes import OutputChanges
 from .error_tally import ItemMove, Tally
+from .model_pairs import ModelPair, pair_models, shown
 from .predictions import Predictor, predictors
-from .record import INCOMPLETE, SUFFIX, USES, WARM_UP, RecordedCall, RecordReader
+from .record import INCOMPLETE, SUFFIX, USES, RecordedCall, RecordReader
 
 
 @dataclass(frozen=True)
@@ -46,10 +46,11 @@ class _OpenItem:
 class _ModelItems:
     """One model's items, with the steps of a generated sequence joined into one item."""
 
-    def __init__(self, tally: Tally, *, assumed: bool) -> None:
-        self.tally, self.assumed = tally, assumed
+    def __init__(self, tally: Tally, *, assumed: bool, gives_features: bool) -> None:
+        self.tally, self.assumed, self.gives_features = tally, assumed, gives_features
         self.keys, self.changed, self.repeats = array("q"), array("b"), array("b")
         self.batches: set[int] = set()
+        self.changed_at_first, self.changed_again = set[int](), set[int]()
         self.open: dict[int, _OpenItem] = {}
         self.given = self.unmatched = 0
         self.generates = self.has_beams = self.repeating = False
@@ -61,15 +62,17 @@ class _ModelItems:
             if item.steps > 1 or item.parted:
                 self.generates = True
                 changed = item.parted or item.last_changed
-                move = replace(move, predicted=[], predictions=1, changed=int(changed))
+                move = replace(move, predicted=[], predictions=1, changed=int(changed), reordered=0)
                 self.first_changed_token = min(
                     self.first_changed_token, item.steps if changed else math.inf
                 )
             self.keys.append(item.key)
-            self.changed.append(bool(move.changed or move.broken))
+            self.changed.append(bool(move.changed or move.broken or move.reordered))
             self.repeats.append(self.repeating)
             if not self.repeating:
                 self.tally.count(str(item.number), move)
+            if move.changed:
+                (self.changed_again if self.repeating else self.changed_at_first).add(item.key)
         self.open = {}
 
     def _sequences(self) -> Iterable[_OpenItem]:
@@ -106,34 +109,69 @@ def compare_records(
             [stack.enter_context(closing(RecordReader(p))) for p in sorted(f.glob(f"*{SUFFIX}"))]
             for f in (baseline, variant)
         )
-        matcher = _Matcher(news, class_axis, in_order=in_order and len(olds) == len(news))
-        for number, record in enumerate(olds):
-            matcher.follow(record, news[number] if number < len(news) else None)
-        found = matcher.changes()
-        return found and replace(found, layers=tuple(_layers(olds, news)))
+        pairs, unpaired = pair_models(olds, news)
+        each: list[tuple[OutputChanges, bool]] = []
+        while pairs:  # one of the baseline's models may have several partners
+            now = {pair.baseline: pair for pair in reversed(pairs)}
+            pairs = [pair for pair in pairs if pair not in now.values()]
+            matcher = _Matcher(news, now, class_axis, in_order=in_order and len(olds) == len(news))
+            for number, record in enumerate(olds):
+                matcher.follow(record, news[number] if number < len(news) else None)
+            each += matcher.changes()
+        if not each:
+            return None
+        found = _of_all_models(each, unpaired)
+        if warm_up := max(sum(record.warm_up for record in arm) for arm in (olds, news)):
+            note = f"The first {warm_up} calls are left out: nothing used their outputs."
+            found = replace(found, notes=(*found.notes, note))
+        return replace(found, layers=tuple(_layers(olds, news)))
+
+
+def _of_all_models(each: Sequence[tuple[OutputChanges, bool]], unseen: list[str]) -> OutputChanges:
+    """Those of the model whose predictions moved most. With each is whether it gives features."""
+
+    def moved(number: int) -> tuple[bool, float, bool, int]:
+        own = each[number][0]
+        share = max(own.changed, own.may_have_changed) / (own.predictions or 1)
+        return bool(own.predictions), share, bool(own.error) and not own.identical, number
+
+    (found, _), *others = (each[n] for n in sorted(range(len(each)), key=moved, reverse=True))
+    for other, gives_features in others:
+        if not (other.identical or gives_features or other.share_at_most is not None):
+            unseen.append(f"what the code predicts from {other.models[0]}, whose outputs differ")
+    note = f"The code calls {len(each)} models. These figures are for {found.models[0]}"
+    note += ", whose predictions moved most." if found.predictions else "."
+    return replace(
+        found,
+        models=tuple(dict.fromkeys([*found.models, *(other.models[0] for other, _ in others)])),
+        unseen=tuple(unseen),
+        notes=(*found.notes, *([note] if others else [])),
+    )
 
 
 class _Matcher:
     def __init__(
-        self, variant: Sequence[RecordReader], class_axis: int | str | None, *, in_order: bool
+        self,
+        variant: Sequence[RecordReader],
+        pairs: Mapping[str, ModelPair],
+        class_axis: int | str | None,
+        *,
+        in_order: bool,
     ) -> None:
-        self._variant, self._class_axis, self._in_order = variant, class_axis, in_order
+        """`pairs` are by the name of the baseline's model."""
+        self._variant, self._pairs = variant, pairs
+        self._class_axis, self._in_order = class_axis, in_order
         self._models: dict[str, _ModelItems] = {}
         self._partners: list[_Partner | None] = []
         """For each item of the last call."""
-        self._all_given = Counter[str]()
-        self._warm_up = 0
         self._reordered = self._by_place = False
 
     def follow(self, record: RecordReader, counterpart: RecordReader | None) -> None:
-        warm_up, self._partners = record.fact(WARM_UP, 0), []
-        self._warm_up += warm_up
+        self._partners = []
         for call in record.calls():
-            partners = self._match(call, counterpart)
-            self._all_given[call.model] += 0 if call.continues else len(call.keys)
-            if call.number >= warm_up and call.keys:
-                self._add(record, call, partners)
-            self._partners = partners if call.number >= warm_up or self._in_order else []
+            if call.keys and call.model in self._pairs:
+                self._partners = self._match(call, counterpart)
+                self._add(record, call, self._partners)
         for model in self._models.values():
             model.close()
 
@@ -142,13 +180,13 @@ class _Matcher:
         before, found = self._partners, list[_Partner | None]()
         same_items = len(before) == len(call.keys)
         last = next(filter(None, reversed(before)), None)
-        if not call.number and counterpart:
+        if not before and counterpart:
             last = _Partner(counterpart, -1, 0)
         for place, key in enumerate(call.keys):
             own = before[place] if same_items else None
             anchor, options = own if call.continues else own or last, []
             if anchor and (anchor.record, anchor.call) not in following:
-                after = anchor.record.next_call(anchor.call, call.model)
+                after = anchor.record.next_call(anchor.call, self._pairs[call.model].variant)
                 following[anchor.record, anchor.call] = after
             if anchor and (after := following[anchor.record, anchor.call]):
                 places = [own.place] if own else [place]
@@ -169,14 +207,14 @@ class _Matcher:
         if call.continues:
             return None
         for record in self._variant:
-            if where := record.find(key):
+            if where := record.find(key, self._pairs[call.model].variant):
                 self._reordered |= bool(next_) and len(self._variant) == 1
                 return _Partner(record, *where)
         for partner, other in next_:
             same_tokens = other.tokens[partner.place] == call.tokens[place]
-            if len(other.keys) == len(call.keys) and (
-                self._in_order or (call.number and same_tokens)
-            ):
+            by_order = self._in_order or (self._partners and same_tokens)
+            fits = self._pairs[call.model].same_count or not self._in_order
+            if len(other.keys) == len(call.keys) and by_order and fits:
                 self._by_place = True
                 return partner
         return None
@@ -211,40 +249,39 @@ class _Matcher:
         model.given += 0 if call.continues else len(call.keys)
 
     def _new_model(self, record: RecordReader, call: RecordedCall) -> _ModelItems:
-        used = {n: Predictor(*use) for n, use in record.fact(USES, {}).get(call.model, {}).items()}
+        uses = record.fact(USES, None)  # None in our own loop, whose predictions are known
+        used = {n: Predictor(*use) for n, use in (uses or {}).get(call.model, {}).items()}
         items = {name: kept.form for name, kept in record.outputs(call.number, 0).items()}
         chosen, assumed = predictors(items, used, self._class_axis)
-        return _ModelItems(Tally(chosen), assumed=assumed)
-
-    def changes(self) -> OutputChanges | None:
-        """Those of the last model to be called, among any whose outputs differ."""
-        each = {name: model.tally.changes() for name, model in self._models.items()}
-        if not each:
-            return None
-        differing = [name for name, found in each.items() if found.error and not found.identical]
-        name = (differing or list(each))[-1]
-        model, found = self._models[name], each[name]
-        calls = (call for record in self._variant for call in record.calls())
-        given = sum(len(c.keys) for c in calls if c.model == name and not c.continues)
-        counts = model.counts()
-        return replace(
-            found,
-            items=counts[0][0],
-            per="sequence" if model.generates else found.per,
-            is_one_class=found.is_one_class and not model.generates,
-            assumed=model.assumed and not model.generates,
-            counts=counts,
-            unmatched=model.unmatched + max(given - self._all_given[name], 0),
-            reordered=self._reordered,
-            notes=(*found.notes, *self._notes(name, model)),
+        unsure = [name for name, one in chosen.items() if one.kind == "largest" and not one.chosen]
+        return _ModelItems(
+            Tally(chosen, unsure if uses is not None and self._class_axis is None else ()),
+            assumed=assumed,
+            gives_features=bool(used) and all(use.kind == "none" for use in used.values()),
         )
 
-    def _notes(self, name: str, model: _ModelItems) -> Iterator[str]:
-        if len(self._models) > 1:
-            shown = name.partition(" ")[2]
-            yield f"The code calls {len(self._models)} models. These figures are for {shown}."
-        if self._warm_up:
-            yield f"The first {self._warm_up} calls are left out: nothing used their outputs."
+    def changes(self) -> Iterator[tuple[OutputChanges, bool]]:
+        """Each model's, the last to be called last; and whether its outputs are only features."""
+        for name, model in self._models.items():
+            found, counts = model.tally.changes(), model.counts()
+            later = len(model.changed_again - model.changed_at_first)  # as on other weights
+            changes = replace(
+                found,
+                items=counts[0][0],
+                changed=found.changed + later * (found.per == "item"),
+                per="sequence" if model.generates else found.per,
+                is_one_class=found.is_one_class and not model.generates,
+                assumed=model.assumed and not model.generates,
+                counts=counts,
+                unmatched=model.unmatched + self._pairs[name].surplus,
+                reordered=self._reordered,
+                by_order=self._in_order and self._by_place,
+                models=(shown(name),),
+                notes=(*found.notes, *self._notes(model)),
+            )
+            yield changes, model.gives_features
+
+    def _notes(self, model: _ModelItems) -> Iterator[str]:
         if self._in_order and self._by_place:
             yield "The arms' inputs differ, so items are matched by their order."
         if model.has_beams:
@@ -262,5 +299,5 @@ def _layers(olds: Sequence[RecordReader], news: Sequence[RecordReader]) -> Itera
     several = len({about[0] for about, _ in own}) > 1
     for about, old in own:
         if about in others and np.isfinite(old).all():
-            name = f"{about[0].partition(' ')[2]}: {about[2]}" if several else about[2]
+            name = f"{shown(about[0])}: {about[2]}" if several else about[2]
             yield Layer(name, finite(relative_error(old, others[about])))

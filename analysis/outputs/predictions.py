@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -21,6 +21,8 @@ class Predictor:
     axis: int = -1
     """That of the classes, in one item's output."""
     threshold: float = 0.0
+    chosen: bool = field(default=False, compare=False)
+    """The code was seen to predict so. A softmax or a loss shows only the axis."""
 
     def positions(self, outputs: Array) -> Array:
         """From (items, ...) to (items, positions, classes)."""

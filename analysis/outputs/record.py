@@ -103,18 +103,25 @@ class RecordReader:
         self._database = _connect(path, "ro")
         if (found := self._database.execute("PRAGMA user_version").fetchone()[0]) > FORMAT:
             raise InputError(f"{path} has format {found}, and this seedtrial reads up to {FORMAT}.")
+        self.warm_up: int = self.fact(WARM_UP, 0)
+        """How many of the first calls only warmed up or calibrated. They are passed over."""
 
     def calls(self) -> Iterator[RecordedCall]:
-        return map(_call, self._database.execute("SELECT * FROM calls ORDER BY number"))
+        query = "SELECT * FROM calls WHERE number >= ? ORDER BY number"
+        return map(_call, self._database.execute(query, (self.warm_up,)))
 
     def next_call(self, after: int, model: str) -> RecordedCall | None:
         query = "SELECT * FROM calls WHERE number > ? AND model = ? ORDER BY number LIMIT 1"
-        return next(map(_call, self._database.execute(query, (after, model))), None)
+        found = self._database.execute(query, (max(after, self.warm_up - 1), model))
+        return next(map(_call, found), None)
 
-    def find(self, key: int) -> tuple[int, int] | None:
-        """The first call that had this item, and its place there."""
-        query = "SELECT call, place FROM items WHERE key = ? LIMIT 1"
-        return next(self._database.execute(query, (key,)), None)
+    def find(self, key: int, model: str) -> tuple[int, int] | None:
+        """The model's first call that had this item, and its place there."""
+        query = (
+            "SELECT call, place FROM items JOIN calls ON call = number "
+            "WHERE key = ? AND call >= ? AND model = ? LIMIT 1"
+        )
+        return next(self._database.execute(query, (key, self.warm_up, model)), None)
 
     def outputs(self, call: int, place: int) -> dict[str, StoredOutput]:
         query = "SELECT name, form, data, predicted FROM outputs WHERE call = ? AND place = ?"

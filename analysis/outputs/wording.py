@@ -5,13 +5,23 @@ from collections.abc import Iterator
 from .changes import ROUNDING, MovedItem, OutputChanges, OutputError
 
 _OTHER_OUTPUTS = 3
+AS_WELL = "It scores as well, but is not the same model"
 
 
 def predictions(found: OutputChanges) -> str:
-    if found.share_changed is None:
+    if not found.predictions:
         return "The outputs are not known to be scores of classes, so no predictions are compared."
+    if found.may_have_changed:
+        return (
+            f"Up to {found.may_have_changed:,} of {found.predictions:,} predictions may have "
+            "changed: the order of their classes did, and the code was not seen to predict. The "
+            f"largest output changed for {found.changed:,}. If that is its prediction, set "
+            "task.class_axis (1 for logits of shape (N, classes)), or take the argmax in torch."
+        )
+    if found.unseen:
+        return f"The share of changed predictions is not known. Not compared: {found.unseen[0]}."
     what = {"position": "predictions of tokens or pixels", "sequence": "generated sequences"}
-    share = f" ({percent(found.share_changed)})" if found.changed else ""
+    share = f" ({percent(found.changed / found.predictions)})" if found.changed else ""
     return (
         f"{found.changed:,} of {found.predictions:,} {what.get(found.per, 'predictions')} "
         f"changed{share}."
@@ -34,6 +44,8 @@ def sentences(found: OutputChanges) -> Iterator[str]:
     yield from (predictions(found), error(found))
     if found.worst:
         yield f"Items that moved most: {'; '.join(map(_moved, found.worst[:3]))}."
+    if found.mended:
+        yield f"On {found.mended:,} items only the baseline has values that are not finite."
     yield from found.notes
 
 
@@ -41,11 +53,11 @@ def not_the_same(found: OutputChanges) -> str | None:
     """What `equivalent` must not be read without."""
     relative = max((own.relative for own in found.by_output.values()), default=0)
     parts = [f"its outputs differ by {percent(relative)}"] if relative > ROUNDING else []
+    if found.may_have_changed:
+        parts.append("some predictions may have changed")
     if found.share_changed:
         parts.append(f"{percent(found.share_changed)} of its predictions changed")
-    return (
-        f"It scores as well, but is not the same model: {', and '.join(parts)}." if parts else None
-    )
+    return f"{AS_WELL}: {', and '.join(parts)}." if parts else None
 
 
 def percent(share: float) -> str:

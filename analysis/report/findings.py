@@ -81,6 +81,8 @@ class Findings:
     environment: Mapping[str, str] = field(default_factory=dict)
     reading: Sequence[str] = ()
     """How the user's own table was understood."""
+    refused: Mapping[str, str] = field(default_factory=dict)
+    """Why each variant that has no verdict has none."""
     troubled: bool = False
     """A run crashed, an input was edited or the trial was cut short, even if no gap shows it."""
 
@@ -93,6 +95,8 @@ class Findings:
         return any(comparison.missing_runs for comparison in self.comparisons)
 
     def meets(self, requirement: Requirement | None, max_changed: float | None = None) -> bool:
+        if self.refused:
+            return False
         if max_changed is not None and not all(
             c.changes_at_most(max_changed) for c in self.comparisons
         ):
@@ -114,6 +118,7 @@ class Findings:
             ],
             "costs": [_costs(evidence.costs) for evidence in self.evidence],
             "failures": [vars(failure) for failure in self.failures],
+            "refused": self.refused,
             "environment": self.environment,
             "reading": self.reading,
         }

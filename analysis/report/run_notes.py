@@ -43,6 +43,10 @@ WORDING = {
         "the saved or exported file may hold the original op. For the model that was tested, use "
         "runner.apply(model, variant) or seedtrial port."
     ),
+    "other_runtime": (
+        "The code also runs a file in ONNX Runtime, which it did not export in this run. The "
+        "rewrite is not in that file."
+    ),
     "not_fired_yet": (
         "The rewrite {0} has not fired in {1} steps. Unless it is used later, as in evaluation, "
         "stop now: the trial would be refused."
@@ -91,6 +95,25 @@ WORDING = {
     "untrained_in_time": "the code had not trained {0} s after its first call",
 }
 """For each code, a `str.format` template over the note's values."""
+
+
+NOT_REACHED = {
+    "replacement_never_ran": "{0} at {1}",
+    "fused_op": "{0} in {1}",
+    "torchscript_module": "the TorchScript module {0}",
+    "torchscript_call": "the TorchScript {0} in {1}",
+    "op_in_graph": "{0} in a graph or a quantized layer that training uses",
+    "method_left_out": "the method {0}",
+    "op_outside_model": "{0} in training, outside the model",
+    "op_in_autograd_function": "the backward pass of an autograd.Function in {1}",
+}
+"""For a verdict's coverage: where the rewrite was not in force."""
+UNSEEN = {
+    "op_between_parts": "{0} between two parts of the model, where it is not swapped",
+    "op_after_part": "{0} on a layer's output, where it is not swapped",
+    "other_runtime": "the file that the code runs in ONNX Runtime, which lacks the rewrite",
+}
+"""And where the score itself may have been computed without it."""
 
 
 def word(note: Note) -> str:

@@ -28,6 +28,11 @@ _ON_ONE_SET = {
 
 def headline(findings: Findings) -> str:
     """The answer in one sentence with no statistics in it."""
+    refused = f" There is no verdict on {', '.join(findings.refused)}." if findings.refused else ""
+    return _on_the_comparisons(findings) + refused
+
+
+def _on_the_comparisons(findings: Findings) -> str:
     partial = "Partial result: " if findings.partial else ""
     if len(findings.comparisons) > 1:
         counts = Counter(comparison.verdict.value for comparison in findings.comparisons)
@@ -59,10 +64,13 @@ def as_text(
         ]
         lines += [f"  Warning: {warning}" for warning in c.warnings]
         lines += [f"  {note}" for note in c.notes if note not in shared]
+    for name, why in findings.refused.items():
+        lines += ["", f"{name}: no verdict", f"  {why}"]
     if len(findings.comparisons) > 1:
         lines += ["", headline(findings), *shared]
     if requirement:
         unmet = [label(c) for c in findings.comparisons if not c.meets(requirement)]
+        unmet += findings.refused
         outcome = f"not met by {'; '.join(unmet)}" if unmet else "met"
         guesses = {wording.guess(c): None for c in findings.comparisons if c.guessed_direction}
         lines += ["", f"require={requirement} is {', '.join([outcome, *guesses])}."]
@@ -70,14 +78,17 @@ def as_text(
             lines[-1] += " That is for this test set alone, with no interval: task.items gives one."
     if max_changed is not None:
         unmet = [_changed(c) for c in findings.comparisons if not c.changes_at_most(max_changed)]
+        unmet += findings.refused
         outcome = f"not met by {'; '.join(unmet)}" if unmet else "met"
         lines += [*([] if requirement else [""]), f"max_changed={max_changed:g} is {outcome}."]
     return "\n".join(lines[1:])
 
 
 def _changed(c: Comparison) -> str:
-    if c.predictions_changed is None or not c.changes_at_most(1):
+    if not c.changes_at_most(1):
         return f"{label(c)}, where the share of changed predictions is not known"
+    if c.outputs and c.outputs.may_have_changed:
+        return f"{label(c)} (up to {c.outputs.share_at_most:.3g}; task.class_axis settles it)"
     return f"{label(c)} ({c.predictions_changed:.3g})"
 
 

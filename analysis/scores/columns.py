@@ -57,6 +57,8 @@ class Columns:
     row: Literal["last", "best"] | None = None
     """Which counts, where a run has a row for each epoch."""
     lower_is_better: bool | None = None
+    in_line: Literal["first", "last"] | None = None
+    """Which counts, where a line of a text log has several values."""
 
 
 def is_about_the_run(name: str) -> bool:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from ..errors import InputError
 from ..statistics.direction import usual_direction
+from ..tables.formats import LOG_SUFFIXES
 from ..tables.table import FILE, Table, word
 from .columns import Columns, Roles
 
@@ -22,8 +23,9 @@ def one_row_a_run(table: Table, roles: Roles, columns: Columns) -> tuple[Table, 
     cells = table.cells.reset_index(drop=True)
     run = cells.groupby(keys, sort=False).ngroup() if keys else pd.Series(0, cells.index)
     is_log = (cells[moments].groupby(run).nunique() > 1).any(axis=1)
-    if not is_log.any():
-        return table, roles
+    if not is_log.any():  # a text log has been cut to one row already
+        printed = any(cells[n].str.endswith(LOG_SUFFIXES).any() for n in file)
+        return table, replace(roles, from_logs=printed)
     title = table.header[moments[0]]
     if not (columns.row or file):
         raise InputError(

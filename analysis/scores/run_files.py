@@ -12,9 +12,10 @@ import yaml
 
 from ..errors import InputError, listed
 from ..tables.formats import read_table
-from ..tables.paths import joined
-from ..tables.table import TEXT, Table, bare
+from ..tables.paths import ARM, joined
+from ..tables.table import FILE, TEXT, Table, bare
 from .columns import MOMENTS, ROW_NUMBERS, RUNS, SEEDS, Columns
+from .text_logs import is_text_log, read_log
 
 _LOGS = ("results.csv", "metrics.csv", "trainer_state.json")
 _SETTINGS = ("args.yaml", "hparams.yaml")
@@ -48,6 +49,8 @@ def table_of_runs(
     def read(arm: str, path: Path) -> Table:
         if path.is_dir():
             table = Table(str(path), ["status"], pd.DataFrame(["missing"], [1], dtype=TEXT))
+        elif is_text_log(path, columns):
+            table = read_log(path, columns)
         else:
             table = _with_epochs(read_table(path, sheet), columns, len(arms[arm]) > 1)
         settings = _settings(path)
@@ -65,6 +68,8 @@ def table_of_runs(
         return table
 
     table = joined(arms, read, source)
+    if set(table.header) <= {ARM, FILE, "status", "seed"} and table.notes:  # no log has a score
+        raise InputError(table.notes[0])
     counts = ", ".join(f"{len(files)} for {arm}" for arm, files in arms.items())
     return replace(table, notes=[f"Files: {counts}.", *table.notes])
 

@@ -107,6 +107,12 @@ def _evidence(
             warnings.append(
                 f"These seeds lack a score in one arm, and are left out: {listed(alone, 20)}."
             )
+        if old.keys() - new.keys() and new.keys() - old.keys():
+            means = [np.mean([v for v in arm.values() if v is not None]) for arm in keyed]
+            warnings.append(
+                f"The arms were run on different seeds, and share {len(both)}. Over all their runs "
+                f"the gap is {means[1] - means[0]:+.2g}. To compare all of them, pass --unpaired."
+            )
     else:
         both = []
         arms = [[s.value for s in arm if s.value is not None] for arm in (baseline, variant)]

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ..coverage import Coverage
 from ..errors import InputError
 from ..outputs import wording
 from ..outputs.changes import OutputChanges
@@ -140,4 +141,11 @@ def with_outputs(c: Comparison, outputs: OutputChanges) -> Comparison:
         c = c.warned(
             f"{count} inputs were given to one arm only, so their outputs are not compared."
         )
-    return replace(c, outputs=outputs, predictions_changed=outputs.share_changed)
+    covered = (
+        f"the outputs of {', '.join(outputs.models) or 'the model'} on {outputs.items:,} items",
+    )
+    unsure = ("the predictions that the code itself makes",) if outputs.may_have_changed else ()
+    alone = (f"{count} inputs that only one arm was given",) if count else ()
+    # These keep max_changed from being met. The scores are compared all the same.
+    coverage = Coverage(covered, (*outputs.unseen, *alone, *unsure))
+    return replace(c.covering(coverage), outputs=outputs, predictions_changed=outputs.share_changed)

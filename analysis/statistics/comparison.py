@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ..coverage import Coverage
+from ..outputs import wording as output_wording
 from ..outputs.changes import OutputChanges
 from ..tensors.distances import finite
 from . import wording
@@ -128,6 +130,8 @@ class Comparison:
     """The arms have the same score on every seed or item, but for its last bits."""
     items: ItemChanges | None = None
     """Present where the unit is the test item. `seeds` and `seeds_needed` then count items."""
+    margin_interval: tuple[float, float] | None = None
+    """Over test items: `interval` with room for rare items, which must clear the margin."""
     step: float | None = None
     test_items: int | None = None
     seeds_needed: int | None = None
@@ -144,6 +148,8 @@ class Comparison:
     caveats: tuple[str, ...] = ()
     """Sentences that the verdict must never be read without."""
     warnings: tuple[str, ...] = ()
+    coverage: Coverage = field(default_factory=Coverage)
+    """Beyond the scores themselves, which `to_dict` adds."""
 
     @classmethod
     def undecided(
@@ -176,13 +182,34 @@ class Comparison:
     def warned(self, *warnings: str) -> "Comparison":
         return dataclasses.replace(self, warnings=(*self.warnings, *warnings))
 
+    def withheld(self, why: str) -> "Comparison":
+        return dataclasses.replace(
+            self,
+            verdict=Verdict.INCONCLUSIVE,
+            beyond_noise=False,
+            not_worse=False,
+            seeds_needed=None,
+            guards=tuple(dict.fromkeys((*self.guards, "withheld"))),
+            caveats=(why, *(c for c in self.caveats if not c.startswith(output_wording.AS_WELL))),
+        )
+
+    def covering(self, more: Coverage) -> "Comparison":
+        """If anything that the scores rest on is unseen, the variant is not called harmless."""
+        found = dataclasses.replace(self, coverage=self.coverage + more)
+        if not more.unseen:
+            return found
+        why = f"Not compared: {'; '.join(more.unseen)}."
+        if self.verdict is Verdict.WORSE:
+            return dataclasses.replace(found, caveats=(*self.caveats, why))
+        return found.withheld(why)
+
     def meets(self, requirement: Requirement) -> bool:
         return self.not_worse if requirement == "not_worse" else self.verdict is Verdict.EQUIVALENT
 
     def changes_at_most(self, share: float) -> bool:
         """Of the predictions. False if that is not known of all of them."""
-        unknown = self.missing_runs or (self.outputs and self.outputs.unmatched)
-        changed = self.predictions_changed
+        changed = self.outputs.share_at_most if self.outputs else self.predictions_changed
+        unknown = self.missing_runs or self.coverage.unseen
         return changed is not None and changed <= share and not unknown
 
     @property
@@ -196,6 +223,8 @@ class Comparison:
         if self.items and not self.items.inferred:
             del fields["items"]["inferred"]
         fields["output_error"] = fields["outputs"] and fields["outputs"].pop("error")
+        del fields["coverage"]
+        fields |= (wording.coverage(self) + self.coverage).to_dict()
         return {**fields.pop("labels"), **fields, "sentence": str(self), "notes": self.notes}
 
     @property

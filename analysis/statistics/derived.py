@@ -67,6 +67,7 @@ def judge_derived(
         lower_is_better=design.lower_is_better,
         gap=None if found.gap is None else finite(gap(found.gap)),
         interval=found.interval and ordered(*map(gap, found.interval)),
+        margin_interval=found.margin_interval and ordered(*map(gap, found.margin_interval)),
         baseline_scores=summary(found.baseline_scores),
         variant_scores=summary(found.variant_scores),
     )

@@ -4,6 +4,7 @@ The gap on this test set is a fact; the interval is about other items like them.
 scores have shape (trials, items) and higher is better. All of them are finite.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,7 @@ from scipy import special
 from . import rows
 from .interval import johnson
 from .rows import Counts, Flags, Floats, Statistic
+from .sign_flips import sign_flips
 
 _RESAMPLES = 2000
 _PROBES = 100
@@ -24,23 +26,20 @@ class ItemEstimate:
     gap: Floats
     low: Floats
     high: Floats
+    """The interval that says whether the gap is real."""
+    widest: tuple[Floats, Floats]
+    """That interval, with room for rare items that this set lacks. It rules out the margin."""
     standard_error: Floats
     pvalue: Floats
     changed: Counts
     jump: Floats
-    """How far one more changed item could move the gap, where the interval allows for that."""
-    skew_allowance: Floats
-    """As over seeds."""
+    """How far one more changed item could move the gap, where `widest` allows for that."""
     test_agrees: Flags
-    """False where an exact test finds no gap, whatever the interval says."""
+    """False where the test finds no gap, whatever the interval says."""
 
 
 @dataclass(frozen=True)
 class ItemDecision:
-    low: Floats
-    high: Floats
-    skewed: Flags
-    """Allowing for skew changes a conclusion, and `low` and `high` allow for it."""
     beyond_noise: Flags
     equivalent: Flags
     not_worse: Flags
@@ -50,21 +49,13 @@ class ItemDecision:
 
 def decide_items(found: ItemEstimate, margin: float | None) -> ItemDecision:
     limit = np.nan if margin is None else margin
-    low = found.low + np.minimum(found.skew_allowance, 0)
-    high = found.high + np.maximum(found.skew_allowance, 0)
-    plain, wide = (
-        np.stack([upper < 0, lower > 0, lower > -limit, upper < limit])
-        for lower, upper in ((found.low, found.high), (low, high))
-    )
-    below, above = wide[:2] & found.test_agrees
-    matters, skewed = ~plain[2:].all(0), (plain != wide).any(0)
+    below, above = (found.high < 0) & found.test_agrees, (found.low > 0) & found.test_agrees
+    no_loss, no_gain = found.widest[0] > -limit, found.widest[1] < limit
+    matters = ~((found.low > -limit) & (found.high < limit))
     return ItemDecision(
-        low=np.where(skewed, low, found.low),
-        high=np.where(skewed, high, found.high),
-        skewed=skewed,
         beyond_noise=below | above,
-        equivalent=wide[2] & wide[3],
-        not_worse=wide[2],
+        equivalent=no_loss & no_gain,
+        not_worse=no_loss,
         worse=below & matters,
         better=above & matters,
     )
@@ -74,15 +65,16 @@ def right_or_wrong(lost: Counts, gained: Counts, items: Counts, level: float) ->
     """Tango's score interval (1998), and McNemar's exact test."""
     gap, changed = (gained - lost) / items, lost + gained
     pvalue = np.minimum(2 * special.bdtr(np.minimum(lost, gained), changed, 0.5), 1)
+    low, high = -_tango_upper(gained, lost, items, level), _tango_upper(lost, gained, items, level)
     return ItemEstimate(
         gap=gap,
-        low=-_tango_upper(gained, lost, items, level),
-        high=_tango_upper(lost, gained, items, level),
+        low=low,
+        high=high,
+        widest=(low, high),
         standard_error=np.sqrt((changed / items - gap**2) / items),
         pvalue=pvalue,
         changed=changed,
         jump=1 / items,
-        skew_allowance=np.zeros_like(gap),
         test_agrees=pvalue <= level,
     )
 
@@ -104,7 +96,11 @@ def _tango_upper(lost: Counts, gained: Counts, n: Counts, level: float) -> Float
 def mean_of_items(
     baseline: Floats, variant: Floats, level: float, weights: Floats | None = None
 ) -> ItemEstimate:
-    """A paired t interval of the mean or weighted mean, widened where few items carry the gap."""
+    """A sign-flip test of the mean or weighted mean.
+
+    The margin must also clear a paired t interval, which is widened for skew, or where few items
+    carry the gap.
+    """
     n = baseline.shape[1]
     shares = np.ones((1, n)) if weights is None else weights
     shares = shares / shares.sum(1, keepdims=True)
@@ -124,30 +120,38 @@ def mean_of_items(
     changed = differs.sum(1)
     jump = np.where(few_changed(changed, n), np.maximum(jump, scale / effective), jump)
     half = widened(quantile * error, jump, level)
+    skew = np.where(jump, 0, johnson((squares * parts).sum(1), variance, quantile))
+    wide = gap - half + np.minimum(skew, 0), gap + half + np.maximum(skew, 0)
+    low, high, pvalue = sign_flips(gaps, shares, level)
+    low, high = np.where(np.isinf(low), wide[0], low), np.where(np.isinf(high), wide[1], high)
     return ItemEstimate(
         gap=gap,
-        low=gap - half,
-        high=gap + half,
+        low=low,
+        high=high,
+        widest=(np.minimum(low, wide[0]), np.maximum(high, wide[1])),
         standard_error=error,
-        pvalue=np.where(gap == 0, 1, 2 * special.stdtr(effective - 1, -np.abs(gap) / error)),
+        pvalue=pvalue,
         changed=changed,
         jump=jump,
-        skew_allowance=np.where(jump, 0, johnson((squares * parts).sum(1), variance, quantile)),
-        test_agrees=np.ones(len(gap), bool),
+        test_agrees=pvalue <= level,
     )
 
 
 def statistic_of_items(
     baseline: Floats, variant: Floats, statistic: Statistic, level: float
 ) -> ItemEstimate:
-    """A paired bootstrap of a score of the whole set. This takes one trial, with a row an item."""
+    """A paired bootstrap of a score of the whole set, and a test that exchanges the arms' items.
+
+    This takes one trial, with a row an item.
+    """
     n, rng = len(baseline), np.random.default_rng(0)
     changed = np.flatnonzero(_differs(baseline.reshape(1, -1), variant.reshape(1, -1)))
     changed = np.unique(changed // baseline[0].size)
     score = statistic(baseline)
     gap = statistic(variant) - score if len(changed) else 0.0
-    error, reach = 0.0, np.zeros(2)
+    error, reach, pvalue = 0.0, np.zeros(2), 1.0
     if len(changed):
+        pvalue = _exchanges(baseline, variant, changed, statistic, level)
         resampled = scipy.stats.bootstrap(
             (np.arange(n),),
             lambda picked: statistic(variant[picked]) - statistic(baseline[picked]),
@@ -175,15 +179,29 @@ def statistic_of_items(
     below, above = widened(reach, jump, level)
     return ItemEstimate(
         gap=np.array([gap]),
-        low=np.array([gap - below]),
-        high=np.array([gap + above]),
+        low=np.array([gap - reach[0]]),
+        high=np.array([gap + reach[1]]),
+        widest=(np.array([gap - below]), np.array([gap + above])),
         standard_error=np.array([error]),
-        pvalue=np.array([2 * special.ndtr(-abs(gap) / error) if error else float(gap == 0)]),
+        pvalue=np.array([pvalue]),
         changed=np.array([len(changed)]),
         jump=jump,
-        skew_allowance=np.zeros(1),
-        test_agrees=np.ones(1, bool),
+        test_agrees=np.array([pvalue <= level]),
     )
+
+
+def _exchanges(
+    baseline: Floats, variant: Floats, changed: Counts, statistic: Statistic, level: float
+) -> float:
+    """The sign-flip test for any score: each changed item trades arms with a chance of one half."""
+    rng, count = np.random.default_rng(0), max(_RESAMPLES // 2, math.ceil(10 / level)) - 1
+    size, as_large = abs(statistic(variant) - statistic(baseline)) * (1 - 1e-9), 1
+    for _ in range(count):
+        traded = changed[rng.random(len(changed)) < 0.5]
+        old, new = baseline.copy(), variant.copy()
+        old[traded], new[traded] = variant[traded], baseline[traded]
+        as_large += abs(statistic(new) - statistic(old)) >= size
+    return as_large / (count + 1)
 
 
 def few_changed(changed: Counts, items: int) -> Flags:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 from scipy import special
+from tqdm import tqdm
 
 from ..errors import InputError
 from ..tensors.distances import finite
@@ -33,7 +34,7 @@ def judge_items(baseline: Floats, variant: Floats, design: Design, labels: Label
         "fails_more": fails_more,
         "fails_beyond_noise": fails_more and pvalue <= design.level,
     }
-    comparison = Comparison.undecided(design, labels, "paired t interval", count, arms)
+    comparison = Comparison.undecided(design, labels, "sign-flip interval", count, arms)
     comparison = replace(comparison, items=ItemChanges(changed=int((old != new).any())))
     if count > 1:
         method, found, changes = _estimate(old, new, weights, design)
@@ -45,7 +46,6 @@ def judge_items(baseline: Floats, variant: Floats, design: Design, labels: Label
         )
         undecided = verdict is Verdict.INCONCLUSIVE and harmless
         guards |= {
-            "skewed": decision.skewed[0],
             "few_changed": changes.lost is None and not design.statistic and found.jump[0] > 0,
             "exact_test": not found.test_agrees[0] and found.low[0] * found.high[0] > 0,
         }
@@ -55,7 +55,8 @@ def judge_items(baseline: Floats, variant: Floats, design: Design, labels: Label
             beyond_noise=bool(decision.beyond_noise[0]),
             not_worse=bool(decision.not_worse[0] and harmless),
             gap=finite(design.sign * found.gap[0]),
-            interval=ordered(design.sign * decision.low[0], design.sign * decision.high[0]),
+            interval=ordered(design.sign * found.low[0], design.sign * found.high[0]),
+            margin_interval=ordered(*(design.sign * end[0] for end in found.widest)),
             pvalue=finite(found.pvalue[0]),
             method=method,
             identical=not changes.changed,
@@ -74,9 +75,13 @@ def _estimate(
     old: Floats, new: Floats, weights: Floats | None, design: Design
 ) -> tuple[str, ItemEstimate, ItemChanges]:
     if statistic := design.statistic:
-        found = items.statistic_of_items(
-            old, new, lambda rows: design.sign * float(statistic(rows)), design.level
-        )
+        with tqdm(desc="Resampling the items", delay=2, mininterval=2, leave=False) as progress:
+
+            def signed(rows: Floats) -> float:
+                progress.update()
+                return design.sign * float(statistic(rows))
+
+            found = items.statistic_of_items(old, new, signed, design.level)
         if not np.isfinite(found.low + found.high).all():
             raise InputError(
                 "The statistic is not finite on these items, or on a resample of them. Make it "
@@ -95,7 +100,7 @@ def _estimate(
         design.level,
         None if weights is None else weights[None],
     )
-    method = "paired t interval" if equal_weights else "weighted paired t interval"
+    method = "sign-flip interval" if equal_weights else "weighted sign-flip interval"
     return method, found, ItemChanges(int(found.changed[0]))
 
 

@@ -65,12 +65,17 @@ def _over_items(c: Comparison) -> Iterator[str]:
     yield "The interval is over test items, not seeds: it is about these weights alone."
     if c.margin is None:
         yield "Over test items there is no default margin: set margin to the gap that matters."
-    if "few_changed" in c.guards:
-        yield "Few items carry the gap, so the interval is widened for changes that they may miss."
+    if c.margin and c.interval and c.margin_interval:
+        if max(map(abs, c.interval)) < c.margin <= max(map(abs, c.margin_interval)):
+            yield (
+                "Few items carry the gap, and others like them may be missing from this set. With "
+                f"room for those, the gap is {wording.span(c.margin_interval)}, which does not "
+                "rule out the margin."
+            )
     if "exact_test" in c.guards:
         yield (
-            f"The interval excludes zero, but McNemar's exact test (p = {c.pvalue:.3g}) finds too "
-            "few changed items to call the gap real."
+            f"The interval excludes zero, but an exact test (p = {c.pvalue:.3g}) finds too few "
+            "changed items to call the gap real."
         )
     old, new = c.baseline_scores, c.variant_scores
     if old.diverged or new.diverged:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from ..coverage import Coverage
 from ..outputs import wording as output_wording
 
 if TYPE_CHECKING:
@@ -145,7 +146,23 @@ def _finding_on_a_set(c: Comparison) -> str:
     return f"{text}: the variant is {c.verdict} by {margin} or more"
 
 
+def coverage(c: Comparison) -> Coverage:
+    """What the scores alone cover."""
+    unit = c.labels.unit
+    scores = f"{metric_name(c.labels.metric)} on {c.seeds} {unit}{'s' * (c.seeds != 1)}"
+    others = {"seed": "other data and recipes", "test item": "other weights"}
+    missing = (f"{c.missing_runs} missing scores",) if c.missing_runs else ()
+    left_out = others.get(unit, "other weights and other test items")
+    return Coverage((scores,) if c.gap is not None else (), (left_out,), missing)
+
+
 def notes(c: Comparison) -> Iterator[str]:
+    yield from _on_the_scores(c)
+    if c.coverage.left_out:
+        yield f"Not covered: {'; '.join(c.coverage.left_out)}."
+
+
+def _on_the_scores(c: Comparison) -> Iterator[str]:
     unit, old, new = c.labels.unit, c.baseline_scores, c.variant_scores
     if c.is_of_one_set:
         if c.gap is not None:

@@ -19,12 +19,17 @@ from .table import TEXT, Table
 
 MAX_BYTES = 250_000_000
 SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
+LOG_SUFFIXES = (".log", ".txt", ".out")
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _INVISIBLE = "\ufeff\u200b\u200e\u200f\x1a"
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
-def read_table(path: Path, sheet: str | None = None) -> Table:
+def read_text(path: Path) -> str:
+    return _text(str(path), _content(path))
+
+
+def _content(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -32,6 +37,11 @@ def read_table(path: Path, sheet: str | None = None) -> Table:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     if len(content) > MAX_BYTES:
         raise InputError(f"{path} is too large; the limit is {MAX_BYTES // 10**6} MB.")
+    return content
+
+
+def read_table(path: Path, sheet: str | None = None) -> Table:
+    content = _content(path)
     source, suffix = str(path), path.suffix.lower()
     if suffix == ".xlsx":
         return _workbook(source, content, sheet)

@@ -11,7 +11,7 @@ import pandas as pd
 from tqdm import tqdm
 
 from ..errors import InputError
-from .formats import SUFFIXES
+from .formats import LOG_SUFFIXES, SUFFIXES
 from .table import FILE, TEXT, Table, word
 
 ARM = "the paths"
@@ -24,7 +24,7 @@ _RUN_NUMBER = re.compile(
 )
 _NOT_SCORES = re.compile(
     r"(.*[_-])?(config|args|hparams|params|metadata|tokenizer|vocab|added_tokens|"
-    r"special_tokens_map|.*\.index|verdict)",
+    r"special_tokens_map|.*\.index|verdict|readme|requirements|notes|merges)",
     re.I,
 )
 
@@ -95,19 +95,22 @@ def _files(given: str, choose: Chooser) -> list[Path]:
         inside = [
             file
             for file in sorted(path.rglob("*"))
-            if file.suffix.lower() in SUFFIXES
+            if file.suffix.lower() in (*SUFFIXES, *LOG_SUFFIXES)
             and not _NOT_SCORES.fullmatch(file.stem)
             and not any(part.startswith((".", "~$")) for part in file.relative_to(path).parts)
         ]
+        inside = [file for file in inside if file.suffix.lower() in SUFFIXES] or inside
         files += choose(inside) or [path] if path.is_dir() else [path]
     if all(file.is_dir() for file in files):
-        raise InputError(f"{given} has no file of scores in it ({', '.join(SUFFIXES)}).")
+        raise InputError(
+            f"{given} has no file of scores in it ({', '.join(SUFFIXES + LOG_SUFFIXES)})."
+        )
     return list(dict.fromkeys(files))
 
 
 def _stem(path: str) -> str:
     stem, suffix = os.path.splitext(os.path.abspath(path))
-    return stem if suffix.lower() in (*SUFFIXES, ".txt", ".*") else stem + suffix
+    return stem if suffix.lower() in (*SUFFIXES, *LOG_SUFFIXES, ".*") else stem + suffix
 
 
 def _told_apart(paths: Sequence[str]) -> list[str]:

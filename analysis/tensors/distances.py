@@ -31,7 +31,7 @@ class ErrorSums:
     kl: float = 0.0
     kl_positions: int = 0
     finite_alike: bool = True
-    """No value is finite on just one side."""
+    """Each value that is not finite is the same on both sides."""
 
     @classmethod
     def of(cls, old: "Tensor | Array", new: "Tensor | Array") -> "ErrorSums":
@@ -46,13 +46,14 @@ class ErrorSums:
         return math.sqrt(self.squares / self.norms) if self.norms else float(self.squares > 0)
 
     @np.errstate(all="ignore")
-    def add(self, old: Any, new: Any, *, with_kl: bool = False) -> tuple[Array, Array]:
+    def add(self, old: Any, new: Any, *, with_kl: bool = False) -> tuple[Array, Array, Array]:
         """Both are (items, positions, classes).
 
-        Gives each item's largest error, and whether only `new` has a value that is not finite.
+        Gives each item's largest error; whether `new` has a value that is not finite, where `old`
+        has another; and whether `old` has one where `new` is finite.
         """
         items, positions, classes = old.shape
-        largest, broken = np.zeros(items), np.zeros(items, bool)
+        largest, broken, mended = np.zeros(items), np.zeros(items, bool), np.zeros(items, bool)
         step = max(_VALUES_AT_ONCE // (items * classes), 1)
         for start in range(0, positions, step):
             one, other = (_wide(side[:, start : start + step]) for side in (old, new))
@@ -61,8 +62,11 @@ class ErrorSums:
                 masked = (one <= _MASKED) & (other <= _MASKED) & (with_kl | (one == other))
                 known = [np.isfinite(x) & ~(masked & self.skips_masked) for x in (one, other)]
                 errors, sizes = (np.where(known[0] & known[1], x, 0) for x in (errors, sizes))
-                broken |= (known[0] & ~known[1]).any((1, 2))
-                self.finite_alike &= np.array_equal(*known)
+                other_kind = (one != other) & ~(np.isnan(one) & np.isnan(other))
+                other_kind &= ~(masked & self.skips_masked)
+                broken |= (other_kind & ~known[1]).any((1, 2))
+                mended |= (~known[0] & known[1]).any((1, 2))
+                self.finite_alike &= not (broken.any() or mended.any())
             largest = np.maximum(largest, errors.max((1, 2)))
             self.squares += float(np.square(errors).sum())
             self.norms += float(np.square(sizes).sum())
@@ -70,7 +74,7 @@ class ErrorSums:
             self.kl += _kl(one, other) if with_kl and errors.any() else 0
         self.kl_positions += items * positions * with_kl
         self.largest = max(self.largest, float(largest.max()))
-        return largest, broken
+        return largest, broken, mended
 
 
 def relative_error(old: "Tensor | Array", new: "Tensor | Array") -> float:
@@ -93,6 +97,11 @@ def distance(old: "Tensor", new: "Tensor") -> "Tensor":
         return gap.maximum((old != new).double())
     known = old.isfinite(), new.isfinite()
     return gap.where(known[0] & known[1], 0).masked_fill(known[0] != known[1], math.inf)
+
+
+def of_other_kinds(old: "Tensor", new: "Tensor") -> "Tensor":
+    """For each value: whether neither side is finite, and they differ, as -inf and NaN do."""
+    return ~old.isfinite() & ~new.isfinite() & (old != new) & ~(old.isnan() & new.isnan())
 
 
 def typical(values: "Tensor") -> float:

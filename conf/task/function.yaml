@@ -8,9 +8,11 @@ task:
   inputs: null
   override_seed: false
   gpus: null
+  same_items: true
   items: null
   item_score: null
   item_id: null
   item_weight: null
   item_label: null
+  statistic: null
   class_axis: null

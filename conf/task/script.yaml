@@ -8,6 +8,8 @@ task:
   score_file: null
   pattern: null
   direction: null
+  pick: null            # last or best, of the values that it reports; null is the last
+  in_line: null         # first or last, where one line has several
   inputs: null
   override_seed: false
   gpus: null
@@ -16,4 +18,5 @@ task:
   item_id: null
   item_weight: null
   item_label: null
+  statistic: null       # a score of the whole set: macro_f1, auc, wer, or my.module.function
   class_axis: null

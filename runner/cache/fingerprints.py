@@ -33,7 +33,7 @@ def file_fingerprint(path: Path | str) -> str | None:
 
 
 def path_kind(path: str) -> str:
-    """A folder counts as no file: runs make their own, and what is in one is read by name."""
+    """A folder counts as no file: runs make their own. `Reads.absent` has those that none did."""
     kind = "a file" if os.path.isfile(path) else "no file"
     return f"{kind} at {os.readlink(path)}" if os.path.islink(path) else kind
 

@@ -6,7 +6,8 @@ import hashlib
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -51,6 +52,25 @@ def installed_packages() -> dict[str, Package]:
             for module in modules:
                 found.setdefault(module, package)
     return found
+
+
+def modules_among(names: Iterable[str], folders: str) -> list[str]:
+    """Those that an import would find in these folders, or through an editable install there."""
+    found, search, finders = set[str](), folders.split(os.pathsep), ""
+    for site in [Path(folder) for folder in search if folder.endswith("-packages")]:
+        with suppress(OSError):
+            for file in site.glob("*.pth"):
+                search += [str(site / line) for line in file.read_text().splitlines() if line]
+            finders += "".join(file.read_text() for file in site.glob("__editable__*.py"))
+    wanted = {name.rpartition(".")[2]: name for name in names}
+    for folder in search:
+        with suppress(OSError, ValueError):
+            for entry in os.listdir(folder):
+                stem, _, suffix = entry.partition(".")
+                is_code = suffix == "py" or suffix.endswith("so")
+                if stem in wanted and (is_code or any(Path(folder, entry).glob("*.py"))):
+                    found.add(stem)
+    return [name for stem, name in wanted.items() if stem in found or f"'{name}':" in finders]
 
 
 @functools.cache

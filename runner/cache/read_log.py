@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from runner.cache.fingerprints import FileHashes, path_kind
+from runner.cache.origins import is_local
+from runner.cache.packages import modules_among
 from runner.cache.reads import ManyFiles, Reads
 from runner.cache.recording import LOG, MAX_FILES
 from runner.cache.run_folder import RunFolder, read_lines
@@ -47,15 +49,31 @@ def reads_of(
     named = {name for _, names in first["source"].values() for name in names}
     asked = {"PYTHONPATH", *first["variable"], *(named & first["library's"].keys())}
     more = {*first["more"], *first["more looks"]} - written.keys() - fresh - files.keys()
-    name = os.path.relpath
+    reloaded, name = own | first["reload"].keys(), os.path.relpath
+    absent = [path for path in first["absent"] if not os.path.lexists(path)]
+    modules: dict[str, list[str]] = {}
+    for module, (_, folders) in first["no module"].items():
+        modules.setdefault(os.pathsep.join(map(_from_here, folders)), []).append(module)
+    for folders, names in modules.items():  # such as one that only the other arm has
+        modules[folders] = sorted(set(names) - set(modules_among(names, folders)))
     return Reads(
         files={name(path): content for path, content in sorted(files.items())},
         more_files=ManyFiles.of(sorted(map(name, more))) if more else None,
         paths={name(path): kind for path, kind in sorted(settled.items())},
+        absent=sorted(map(name, absent))[:MAX_FILES],
+        missing_modules=modules,
         variables={variable: variables.get(variable) for variable in sorted(asked)},
         packages={package: use[1] for package, use in sorted(first["package"].items())},
-        reloaded=sorted(map(name, own | first["reload"].keys()))[:MAX_FILES],
+        reloaded=sorted(map(name, reloaded))[:MAX_FILES],
         rewritten=sorted(map(name, rewritten)),
-        from_other_runs=written_by_runs.among(modified, looked, written.keys(), rewritten),
+        from_other_runs=written_by_runs.among(modified, looked, written.keys(), rewritten)
+        | written_by_runs.overlapping(
+            {path: written[path][0] for path in reloaded if path in written}
+        ),
         complete=not (fresh - first["input"].keys() or rewritten) and settled == paths,
     )
+
+
+def _from_here(folder: str) -> str:
+    """The project's own folders move with it, and Python's do not."""
+    return os.path.relpath(folder) if is_local(os.path.join(folder, "")) else folder

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pydantic import BaseModel, ConfigDict, Field
 
 from runner.cache.fingerprints import FileHashes, fingerprint, path_kind
-from runner.cache.packages import installed_packages
+from runner.cache.packages import installed_packages, modules_among
 
 
 class ManyFiles(BaseModel):
@@ -54,6 +54,10 @@ class Reads(BaseModel):
     more_files: ManyFiles | None = None
     paths: dict[str, str] = Field(default_factory=dict)
     """What stood at each path that it only asked about, or followed as a link."""
+    absent: list[str] = Field(default_factory=list)
+    """Paths at which it found nothing, not even a folder."""
+    missing_modules: dict[str, list[str]] = Field(default_factory=dict)
+    """The modules that it failed to import, by the folders in which they were looked for."""
     variables: dict[str, str | None] = Field(default_factory=dict)
     packages: dict[str, str] = Field(default_factory=dict)
     reloaded: list[str] = Field(default_factory=list)
@@ -67,7 +71,8 @@ class Reads(BaseModel):
 
     def lacked(self, path: str) -> bool:
         """Whether the run looked for this file and found none."""
-        return self.files.get(path, "") is None or self.paths.get(path) == "no file"
+        is_missing = self.paths.get(path) == "no file" or path in self.absent
+        return is_missing or self.files.get(path, "") is None
 
 
 class ChangeDetector:
@@ -76,6 +81,7 @@ class ChangeDetector:
     def __init__(self, hashes: FileHashes) -> None:
         self._fingerprint = functools.cache(hashes.of)
         self._many = functools.cache(ManyFiles.changed)
+        self._modules = functools.cache(modules_among)
         self._kind = functools.cache(path_kind)
         self._package = functools.cache(self._package_fingerprint)
         self._installed = functools.cache(
@@ -89,6 +95,12 @@ class ChangeDetector:
             *(path for path, was in reads.files.items() if self._fingerprint(path) != was),
             *(self._many(reads.more_files) if reads.more_files else ()),
             *(path for path, was in reads.paths.items() if self._kind(path) != was),
+            *(path for path in reads.absent if os.path.isdir(path)),
+            *(
+                f"the module {name}"
+                for folders, names in reads.missing_modules.items()
+                for name in self._modules(tuple(names), folders)
+            ),
             *(f"${name}" for name, was in reads.variables.items() if variable(name) != was),
             *(name for name, was in reads.packages.items() if self._package(name) != was),
         ]

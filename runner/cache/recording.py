@@ -14,7 +14,7 @@ import sysconfig
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -29,8 +29,12 @@ from runner.patches import patch
 MAX_FILES = 2000
 """Files beyond these are known by their size and time, and not by their content."""
 LOG = ".uses"
+NATIVE_WRITE = "seedtrial.native_write"
+"""An audit event, for a file that native code is about to write."""
 _VARIABLE = re.compile(r"\b[A-Z][A-Z0-9_]+\b")
 _WRITES = os.O_WRONLY | os.O_TRUNC | os.O_EXCL | os.O_APPEND
+_LISTINGS = ("os.listdir", "os.scandir", "pathlib.Path.glob", "pathlib.Path.rglob")
+_LISTERS = ("glob", "pathlib", "os")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _SAVE_WHAT_THEY_ARE_GIVEN = ("numpy", "pandas", "scipy", "joblib", "yaml", "omegaconf", "PIL")
 
@@ -113,12 +117,29 @@ class ReadRecorder:
         if path is None or path in self._covered or ("look", path) in self._seen:
             return
         with self.paused():
-            if not self._data.add(f"look {path}"):
+            is_a_folder = os.path.isdir(path) and not os.path.islink(path)
+            if is_a_folder or not self._data.add(f"look {path}"):
                 return
             if len(self._data) > MAX_FILES:
                 self._add("more looks", path)
             else:
                 self._add("look", path, path_kind(self._real(path)), _modified(path))
+                if not os.path.lexists(path):
+                    self._add("absent", self._original(path))
+
+    def listed(self, folder: Any, frame: FrameType | None) -> None:
+        """It counts if the user's code asked, by itself or through glob, pathlib or os.walk."""
+        if self._local(folder):
+            while frame and str(frame.f_globals.get("__name__")).split(".")[0] in _LISTERS:
+                frame = frame.f_back
+            if is_users(frame):
+                self.looked_at(folder)
+
+    def missed_module(self, name: str, folders: Sequence[str]) -> None:
+        if not getattr(self._inside, "now", False):
+            with self.paused():
+                paths = (os.path.abspath(folder) for folder in folders if isinstance(folder, str))
+                self._add("no module", name, list(map(self._original, paths)))
 
     def asked(self, name: str, frame: FrameType | None) -> None:
         while frame and frame.f_globals.get("__name__") in ("os", "collections.abc", "posixpath"):
@@ -141,12 +162,26 @@ class ReadRecorder:
             self._seen.add((kind, name))
             if self._pid != os.getpid():
                 self._log, self._pid = self._folder.new_file(LOG), os.getpid()
+            name = name if kind in ("write", "reload") else self._real(name)
             with suppress(FileNotFoundError):  # the run has ended, and this process is about to
-                append_line(self._log, [time.time_ns(), kind, self._real(name), *values])
+                append_line(self._log, [time.time_ns(), kind, name, *values])
 
     def _real(self, path: str) -> str:
-        """In a copy of the user's files, data is a link to theirs."""
-        return os.path.realpath(path) if path.startswith(f"{self._folder.copies}{os.sep}") else path
+        """In a copy of the user's files, data is a link to theirs, or has its size and time."""
+        if (original := self._original(path)) == path:
+            return path
+        if (original := self._original(real := os.path.realpath(path))) == real:
+            return real
+        with suppress(OSError):
+            own, other = os.stat(real), os.stat(original)
+            if (own.st_size, own.st_mtime_ns) == (other.st_size, other.st_mtime_ns):
+                return original
+        return real
+
+    def _original(self, path: str) -> str:
+        """The user's own path, for one in the copy of their files."""
+        copies = str(self._folder.copies)
+        return path[len(copies) :] if path.startswith(f"{copies}{os.sep}") else path
 
     def _local(self, file: Any) -> str | None:
         if not isinstance(file, str | bytes | os.PathLike) or getattr(self._inside, "now", False):
@@ -218,10 +253,20 @@ def _writer(frame: FrameType | None) -> str:
     return "library"
 
 
+class _LastFinder:
+    """Is asked for a module only once every other finder has failed."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> None:
+        if ReadRecorder.current:
+            ReadRecorder.current.missed_module(name, sys.path if path is None else list(path))
+
+
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     if recorder := ReadRecorder.current:
         if event == "open":
             recorder.opened(arguments[0], writing=bool(arguments[2] & _WRITES))
+        elif event in _LISTINGS:
+            recorder.listed(arguments[0], sys._getframe(1))
         elif event == "os.rename":
             recorder.renamed(*arguments[:2])
         elif event == "urllib.Request":
@@ -237,6 +282,8 @@ def _opening(
     if ReadRecorder.current:
         file = args[place] if len(args) > place else kwargs.get(keyword)
         path = getattr(file, "name", file) if hasattr(file, "write") else file
+        if writing and isinstance(path, str | os.PathLike):
+            sys.audit(NATIVE_WRITE, path)
         ReadRecorder.current.opened(path, writing=writing, how="tensors")
     return native(*args, **kwargs)
 
@@ -277,6 +324,7 @@ def _exit_now(native: Any, status: int) -> None:
 def _install() -> None:
     """Python cannot remove an audit hook, so all of these stay, and idle between recordings."""
     sys.addaudithook(_audit)
+    sys.meta_path.append(_LastFinder())
     # Finalizers unregister torch's custom ops. Making the first one now has them run after `_end`.
     weakref.finalize(sys, bool)
     atexit.register(_end)
@@ -284,7 +332,8 @@ def _install() -> None:
     patch("os:_Environ.__getitem__", _get_variable)
     patch("os:_exit", _exit_now)
     patch("os:readlink", functools.partial(_looking, True))
-    for name in ("os.path:exists", "os.path:isfile", "pathlib:Path.exists", "pathlib:Path.is_file"):
+    tests = [f"os.path:{name}" for name in ("exists", "isfile", "isdir")]
+    for name in (*tests, *(f"pathlib:Path.{name}" for name in ("exists", "is_file", "is_dir"))):
         patch(name, functools.partial(_looking, False))
     patch("torch:save", functools.partial(_opening, 1, "f", True))
     patch("safetensors:serialize_file", functools.partial(_opening, 1, "filename", True))

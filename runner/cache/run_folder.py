@@ -22,9 +22,9 @@ OUR_VARIABLES = "SEEDTRIAL_"
 """How their names begin. They differ for each run, and no score depends on them."""
 VARIABLE, SCRATCH = "SEEDTRIAL_RUN", "SEEDTRIAL_SCRATCH"
 _SLOTS = 1 << 23
-RANK_OUTPUT, REPORT, DRAWS = ".printed", ".report", ".draws"
-"""Each process may leave what it printed, its report, and how it drew random numbers."""
-OTHER_RANKS = "--- printed by ranks above 0 ---\n"
+RANK_OUTPUT, REPORT, DRAWS, ITEMS = ".printed", ".report", ".draws", ".items"
+"""Each process may leave what it printed, its report, how it drew random numbers, and a sketch of
+the items that it evaluated."""
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ a path, a time, who wrote it, and whether a model had run by then. The list is t
 as the run lasts, so a file that is newer than the list is no longer that run's work.
 """
 
+import math
 import os
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -80,6 +81,19 @@ class WrittenFiles:
                 append_line(self.path, "ended")
             else:
                 self.path.unlink()
+
+    def overlapping(self, reloaded: Mapping[str, int]) -> dict[str, str]:
+        """The files that another run wrote while this one was to read them back, with its name.
+
+        `reloaded` has the time at which this run first wrote each.
+        """
+        own = {os.path.realpath(path): began_ns for path, began_ns in reloaded.items()}
+        return {
+            os.path.relpath(write.path): write.writer.name
+            for write in (_writes(self._lists, self.path) if own else ())
+            if write.computed and write.ended_ns > own.get(write.path, math.inf)
+            if write.how == "tensors" or (write.how == "user" and not _is_text(write.path))
+        }
 
     def among(
         self,

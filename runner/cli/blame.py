@@ -4,18 +4,17 @@ import math
 import re
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from pathlib import Path
 
 from runner.analysis.errors import InputError
 from runner.analysis.outputs.wording import percent
 from runner.cli.console import Exit, answer, say
-from runner.cli.inspection import answer_entries, heading, names, parse_with_command
+from runner.cli.inspection import answer_entries, fields_of, heading, names, parse_with_command
 from runner.cli.parser import Parser
 from runner.config.inline import split_command
 from runner.config.plan import ArmPair, plan_for, with_all_threads
 from runner.execution.inspecting import Inspect
-from runner.inspection.questions import Blame, BlameQuestion
+from runner.inspection.questions import Blame, BlameQuestion, SiteEffect
 from runner.instrument.model_calls import Wanted
 from runner.rewriting.rewrite import Rewrite
 from runner.rewriting.variant_files import as_variant_file, refuse_to_replace
@@ -53,7 +52,7 @@ def main(arguments: Sequence[str]) -> Exit:
     for number, (pair, blame) in enumerate(found, 1):
         stem = re.sub(r"\W+", "_", pair.variant.variant.name) + (f"_{number}" if found[1:] else "")
         repaired, singles = _write_variants(folder, stem, pair, blame)
-        entry = names(pair) | asdict(blame) | {"repaired": repaired and str(repaired)}
+        entry = names(pair) | fields_of(blame) | {"repaired": repaired and str(repaired)}
         entries.append(entry | {"each_alone": list(map(str, singles))})
         advice = _advice(arguments, options.settings, blame, repaired, singles)
         texts.append("\n".join([*_lines(pair, blame), *advice]))
@@ -88,7 +87,11 @@ def _write_variants(
 
 
 def _lines(pair: ArmPair, blame: Blame) -> Iterator[str]:
-    yield from (heading(pair), f"  {blame.finding}")
+    unseen = "; ".join(blame.coverage.unseen)
+    yield from (
+        heading(pair),
+        f"  {blame.finding}" + (f" Not compared: {unseen}." if unseen else ""),
+    )
     before, after = blame.before.predictions_changed, blame.after.predictions_changed
     if before and after is not None:
         then = f", and then {percent(after)}" if blame.remove else ""
@@ -96,7 +99,7 @@ def _lines(pair: ArmPair, blame: Blame) -> Iterator[str]:
     shown = blame.sites[:_SITES_SHOWN]
     width = max(len("Site"), *(len(site.place) for site in shown))
     yield from ("", f"{'Effect':>10}  {'Site':<{width}}  Rewrite")
-    yield from (f"{_effect(s.effect)}  {s.place:<{width}}  {s.rewrite}" for s in shown)
+    yield from (f"{_effect(s.effect)}  {s.place:<{width}}  {s.rewrite}{_among(s)}" for s in shown)
     if more := len(blame.sites) - len(shown):
         yield f"{'':10}  and {more} more, in --json"
     if len(blame.rewrites) > 1:
@@ -132,3 +135,7 @@ def _advice(
 
 def _effect(effect: float | None) -> str:
     return f"{'breaks it' if effect is None else format(effect, '.2g'):>10}"
+
+
+def _among(site: SiteEffect) -> str:
+    return f" (with {site.group - 1} others)" if site.group > 1 else ""

@@ -10,6 +10,7 @@ from pathlib import Path
 from runner.analysis.errors import InputError
 from runner.analysis.items.reading import ItemColumns, item_files, read_items, table_of_items
 from runner.analysis.items.verdicts import findings_for_items
+from runner.analysis.items.whole_set import statistic_named
 from runner.analysis.report.findings import Findings
 from runner.analysis.report.text import as_text
 from runner.analysis.scores.columns import Columns
@@ -69,6 +70,8 @@ def _parser() -> Parser:
     add("--id-column", help="with --items, the column that matches the items")
     add("--weight", help="with --items, a column of weights, such as each item's tokens")
     add("--label-column", help="with --items, the right answers, where the arms hold predictions")
+    add("--statistic", help="with --items, a score of the whole set: macro_f1, or my.function")
+    add("--in-line", choices=("first", "last"), help="where a log's line has several values")
     add("--labels", type=Path, help="for saved outputs, the right classes")
     add("--class-axis", help="for saved outputs, the axis of the classes, or none")
     add("--item-per-file", action="store_true", help="saved outputs have no axis for the batch")
@@ -113,7 +116,7 @@ def _check(options: argparse.Namespace) -> None:
         raise InputError("--filter is for --experiment; it would do nothing to a table.")
     if options.sheet and not options.paths:
         raise InputError("--sheet is for a workbook; it would do nothing to an experiment.")
-    for flag in ("id_column", "weight", "label_column"):
+    for flag in ("id_column", "weight", "label_column", "statistic"):
         if getattr(options, flag) and not options.items:
             raise InputError(f"--{flag.replace('_', '-')} is for test items. Pass --items too.")
     for_runs = {
@@ -143,6 +146,7 @@ def _table(options: argparse.Namespace, arms: dict[str, list[Path]]) -> tuple[Ta
         arms=[name for text in given if text for name in (text, *text.split(","))],
         row=options.row,
         lower_is_better=options.lower_is_better,
+        in_line=options.in_line,
     )
     if arms:
         source = " and ".join(options.paths) if len(options.paths) < 3 else "these files"
@@ -187,7 +191,8 @@ def _findings(
     given = ItemColumns(
         options.id_column, options.weight, options.label_column, bool(options.paired)
     )
-    items = read_items(table, columns, given)
+    statistic = options.statistic and statistic_named(options.statistic)
+    items = read_items(table, columns, replace(given, statistic=statistic))
     return findings_for_items(items, question(items.percent), command)
 
 

@@ -19,7 +19,7 @@ from runner.cli.parser import Parser
 from runner.config.plan import ArmPair, plan_for
 from runner.execution.inspecting import Inspect, WatchRun
 from runner.execution.requests import Request
-from runner.inspection.questions import DiffOptions, DiffQuestion
+from runner.inspection.questions import AgainstRecord, DiffOptions, DiffQuestion, RecordBaseline
 from runner.store.files import write_whole
 from runner.tasks.interface import Arm
 from runner.trial.inspecting import inspect_pairs
@@ -64,7 +64,7 @@ def main(arguments: Sequence[str]) -> Exit:
         answer("\n\n\n".join(f"{heading(p)}\n{one}" if p else str(one) for p, one in found))
     if options.plot:
         _plot(found[worst][1], options.plot)
-    met = (one.within(options.require) and not one.unseen_ranks for _, one in found)
+    met = (one.meets(options.require) for _, one in found)
     return Exit.NOT_MET if options.require and not all(met) else Exit.DONE
 
 
@@ -83,8 +83,8 @@ def _requests(
         return [Inspect(baseline, variant, seed, question, echo=True, follow=True)]
     path = folder / uuid.uuid4().hex
     return [
-        Inspect(arm, arm, seed, partial(ask, path), echo=True, follow=True)
-        for arm, ask in ((baseline, question.record), (variant, question.against))
+        Inspect(arm, arm, seed, ask(question, path), echo=True, follow=True)
+        for arm, ask in ((baseline, RecordBaseline), (variant, AgainstRecord))
     ]
 
 

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 from runner.analysis.numerics.difference import FORMAT
@@ -9,6 +10,7 @@ from runner.cli.console import answer_json
 from runner.cli.parser import Parser
 from runner.config.inline import split_command
 from runner.config.plan import ArmPair
+from runner.inspection.questions import Blame, OpsReport
 
 
 def parse_with_command(parser: Parser, arguments: Sequence[str]) -> Namespace:
@@ -45,3 +47,9 @@ def heading(pair: ArmPair) -> str:
 def answer_entries(entries: Sequence[dict[str, Any]]) -> None:
     """One JSON object, whether there is one pair or several."""
     answer_json({"format": FORMAT} | (entries[0] if len(entries) == 1 else {"variants": entries}))
+
+
+def fields_of(answer: Blame | OpsReport) -> dict[str, Any]:
+    fields = asdict(answer)
+    del fields["coverage"]
+    return fields | answer.coverage.to_dict()

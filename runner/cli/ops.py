@@ -1,7 +1,6 @@
 """List the core ATen ops that each arm lowers to, and those that a target cannot run."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
 from pathlib import Path
 
 import yaml
@@ -9,12 +8,12 @@ import yaml
 from runner.analysis.errors import listed
 from runner.analysis.numerics.target_files import read_target
 from runner.cli.console import Exit, answer, say
-from runner.cli.inspection import answer_entries, heading, names, parse_with_command
+from runner.cli.inspection import answer_entries, fields_of, heading, names, parse_with_command
 from runner.cli.parser import Parser
 from runner.config.plan import ArmPair, plan_for
 from runner.config.sweep import BUILT_IN
 from runner.execution.inspecting import Inspect
-from runner.inspection.questions import OpsQuestion, OpsReport, only_rank_0
+from runner.inspection.questions import OpsQuestion, OpsReport
 from runner.rewriting.rewrite import Rewrite
 from runner.rewriting.rewrite_settings import parse_rewrite
 from runner.tasks.interface import Arm
@@ -36,14 +35,15 @@ def main(arguments: Sequence[str]) -> Exit:
     def requests(baseline: Arm, variant: Arm, seed: int) -> list[Inspect[OpsReport]]:
         rewrites = baseline.variant.rewrites, variant.variant.rewrites
         question = OpsQuestion(*rewrites, target, dict(_remedies()))
-        return [Inspect(baseline, variant, seed, question, echo=True)]
+        return [Inspect(baseline, variant, seed, question, echo=True, follow=True)]
 
     found: list[tuple[ArmPair, OpsReport]] = inspect_pairs(plan, requests, say)
     if options.json:
-        answer_entries([names(pair) | asdict(report) for pair, report in found])
+        answer_entries([names(pair) | fields_of(report) for pair, report in found])
     else:
         answer("\n\n\n".join("\n".join(_lines(pair, report)) for pair, report in found))
-    return Exit.NOT_MET if any(report.unsupported for _, report in found) else Exit.DONE
+    unmet = (r.unsupported or (target and r.coverage.unseen) for _, r in found)
+    return Exit.NOT_MET if any(unmet) else Exit.DONE
 
 
 def _remedies() -> Iterator[tuple[str, tuple[Rewrite, ...]]]:
@@ -56,7 +56,8 @@ def _remedies() -> Iterator[tuple[str, tuple[Rewrite, ...]]]:
 def _lines(pair: ArmPair, report: OpsReport) -> Iterator[str]:
     old, new = report.ops["baseline"], report.ops["variant"]
     width = max(map(len, old | new), default=0)
-    yield heading(pair) + (f". {only_rank_0(report.ranks)}." if report.ranks > 1 else "")
+    unseen = "; ".join(report.coverage.unseen)
+    yield heading(pair) + (f". Not seen: {unseen}." if unseen else "")
     yield from ("", f"{'Core ATen op':<{width}}  baseline  variant  from")
     for op in sorted(old | new):
         counts = [sum(arm.get(op, {}).values()) for arm in (old, new)]
@@ -68,7 +69,8 @@ def _lines(pair: ArmPair, report: OpsReport) -> Iterator[str]:
             yield from (f"  {op} in {_modules(places)}" for op, places in ops.items())
     if report.unsupported is not None:
         yield ""
-        yield "The target cannot run:" if report.unsupported else "The target can run every op."
+        every = "every op that was seen, but some were not" if unseen else "every op"
+        yield "The target cannot run:" if report.unsupported else f"The target can run {every}."
         for offender in report.unsupported:
             remedy = "no built-in variant removes it"
             if variants := offender.removed_by or offender.reduced_by:

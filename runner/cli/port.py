@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
+
+from filelock import FileLock, Timeout
 
 from runner.analysis.errors import InputError
 from runner.analysis.numerics.target_files import read_target
@@ -32,6 +33,7 @@ from runner.tasks.interface import Arm
 from runner.trial.inspecting import inspect_pairs, weights_to_port
 
 _VARIANT, _REPORT = "variant.yaml", "port.json"
+_UNFINISHED, _LOCK = ".unfinished-", ".lock"
 _WANTED = Wanted(items=32, batches=6)
 
 
@@ -52,7 +54,7 @@ def main(arguments: Sequence[str]) -> Exit:
     plan = _plan([*settings, *options.rest], arguments)
     out = Path(plan.settings.out or "")
     export = Path(given.get("export", out / "model.onnx"))
-    _clear(out, export)
+    earlier = _set_aside(out, export)
 
     with _staging(export) as staged:
 
@@ -79,6 +81,8 @@ def main(arguments: Sequence[str]) -> Exit:
         with storing(export):
             for file in staged.parent.iterdir():
                 shutil.move(file, export.with_name(file.name))
+            for file in earlier:
+                file.unlink()
     answer(f"\nThe model: {export}\nIts rewrites: {out / _VARIANT}")
     if findings.comparisons[0].verdict == "worse" and ported.rewrites:
         _after_a_loss(ported, settings, out, split_command(arguments)[1])
@@ -108,7 +112,7 @@ def _evaluating(plan: Plan, file: Path, files: dict[str, bytes]) -> Plan:
     return replace(plan, pairs=(replace(pair, variant=ported),), inline=Inline(), files=files)
 
 
-def _clear(out: Path, export: Path) -> None:
+def _set_aside(out: Path, export: Path) -> list[Path]:
     """An earlier port's files must not be taken for this one's, should this one fail."""
     if export.suffix not in (".onnx", ".pt2") or export.is_dir():
         raise InputError(f"export={export} will not work: name a file that ends in .onnx or .pt2.")
@@ -118,8 +122,10 @@ def _clear(out: Path, export: Path) -> None:
     ours += [export, export.with_name(f"{export.name}.data")] if _is_ours(export) else []
     outputs.clear(out)
     with storing(out):
-        for path in ours:
-            path.unlink(missing_ok=True)
+        kept = [path.replace(f"{path}.previous") for path in ours if path.exists()]
+    if export.with_name(f"{export.name}.previous") in kept:
+        say(f"The earlier export is now {export}.previous. It stays there if this port fails.")
+    return kept
 
 
 def _is_ours(export: Path) -> bool:
@@ -137,9 +143,20 @@ def _staging(export: Path) -> Iterator[Path]:
     """The file gets its place only once it has been checked and evaluated."""
     with storing(export):
         export.parent.mkdir(parents=True, exist_ok=True)
-        folder = TemporaryDirectory(prefix=".unfinished-", dir=export.parent)
-    with folder as name:
-        yield Path(name, export.name).absolute()
+        for left in export.parent.glob(f"{_UNFINISHED}*{_LOCK}"):  # by a port that was killed
+            with suppress(Timeout), FileLock(left, timeout=0):
+                shutil.rmtree(left.with_suffix(""), ignore_errors=True)
+                left.unlink(missing_ok=True)
+        folder = (export.parent / f"{_UNFINISHED}{new_id()}").absolute()
+        lock = FileLock(f"{folder}{_LOCK}")
+        lock.acquire()
+        folder.mkdir()
+    try:
+        yield folder / export.name
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        Path(lock.lock_file).unlink(missing_ok=True)
+        lock.release()
 
 
 def _after_a_loss(

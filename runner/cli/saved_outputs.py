@@ -26,7 +26,16 @@ def are_outputs(options: argparse.Namespace) -> bool:
 def from_outputs(options: argparse.Namespace, margin: float | None, command: str) -> Findings:
     from runner.analysis.items.saved_outputs import SavedLayout, findings_for_outputs
 
-    for flag in ("variant", "metric", "by", "weight", "id_column", "label_column", "row"):
+    for flag in (
+        "variant",
+        "metric",
+        "by",
+        "weight",
+        "id_column",
+        "label_column",
+        "row",
+        "statistic",
+    ):
         if getattr(options, flag):
             raise InputError(
                 f"--{flag.replace('_', '-')} is for tables, and not for saved outputs."

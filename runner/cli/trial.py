@@ -47,6 +47,8 @@ def run(plan: Plan) -> tuple[Findings, Exit]:
     if findings.troubled:
         say("Runs are missing. Finished ones are kept, and the same command runs the rest.")
         return findings, Exit.FAILED
+    if findings.refused:
+        return findings, Exit.BAD_INPUT
     met = findings.meets(plan.settings.require, plan.settings.max_changed)
     return findings, Exit.DONE if met else Exit.NOT_MET
 

@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
+from runner.analysis.coverage import Coverage
 from runner.analysis.errors import InputError
 from runner.analysis.numerics.difference import Difference
 from runner.execution.requests import Request, in_folder, scratch_run, value_of
 from runner.execution.worker import Worker
 from runner.inspection.folder_report import FOUND, FolderReport
+from runner.inspection.questions import worst_rank
 from runner.instrument.model_calls import Sample, Wanted
 from runner.instrument.run_failures import Failure
 from runner.secrets import redact
@@ -69,21 +71,21 @@ class WatchRun(Request[Difference]):
             folder = run.shared
             run = replace(run, shadow=partial(self.shadow, FolderReport(folder)))
             reply = worker.call(partial(task.run, run), run, placement, seconds)
-            found = [pickle.loads(path.read_bytes()) for path in folder.files(FOUND)]
+            reports = sorted(
+                (pickle.loads(path.read_bytes()) for path in folder.files(FOUND)),
+                key=lambda report: report[1].kind.rank,
+            )
+            found = dict(reports)  # the worst of each rank's processes
             if isinstance(reply.value, Failure) and found and not reply.value.refused:
                 note = f"The run crashed before its end: {reply.value.message.splitlines()[-1]}"
-                yield replace(_worst(found), notes=(note, *_worst(found).notes))
+                worst = worst_rank(found).covering(Coverage(unseen=("the rest of the run",)))
+                yield replace(worst, notes=(note, *worst.notes))
                 return
             outcome = task.finish(run, value_of(reply)[0], reply.output)
         sys.stderr.write(redact(reply.output))
         if not found:
             raise InputError("The run never called a torch module with parameters.")
-        worst = _worst(found)
+        worst = worst_rank(found)
         assert worst.whole_run
         scored = replace(worst.whole_run, metric=outcome.metric, score=outcome.score)
         yield replace(worst, whole_run=scored)
-
-
-def _worst(found: list[Difference]) -> Difference:
-    """Each rank reports by itself."""
-    return max(found, key=lambda one: (one.kind.rank, one.whole_run and one.whole_run.steps_apart))

@@ -5,7 +5,7 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -21,11 +21,8 @@ from runner.execution.messages import Reply
 from runner.execution.worker import FailedError, Worker
 from runner.instrument.run_failures import Cause, Failure, end_with
 from runner.instrument.spec import Restart
-from runner.secrets import redact
-from runner.store.files import write_whole
 from runner.store.results import (
     MODEL_OUTPUTS,
-    OUTPUT,
     WEIGHTS,
     Outcome,
     Result,
@@ -156,6 +153,8 @@ class RunSeeds(Request[str]):
     """A stored result of the arm. If given, only the followers run."""
     first: bool = False
     """No run has yet shown that the arm works."""
+    alone: bool = False
+    """No other run of this trial is going on meanwhile."""
 
     @abstractmethod
     def execute(self, run: Run, launch: Launch, source: Path | None) -> list[Fields]:
@@ -167,6 +166,11 @@ class RunSeeds(Request[str]):
         return [(checked, seed) for seed in self.seeds for checked in arms]
 
     def answers(self, worker: Worker) -> Iterator[str]:
+        shares_files = self.alone and self.checked.arm.needs.one_at_a_time
+        with worker.turn_in_the_folder() if shares_files else nullcontext():
+            yield from self._answers(worker)
+
+    def _answers(self, worker: Worker) -> Iterator[str]:
         sources = {self.seeds[0]: self.source} if self.source else {}
         for result in () if self.source else self._run(self.checked, self.seeds, worker):
             yield result.id
@@ -284,8 +288,6 @@ def _finished(
     task, seconds = run.arm.task, run.arm.resources.timeout * (len(run.stack) or 1)
     with in_folder(run, worker, run.arm.needs.own_process) as run:
         reply = worker.call(partial(task.run, run), run, placement, seconds, trains=True)
-        for folder in run.folders if reply.output else ():
-            write_whole(folder / OUTPUT, redact(reply.output).encode())
         if isinstance(value := reply.value, Restart):
             return value, None
         if isinstance(value, Failure):

@@ -1,5 +1,7 @@
 """A job's means to get things run. It imports no torch, and so outlives any fault of a run."""
 
+import fcntl
+import itertools
 import os
 import pickle
 import sys
@@ -17,8 +19,6 @@ from runner.cache.fingerprints import FileHashes
 from runner.cache.read_log import reads_of
 from runner.cache.recording import Recording
 from runner.cache.run_folder import (
-    OTHER_RANKS,
-    RANK_OUTPUT,
     SCRATCH,
     VARIABLE,
     RunFolder,
@@ -31,9 +31,11 @@ from runner.execution.context import Context
 from runner.execution.devices import Machine, Placement, survey
 from runner.execution.messages import Reply, Setup
 from runner.execution.processes import ForkServer, RunProcess
+from runner.execution.run_output import read_output
 from runner.instrument.run_failures import Cause, Failure, end_with
 from runner.secrets import redact
 from runner.store.files import storing
+from runner.store.results import OUTPUT
 from runner.tasks.interface import Arm, Run
 from runner.tasks.keys import input_files
 from runner.telemetry import turn_off_telemetry
@@ -139,6 +141,27 @@ class Worker:
         return machine
 
     @contextmanager
+    def turn_in_the_folder(self) -> Iterator[None]:
+        """Runs that may share a checkpoint go one at a time, also those of different trials."""
+        folder = os.open(os.curdir, os.O_RDONLY)
+        try:
+            for tries in itertools.count():
+                try:
+                    fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    if tries == 10:
+                        self.say("Another trial is running in this folder, so runs take turns.")
+                    if not self.host.closed:
+                        time.sleep(0.1)
+                        continue
+                except OSError:  # a network disk; `cache/written.py` still finds a shared file
+                    pass
+                break
+            yield
+        finally:
+            os.close(folder)
+
+    @contextmanager
     def run_folder(self) -> Iterator[RunFolder]:
         """For a run of the user's code. Every process of that run has ended afterwards."""
         folder = RunFolder(local_scratch(self.context.attempt) / uuid.uuid4().hex[:16])
@@ -191,16 +214,15 @@ class Worker:
             setup = replace(setup, folder=folder, whole_program=arm.needs.whole_program)
             value = self._call(function, setup, seconds, preload, answered).value
             end_processes(VARIABLE, str(folder.path))
-            printed = output.read().decode(errors="replace")
-        if others := b"".join(path.read_bytes() for path in folder.files(RANK_OUTPUT)):
-            printed += f"\n{OTHER_RANKS}{others.decode(errors='replace')}"
+            keep = run.folders[0] / OUTPUT if trains else None
+            printed = read_output(output, folder, arm.task.score_query, keep)
         if answered():
             value = pickle.loads(folder.answer.read_bytes())
             if isinstance(value, Failure):
                 value = replace(value, message=redact(value.message))
         reads = reads_of(folder, started, context.variables, self.host.hashes, written)
         if isinstance(value, Failure) and value.cause in (Cause.CRASH, Cause.KILLED):
-            tail = redact(printed)[-_TAIL_CHARACTERS:].rstrip()
+            tail = redact(printed[-2 * _TAIL_CHARACTERS :])[-_TAIL_CHARACTERS:].rstrip()
             value = replace(value, message=f"{tail}\n{value.message}".lstrip())
         return Reply(value, reads, printed)
 

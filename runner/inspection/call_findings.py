@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from runner.analysis.coverage import Coverage
 from runner.analysis.numerics import progress
 from runner.analysis.numerics.classification import (
     Effort,
@@ -155,7 +156,7 @@ def combined(found: Sequence[PlaceResult]) -> Difference:
         covered=without_repeats(text for _, one in found for text in one.covered),
         not_covered=(f"unusual values at {len(unprobed)} of the places",) if unprobed else (),
         provisos=tuple(dict.fromkeys(text for _, one in found for text in one.provisos)),
-    )
+    ).covering(Coverage(unseen=tuple(text for _, one in found for text in one.unseen)))
 
 
 def _at_one_place(findings: Sequence[Finding]) -> PlaceResult:
@@ -180,6 +181,7 @@ def _at_one_place(findings: Sequence[Finding]) -> PlaceResult:
             [*found.covered, *(c for one in ranked for c in one.difference.covered)]
         ),
         provisos=tuple(dict.fromkeys(p for one in ranked for p in one.difference.provisos)),
+        unseen=tuple(text for one in ranked for text in one.difference.unseen),
     )
     repeats = all(finding.same_as not in (None, finding.place) for finding in findings)
     place = Place(

@@ -4,15 +4,18 @@ The driver makes a question, and a run process calls it. Only that imports torch
 another Python, so this file needs only the standard library.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from runner.analysis.coverage import Coverage
 from runner.analysis.errors import InputError
-from runner.analysis.numerics.difference import Difference
+from runner.analysis.numerics.difference import Difference, after_comma
 from runner.analysis.numerics.target import Target
 from runner.analysis.numerics.wording import OTHER_CODE
+from runner.inspection.every_rank import RankQuestion
 from runner.inspection.folder_report import FolderReport
 from runner.instrument.model_calls import Sample
 from runner.rewriting.catalogue import Catalogue, catalogue
@@ -47,7 +50,7 @@ class OpsReport:
     removed: dict[str, Places]
     unsupported: list[Offender] | None
     ranks: int
-    not_covered: list[str]
+    coverage: Coverage
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,8 @@ class SiteEffect:
     effect: float | None
     """The outputs' relative error with this site alone. None if they break, or are not finite."""
     calls: int
+    group: int = 1
+    """How many sites were switched on together to measure that."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +93,7 @@ class Blame:
     repaired: tuple[Rewrite, ...]
     trains: bool
     notes: list[str]
-    not_covered: list[str]
+    coverage: Coverage
 
 
 @dataclass(frozen=True)
@@ -101,7 +106,7 @@ class DiffOptions:
 
 
 @dataclass(frozen=True)
-class DiffQuestion:
+class DiffQuestion(RankQuestion[Difference]):
     baseline: Rewrites
     variant: Rewrites
     options: DiffOptions
@@ -115,7 +120,7 @@ class DiffQuestion:
             options = replace(options, modes=options.modes or ("eval",))
         old, new = baseline.settings(), variant.settings()
         changed = tuple(
-            OTHER_CODE if key == "task.checkout" else key
+            OTHER_CODE if key in ("task.checkout", "variant.args") else key
             for key in old | new
             if old.get(key) != new.get(key)
             and not key.startswith(
@@ -129,16 +134,8 @@ class DiffQuestion:
 
         return variant_diff(sample, self)
 
-    def record(self, path: Path, sample: Sample) -> None:
-        """In the baseline's process, where the arms cannot share one."""
-        from runner.inspection.two_processes import record
-
-        record(sample, self, path)
-
-    def against(self, path: Path, sample: Sample) -> Difference:
-        from runner.inspection.two_processes import against
-
-        return against(sample, self, path)
+    def worst(self, answers: Mapping[int, Difference], ranks: Coverage) -> Difference:
+        return worst_rank(answers).covering(ranks)
 
     def shadow(self, report: FolderReport, *, look_up: bool = True) -> "Swaps":
         from runner.inspection.whole_run import Shadow
@@ -146,8 +143,51 @@ class DiffQuestion:
         return Shadow(self, report, look_up=look_up)
 
 
+def worst_rank(answers: Mapping[int, Difference]) -> Difference:
+    def badness(rank: int) -> tuple[int, int]:
+        run = answers[rank].whole_run
+        return answers[rank].kind.rank, run.steps_apart if run else 0
+
+    found = answers[rank := max(answers, key=badness)]
+    if len(answers) > 1 and not found.within("rounding"):
+        found = replace(found, cause=f"On rank {rank}, {after_comma(found.cause)}")
+    return found.covering(Coverage(unseen=sum((one.unseen for one in answers.values()), ())))
+
+
 @dataclass(frozen=True)
-class BlameQuestion:
+class RecordBaseline(RankQuestion[None]):
+    """For `diff`, where the arms cannot share a process: the baseline's part."""
+
+    question: DiffQuestion
+    path: Path
+
+    def __call__(self, sample: Sample) -> None:
+        from runner.inspection.two_processes import record
+
+        record(sample, self.question, self.path)
+
+    def worst(self, answers: Mapping[int, None], ranks: Coverage) -> None:
+        return None
+
+
+@dataclass(frozen=True)
+class AgainstRecord(RankQuestion[Difference]):
+    """And the variant's."""
+
+    question: DiffQuestion
+    path: Path
+
+    def __call__(self, sample: Sample) -> Difference:
+        from runner.inspection.two_processes import against
+
+        return against(sample, self.question, self.path)
+
+    def worst(self, answers: Mapping[int, Difference], ranks: Coverage) -> Difference:
+        return self.question.worst(answers, ranks)
+
+
+@dataclass(frozen=True)
+class BlameQuestion(RankQuestion[Blame]):
     baseline: Rewrites
     rewrites: Rewrites
     """Those that the variant adds."""
@@ -175,9 +215,17 @@ class BlameQuestion:
 
         return variant_blame(sample, self)
 
+    def worst(self, answers: Mapping[int, Blame], ranks: Coverage) -> Blame:
+        errors = {
+            n: math.inf if a.before.error is None else a.before.error for n, a in answers.items()
+        }
+        found = answers[rank := max(errors, key=errors.__getitem__)]
+        finding = f"On rank {rank}, where the outputs moved most: {found.finding}"
+        return replace(found, finding=finding, coverage=found.coverage + ranks)
+
 
 @dataclass(frozen=True)
-class OpsQuestion:
+class OpsQuestion(RankQuestion[OpsReport]):
     baseline: Rewrites
     variant: Rewrites
     target: Target | None
@@ -190,12 +238,11 @@ class OpsQuestion:
 
         return variant_ops(sample, self)
 
-
-def only_rank_0(ranks: int) -> str:
-    """For the headline of an answer about a run of several processes."""
-    return f"Only rank 0 of {ranks} was compared"
-
-
-def other_ranks(ranks: int) -> list[str]:
-    """For its `not_covered`."""
-    return [f"every rank but rank 0, of {ranks}"] if ranks > 1 else []
+    def worst(self, answers: Mapping[int, OpsReport], ranks: Coverage) -> OpsReport:
+        """The first rank's ops, and all that the target cannot run on any."""
+        found = next(iter(answers.values()))
+        offenders = {
+            o.op: o for own in reversed([*answers.values()]) for o in own.unsupported or ()
+        }
+        unsupported = None if found.unsupported is None else list(offenders.values())
+        return replace(found, unsupported=unsupported, coverage=found.coverage + ranks)

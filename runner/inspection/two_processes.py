@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from runner.analysis.coverage import Coverage
 from runner.analysis.errors import InputError, listed, one_line
 from runner.analysis.numerics import causes, evidence, layers, progress
 from runner.analysis.numerics.call import Call
@@ -28,16 +29,18 @@ from runner.analysis.numerics.difference import (
     Layer,
     after_comma,
 )
+from runner.analysis.numerics.edge_search import of_other_kinds_in
 from runner.analysis.numerics.observe import Copies, Observation, observe
 from runner.analysis.numerics.pair import SAME_FUNCTION, Case, Observations, Pair
+from runner.analysis.numerics.probes import GIVEN
 from runner.analysis.numerics.trace import Trace
 from runner.analysis.tensors.distances import relative_error
 from runner.analysis.tensors.matching import match_by_shape
-from runner.analysis.tensors.values import dense
+from runner.analysis.tensors.values import dense, same_values
 from runner.inspection.questions import DiffQuestion
 from runner.inspection.rewritten import Rewritten
-from runner.inspection.variant_diff import modes_for, on_rank_0, without_replays
-from runner.instrument.model_calls import Sample
+from runner.inspection.variant_diff import modes_for, of_the_sample
+from runner.instrument.model_calls import ModelCall, Sample
 from runner.rewriting.rewrite import Rewrite
 
 _MANY_WEIGHTS = 1 << 24
@@ -56,10 +59,12 @@ Passes = dict[tuple[str, bool], _Pass]
 
 @dataclass(frozen=True)
 class _BaselineRecord:
+    """Of one model."""
+
+    name: str
     weights: dict[str, Tensor]
     call: Call
     passes: Passes
-    ranks: int
 
 
 class _RecordedCase(Case):
@@ -77,26 +82,65 @@ class _RecordedCase(Case):
 
 @leaving_no_trace()
 def record(sample: Sample, question: DiffQuestion, path: Path) -> None:
-    model = sample.baseline
-    weights = {name: weight.detach() for name, weight in model.named_parameters()}
-    few = sum(weight.numel() for weight in weights.values()) < _MANY_WEIGHTS
-    call = Call.of(*sample.batch, state={})
-    call = replace(call, autocast=sample.first.autocast, gradients="all" if few else "some")
-    passes = _passes(model, question.baseline, call)
-    torch.save(_BaselineRecord(weights, call, passes, sample.ranks), path)
+    records = []
+    for first in sample.one_call_a_model:
+        weights = {name: weight.detach() for name, weight in first.model.named_parameters()}
+        few = sum(weight.numel() for weight in weights.values()) < _MANY_WEIGHTS
+        call = Call.of(*first.batch, state={})
+        call = replace(call, autocast=first.autocast, gradients="all" if few else "some")
+        passes = _passes(first.model, question.baseline, call)
+        records.append(_BaselineRecord(type(first.model).__name__, weights, call, passes))
+    torch.save((records, sample.ranks), path.with_suffix(f".{sample.rank}"))
 
 
 @leaving_no_trace()
 def against(sample: Sample, question: DiffQuestion, path: Path) -> Difference:
+    own = path.with_suffix(f".{sample.rank}")
     try:
-        old: _BaselineRecord = torch.load(path, weights_only=False)
+        file = own if own.exists() else min(path.parent.glob(f"{path.name}.*"))
+        records, ranks = torch.load(file, weights_only=False)
     except Exception as error:
         raise InputError(
             f"The baseline's batch cannot be given to the variant ({one_line(error)}). Compare the "
             "two forms in a pair file."
         ) from None
-    names, notes = _load_weights(sample.variant, old.weights)
-    new = _passes(sample.variant, question.variant, old.call, names)
+    pairs, unseen = _paired(records, sample.one_call_a_model)
+    each = [_of_one_model(old, new, sample, question) for old, new in pairs]
+    found = each[number := max(range(len(each)), key=lambda n: each[n].kind.rank)]
+    if len(each) > 1 and not found.within("rounding"):
+        found = replace(found, cause=f"In {pairs[number][0].name}, {after_comma(found.cause)}")
+    unseen += [f"{ranks - sample.ranks} of the baseline's ranks"] if ranks > sample.ranks else []
+    unseen += [text for one in each for text in one.unseen]
+    names = listed(list(dict.fromkeys(old.name for old, _ in pairs)), 3)
+    found = replace(found, scope=f"the first call of {names}, on the baseline's weights and batch")
+    left_out = (
+        "unusual values and other shapes",
+        "later calls",
+        "the data, the loss and the updates",
+    )
+    found = found.covering(Coverage((), left_out, tuple(unseen)))
+    return of_the_sample(found, replace(sample, later=sample.one_call_a_model[1:]), question)
+
+
+def _paired(
+    olds: Sequence[_BaselineRecord], news: Sequence[ModelCall]
+) -> tuple[list[tuple[_BaselineRecord, ModelCall]], list[str]]:
+    """In order. A further model of the variant's, such as a converted copy, goes by its class."""
+    pairs = list(zip(olds, news, strict=False))
+    alone = [f"{old.name}, which only the baseline calls" for old in olds[len(news) :]]
+    for new in news[len(olds) :]:
+        name = type(new.model).__name__
+        alike = [(old, new) for old in olds if old.name == name]
+        pairs += alike[-1:]
+        alone += [] if alike else [f"{name}, which only the variant calls"]
+    return pairs, alone
+
+
+def _of_one_model(
+    old: _BaselineRecord, own: ModelCall, sample: Sample, question: DiffQuestion
+) -> Difference:
+    names, notes, same_start = _load_weights(own.model, old.weights)
+    new = _passes(own.model, question.variant, old.call, names)
     modes, only_infers = modes_for(sample, question.options)
     each = {mode: _compared(replace(old.call, mode=mode), old.passes, new) for mode in MODES}
     compared = {mode: found for mode in modes if (found := each[mode])}
@@ -106,14 +150,14 @@ def against(sample: Sample, question: DiffQuestion, path: Path) -> Difference:
     found = across_modes(dict(compared.items()))
     if only_infers and (training := each["train"]):
         found = with_training_aside(found, training, str(sample.never_trained))
-    left_out = ["unusual values and other shapes", "later calls of this or another model"]
-    found = replace(
-        found,
-        notes=(*notes, *found.notes),
-        not_covered=(*left_out, *(f"{mode} mode" for mode in MODES if mode not in compared)),
-        also_changes=question.also_changes,
-    )
-    return on_rank_0(without_replays(found, sample), max(sample.ranks, old.ranks))
+    found = replace(found, notes=(*notes, *found.notes))
+    left_out = tuple(f"{mode} mode" for mode in MODES if mode not in compared)
+    inputs = Call.of(*own.batch, state={}).inputs
+    if own is sample.first and same_start and len(inputs) == len(old.call.inputs):
+        if not all(map(same_values, inputs, old.call.inputs)):
+            batch = "the variant's own first batch, which is not the baseline's"
+            found = found.covering(Coverage(unseen=(batch,)))
+    return found.covering(Coverage(left_out=left_out))
 
 
 def _passes(
@@ -139,8 +183,13 @@ def _renamed(quantity: str, names: Mapping[str, str]) -> str:
     return kind + names.get(name, name) if inside else quantity
 
 
-def _load_weights(model: nn.Module, old: dict[str, Tensor]) -> tuple[dict[str, str], list[str]]:
-    """Gives the baseline's name for each weight, and notes. Buffers stay the code's own."""
+def _load_weights(
+    model: nn.Module, old: dict[str, Tensor]
+) -> tuple[dict[str, str], list[str], bool]:
+    """Gives the baseline's name for each weight, notes, and whether the weights were the same.
+
+    Buffers stay the code's own.
+    """
     own = dict(model.named_parameters())
     names = match_by_shape(own, old)
     by_order = [name for name, source in names.items() if name != source]
@@ -151,11 +200,11 @@ def _load_weights(model: nn.Module, old: dict[str, Tensor]) -> tuple[dict[str, s
                 f"The {side}'s {listed(alone, 3)} has no equal in the other arm, so the arms "
                 "could not be given quite the same weights."
             )
-    if any(relative_error(dense(old[names[name]]), dense(own[name])) for name in names):
+    if others := any(relative_error(dense(old[names[n]]), dense(own[n])) for n in names):
         notes.append("The variant starts from other weights. It was given the baseline's.")
     for name, source in names.items():
         own[name].data = old[source].to(own[name])
-    return names, notes
+    return names, notes, not others
 
 
 def _compared(call: Call, old: Passes, new: Passes) -> Difference | None:
@@ -164,7 +213,9 @@ def _compared(call: Call, old: Passes, new: Passes) -> Difference | None:
     if case.native.reference.error:
         return None
     native, exact = (layers.errors(a.layers, b.layers) for a, b in zip(olds, news, strict=True))
-    if case.native.mismatch or case.apart:
+    if not case.native.mismatch and (unlike := of_other_kinds_in(GIVEN, case)):
+        found = Difference(Kind.DIFFERENT, f"Where neither is finite, {unlike.sentence()}")
+    elif case.native.mismatch or case.apart:
         level = SAME_FUNCTION / 10 if case.has_exact else 100 * case.eps
         start = _first_above(exact if case.has_exact else native, level)
         cause = causes.describe(case)

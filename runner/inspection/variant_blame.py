@@ -1,36 +1,42 @@
 """`blame`: each rewrite's and each call site's effect on the outputs, and which to remove."""
 
-import bisect
-import functools
 import glob
+import itertools
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
+from runner.analysis.coverage import Coverage
 from runner.analysis.errors import InputError, NotApplicableError, listed
 from runner.analysis.numerics import progress
 from runner.analysis.numerics.classification import leaving_no_trace
 from runner.analysis.outputs.changes import ROUNDING
 from runner.analysis.outputs.wording import percent
 from runner.analysis.tensors.distances import finite
+from runner.inspection.blame_search import (
+    CallSite,
+    Culprits,
+    Group,
+    effects_alone,
+    find_culprits,
+    most_passes,
+    narrowed,
+)
 from runner.inspection.questions import (
     Blame,
     BlameQuestion,
     ErrorLeft,
     RewriteEffect,
     SiteEffect,
-    only_rank_0,
-    other_ranks,
 )
 from runner.inspection.replaying import Replay, ReplayResult, lowest_precision, some_items
 from runner.instrument.model_calls import ModelCall, Sample
 from runner.rewriting.rewrite import Rewrite, never_fired
 
-CallSite = tuple[int, str]
-"""A rewrite's number, and the module in which it fires."""
 _ITEMS_TO_RANK, _PASSES_TO_RANK = 4, 128
 _RESTORED, _SHARE_LEFT = 0.01, 0.1
-_FEW = 3
+_FEW, _WORTH_SAYING = 3, 10
 
 
 @leaving_no_trace()
@@ -48,48 +54,51 @@ def variant_blame(sample: Sample, question: BlameQuestion) -> Blame:
 
     affordable = _PASSES_TO_RANK // sum(map(len, whole.fired))
     few = everything.worst_part(whole, rewrites, max(1, min(_ITEMS_TO_RANK, affordable)))
+    began = time.monotonic()
     each = [few.under([one]) for one in progress.over(rewrites, "Each rewrite alone")]
+    _say_how_long(sum(map(len, whole.fired)), (time.monotonic() - began) / len(rewrites))
     # A rewrite may take calls that another removes, so each has its own places too.
     places = [
         [*together | alone.fired[0]] for together, alone in zip(whole.fired, each, strict=True)
     ]
     calls = {(n, place): count for n, own in enumerate(whole.fired) for place, count in own.items()}
 
-    def without(removed: Collection[CallSite]) -> list[Rewrite]:
-        return list(_without(rewrites, places, removed))
+    def without(groups: Iterable[Iterable[CallSite]]) -> list[Rewrite]:
+        return list(_without(rewrites, places, set(itertools.chain(*groups))))
 
-    known = [(n, place) for n, own in enumerate(places) for place in own]
-    alone = {
-        site: few.under(without([other for other in known if other != site])).error
-        for site in progress.over(list(calls), "Each site alone")
-    }
+    known = {(n, place) for n, own in enumerate(places) for place in own}
+    alone = effects_alone(
+        list(calls), lambda group: few.under(without([known.difference(group)])).error, tolerance
+    )
     culprits, after = Culprits([]), whole
     if whole.error > tolerance:
         scale = few.under(rewrites).error / whole.error if math.isfinite(whole.error) else 1
         for replay, limit in ((few, tolerance * min(scale, 3)), (everything, tolerance)):
-            culprits = find_culprits(alone, lambda s, r=replay: r.under(without(s)).error, limit)  # type: ignore[misc]
+            culprits = _culprits(alone, lambda s, r=replay: r.under(without(s)).error, limit)  # type: ignore[misc]
             after = everything.under(without(culprits.remove), predictions=True)
             if after.error <= tolerance:
                 break
-    effects = {site: max(alone[site], culprits.saved.get(site, 0)) for site in alone}
-    at_fault = {*culprits.remove, *culprits.together}
-    sites = {
-        site: SiteEffect(site[1], rewrites[site[0]].label, finite(effects[site]), calls[site])
-        for site in sorted(effects, key=lambda site: (site not in at_fault, -effects[site]))
+
+    measured = {
+        site: SiteEffect(site[1], rewrites[site[0]].label, finite(effect), calls[site], len(group))
+        for group in alone
+        for effect in [max(alone[group], culprits.saved.get(group, 0))]
+        for site in group
     }
-    remove, together = (
-        [sites[s] for s in sites if s in own] for own in (culprits.remove, culprits.together)
-    )
+    removed, joined = (set(itertools.chain(*own)) for own in (culprits.remove, culprits.together))
+
+    def order(site: CallSite) -> tuple[bool, float]:
+        effect = measured[site].effect
+        return site not in removed and site not in joined, -math.inf if effect is None else -effect
+
+    sites = {site: measured[site] for site in sorted(measured, key=order)}
+    remove, together = ([sites[s] for s in sites if s in own] for own in (removed, joined))
     ranked = sorted(zip(rewrites, each, strict=True), key=lambda pair: -pair[1].error)
-    gone = {
-        n
-        for n, own in enumerate(whole.fired)
-        if own and all((n, p) in culprits.remove for p in own)
-    }
+    gone = {n for n, own in enumerate(whole.fired) if own and all((n, p) in removed for p in own)}
     left = [(n, place) for n in gone for place in places[n]]
-    finding = _finding(whole, after, tolerance, remove, together)
+    idle = tuple(r.label for r, fired in zip(rewrites, whole.fired, strict=True) if not fired)
     return Blame(
-        finding=f"{only_rank_0(sample.ranks)}. {finding}" if sample.ranks > 1 else finding,
+        finding=_finding(whole, after, tolerance, remove, together),
         items=everything.items,
         tolerance=tolerance,
         sites=list(sites.values()),
@@ -98,11 +107,35 @@ def variant_blame(sample: Sample, question: BlameQuestion) -> Blame:
         together=together,
         before=ErrorLeft(finite(whole.error), whole.predictions_changed),
         after=ErrorLeft(finite(after.error), after.predictions_changed),
-        repaired=(*question.baseline, *without([*culprits.remove, *left])),
+        repaired=(*question.baseline, *without([removed, left])),
         trains=not sample.never_trained,
         notes=list(_notes(sample, rewrites, whole, few)),
-        not_covered=other_ranks(sample.ranks),
+        coverage=sample.coverage + Coverage((f"{everything.items} items",), ("other items",), idle),
     )
+
+
+def _say_how_long(sites: int, seconds_a_pass: float) -> None:
+    if (seconds := most_passes(sites) * seconds_a_pass) > _WORTH_SAYING or most_passes(
+        sites
+    ) < sites:
+        how = "by groups" if most_passes(sites) < sites else "one by one"
+        progress.doing(
+            f"Ranking {sites:,} sites {how} will take up to about {math.ceil(seconds)} s, and "
+            "finding those to remove up to twice as long.",
+            now=True,
+        )
+
+
+def _culprits(
+    alone: Mapping[Group, float], without: Callable[[Collection[Group]], float], tolerance: float
+) -> Culprits:
+    found = find_culprits(alone, without, tolerance)
+
+    def restores(groups: Collection[Group]) -> bool:
+        return without(groups) <= tolerance
+
+    together = [part for group in found.together for part in narrowed([group], restores)]
+    return replace(found, remove=narrowed(found.remove, restores), together=together)
 
 
 def _replay(calls: Sequence[ModelCall], question: BlameQuestion) -> Replay:
@@ -176,45 +209,3 @@ def _notes(
         if not fired:
             yield f"{rewrite.label} did not fire in these calls, so it is not judged."
     yield from dict.fromkeys(whole.missed)
-
-
-@dataclass(frozen=True)
-class Culprits:
-    remove: Sequence[CallSite]
-    together: Sequence[CallSite] = ()
-    saved: Mapping[CallSite, float] = field(default_factory=dict)
-    """By how much removing each site alone lowers the error, where that was measured."""
-
-
-def find_culprits(
-    alone: Mapping[CallSite, float],
-    without: Callable[[frozenset[CallSite]], float],
-    tolerance: float,
-) -> Culprits:
-    """The smallest set of sites found whose removal restores the outputs.
-
-    `alone` is each site's error by itself, and `without` measures the error of all the others. No
-    site of the answer can be put back. Trying every set would be the only proof of more.
-    """
-    without = functools.cache(without)
-    whole, by_own_error = without(frozenset()), sorted(alone, key=lambda site: -alone[site])
-
-    def restores(sites: Sequence[CallSite]) -> bool:
-        return len(sites) == len(alone) or without(frozenset(sites)) <= tolerance
-
-    if alone[by_own_error[0]] >= whole / 2 and restores(by_own_error[:1]):
-        return Culprits(by_own_error[:1])
-    left = {s: without(frozenset([s])) for s in progress.over(by_own_error, "Without each site")}
-    by_what_is_left = sorted(by_own_error, key=left.__getitem__)
-    if enough := [site for site in by_what_is_left if left[site] <= tolerance]:
-        together = enough if len(enough) > 1 and all(alone[s] < whole / 2 for s in enough) else []
-        return Culprits(enough[:1], together, {site: whole - left[site] for site in enough})
-    found = []
-    for order in dict.fromkeys(map(tuple, (by_own_error, by_what_is_left))):
-        sizes = range(len(order) + 1)
-        removed = list(order[: bisect.bisect_left(sizes, True, key=lambda n: restores(order[:n]))])
-        for site in progress.over(removed[::-1], "Putting sites back"):
-            if restores(fewer := [other for other in removed if other != site]):
-                removed = fewer
-        found.append(removed)
-    return Culprits(min(found, key=len))

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from torch import nn
 
-from runner.analysis.errors import InputError, NotApplicableError, one_line
+from runner.analysis.coverage import Coverage
+from runner.analysis.errors import InputError, NotApplicableError, listed, one_line
 from runner.analysis.numerics import layers, progress
 from runner.analysis.numerics.call import Call, is_continuous, is_mask
 from runner.analysis.numerics.classification import (
@@ -20,6 +21,7 @@ from runner.analysis.numerics.difference import MODES, ROOT, Difference, Kind, L
 from runner.analysis.numerics.observe import BUFFER, OUTPUT
 from runner.analysis.numerics.pair import Pair
 from runner.analysis.numerics.timing import timed
+from runner.analysis.numerics.wording import OTHER_CODE
 from runner.inspection.call_findings import (
     REAL_ACTIVATIONS,
     CallClassifier,
@@ -28,7 +30,7 @@ from runner.inspection.call_findings import (
     by_place,
     combined,
 )
-from runner.inspection.questions import DiffOptions, DiffQuestion, only_rank_0, other_ranks
+from runner.inspection.questions import DiffOptions, DiffQuestion
 from runner.inspection.sites import ArmModel, Site
 from runner.instrument.model_calls import ModelCall, Sample
 from runner.rewriting.rewrite import Rewrite, never_fired
@@ -60,42 +62,37 @@ def variant_diff(sample: Sample, question: DiffQuestion) -> Difference:
         why = str(sample.never_trained)
         found = with_training_aside(found, combined(training) if training else found, why)
     left_out = [*found.not_covered, *(f"{mode} mode" for mode in MODES if mode not in modes)]
-    left_out += [*passes.classifier.not_compared][:2] + passes.failed[:1]
     trains = question.trains and not sample.never_trained
+    left_out += ["later steps of training"] if trains else []
     calls = f"{len(passes.findings)} calls at {len(placed)} places"
     found = replace(
         found,
         notes=(*found.notes, *passes.missed),
         covered=(calls, *found.covered) if len(passes.findings) > 1 else found.covered,
-        not_covered=(*left_out, *(["later steps of training"] if trains else [])),
-        also_changes=question.also_changes,
         timings=() if question.options.brief else times(passes.largest.values()),
         trains=trains and not question.baseline,
+        scope=f"{sample.coverage.covered[0]}, and the probes made from those inputs",
     )
-    return on_rank_0(without_replays(found, sample), sample.ranks)
+    unseen = [*passes.classifier.not_compared][:2] + passes.failed[:1]
+    return of_the_sample(found, sample, question).covering(
+        Coverage((), tuple(left_out), tuple(unseen))
+    )
 
 
-def without_replays(found: Difference, sample: Sample) -> Difference:
+def of_the_sample(found: Difference, sample: Sample, question: DiffQuestion) -> Difference:
+    """With what the sample covers, and the changes that no call of a model can show."""
+    settings = [key for key in question.also_changes if not key.startswith(("model.", OTHER_CODE))]
+    unseen = (f"the change to {listed(settings, 3)}",) if settings else ()
+    found = replace(found, also_changes=question.also_changes)
+    found = found.covering(sample.coverage + Coverage(unseen=unseen))
     if not sample.is_replayed:
         return found
     proviso = "That is from the warm-up for a CUDA graph, which may not have real inputs."
     return replace(
-        found,
+        found.covering(Coverage(left_out=(REPLAYS,))),
         notes=tuple(note for note in found.notes if REAL_ACTIVATIONS not in note),
-        not_covered=(REPLAYS, *found.not_covered),
         provisos=(*found.provisos, proviso),
     )
-
-
-def on_rank_0(found: Difference, ranks: int) -> Difference:
-    """A sample comes from the first of a run's `ranks` processes."""
-    if ranks == 1:
-        return found
-    cause, left_out = (
-        f"{only_rank_0(ranks)}. {found.cause}",
-        (*other_ranks(ranks), *found.not_covered),
-    )
-    return replace(found, cause=cause, not_covered=left_out, unseen_ranks=ranks - 1)
 
 
 def modes_for(sample: Sample, options: DiffOptions) -> tuple[Sequence[str], bool]:

@@ -3,18 +3,20 @@
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 import torch
 from torch import nn
 
+from runner.analysis.coverage import Coverage
 from runner.analysis.errors import InputError, NotApplicableError
 from runner.analysis.numerics import progress
 from runner.analysis.numerics.state import copy_module
 from runner.analysis.numerics.target import OpCall, Ops, Target, counted, is_named
 from runner.inspection.lowering import lower
-from runner.inspection.questions import Offender, OpsQuestion, OpsReport, other_ranks
+from runner.inspection.questions import Offender, OpsQuestion, OpsReport
 from runner.inspection.rewritten import Rewritten, keeping_whole
-from runner.instrument.model_calls import Batch, Sample
+from runner.instrument.model_calls import Sample
 from runner.rewriting.rewrite import Rewrite, never_fired
 
 
@@ -25,11 +27,12 @@ def variant_ops(sample: Sample, question: OpsQuestion) -> OpsReport:
         wholes, _ = keeping_whole(sample.variant, target.whole)
         variant = (*variant, *(rewrite for rewrite in wholes if rewrite.target not in own))
     progress.doing("Lowering the baseline", now=True)
-    old = _lowered(sample.baseline, baseline, sample.batch)
-    new = old
+    unseen: list[str] = []
+    old = new = _lowered(sample, sample.baseline, baseline, unseen)
     if sample.baseline is not sample.variant or baseline != variant:
         progress.doing("Lowering the variant")
-        new = _lowered(sample.variant, variant, sample.batch)
+        new = _lowered(sample, sample.variant, variant, unseen)
+    sample = replace(sample, later=sample.one_call_a_model[1:])
     before, after = counted(old), counted(new)
     return OpsReport(
         ops={
@@ -40,7 +43,7 @@ def variant_ops(sample: Sample, question: OpsQuestion) -> OpsReport:
         removed=_more(before, after),
         unsupported=_offenders(target, new, sample, variant, question) if target else None,
         ranks=sample.ranks,
-        not_covered=other_ranks(sample.ranks),
+        coverage=sample.coverage + Coverage((), ("train mode", "other inputs"), tuple(unseen)),
     )
 
 
@@ -49,14 +52,32 @@ def _more(one: Ops, other: Ops) -> dict[str, dict[str, int]]:
     return {op: dict(one[op] - other.get(op, Counter())) for op in grown}
 
 
-def _lowered(model: nn.Module, rewrites: Sequence[Rewrite], batch: Batch) -> list[OpCall]:
-    rewritten = Rewritten(model, rewrites).eval()
-    args, kwargs = copy_module(batch)
-    with torch.no_grad():
-        rewritten(*args, **kwargs)
-    if reason := never_fired(rewritten.swaps.fired, rewritten.swaps.missed):
+def _lowered(
+    sample: Sample, first: nn.Module, rewrites: Sequence[Rewrite], unseen: list[str]
+) -> list[OpCall]:
+    """All the sample's models, with `first` for the first. One that fails is added to `unseen`."""
+    found, fired, missed = list[OpCall](), dict[str, dict[str, int]](), list[str]()
+    models = []
+    for call in sample.one_call_a_model:
+        rewritten = Rewritten(first if call is sample.first else call.model, rewrites).eval()
+        args, kwargs = copy_module(call.batch)
+        with torch.no_grad():
+            rewritten(*args, **kwargs)
+        fired = {name: fired.get(name, {}) | own for name, own in rewritten.swaps.fired.items()}
+        missed += rewritten.swaps.missed
+        models.append((call, rewritten))
+    if reason := never_fired(fired, missed):
         raise NotApplicableError(reason)
-    return lower(rewritten, *batch, prefix="model")
+    found += lower(models[0][1], *sample.batch, prefix="model")
+    for call, rewritten in models[1:]:
+        name = type(call.model).__name__
+        try:
+            own = lower(rewritten, *call.batch, prefix="model")
+        except InputError:
+            unseen.append(f"{name}, which cannot be exported")
+        else:
+            found += [replace(op, place=f"{name}.{op.place}") for op in own]
+    return found
 
 
 def _offenders(
@@ -79,7 +100,7 @@ def _offenders(
     ):
         both = [*rewrites, *(r for r in variant if r.target not in {n.target for n in rewrites})]
         with suppress(InputError):  # it does not apply to this model
-            left[name] = target.offenders(_lowered(sample.variant, both, sample.batch))
+            left[name] = target.offenders(_lowered(sample, sample.variant, both, []))
     return [
         Offender(
             op,

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from runner.analysis.coverage import Coverage
 from runner.analysis.errors import InputError, NotApplicableError
 from runner.analysis.numerics import probes, progress
 from runner.analysis.numerics.classification import Effort, leaving_no_trace
@@ -271,6 +272,7 @@ class StepFindings:
             for one in probed
             if (one.place, one.rewrite) in parted and one.difference.trigger and not one.apart_here
         ]
+        changes = [f"the change to {key}" for key in self._question.also_changes]
         skipped = steps - len(self._compared)
         self._report.found(
             replace(
@@ -283,6 +285,7 @@ class StepFindings:
                 ),
                 also_changes=self._question.also_changes,
                 timings=timings,
+                scope=f"{len(self._compared)} of the run's {steps} steps",
                 whole_run=WholeRun(
                     steps=steps,
                     compared_steps=len(self._compared),
@@ -290,7 +293,7 @@ class StepFindings:
                     reached_at=min(self._apart, default=None),
                     steps_apart=len(self._apart),
                 ),
-            )
+            ).covering(Coverage(unseen=(*changes, *[*self._classifier.not_compared][:2])))
         )
 
     def refuse(self, error: InputError) -> NoReturn:

@@ -16,6 +16,8 @@ _OBSERVERS = (
     "random_draws:RandomDraws",
     "outputs:Outputs",
     "fingerprints:Fingerprints",
+    "scored_items:ScoredItems",
+    "other_runtimes:OtherRuntimes",
     "divergence:Divergence",
     "losses:LossValues",
     "audit:SwapAudit",

@@ -15,6 +15,7 @@ from runner.cache.code import PACKAGE
 from runner.cache.recording import ReadRecorder, unrecorded
 from runner.cache.run_folder import OUR_VARIABLES, RunFolder, pickled
 from runner.instrument import ranks, redirecting, seeding
+from runner.instrument.copy_on_write import CopyOnWrite
 from runner.patches import when_imported
 
 _STARTUP = Path(__file__).parent / "startup"
@@ -33,6 +34,7 @@ class Joining:
     """That of our own job."""
     moved: tuple[str, str] | None = None
     """The user's repository, and the checkout that stands for it."""
+    results: str = ""
 
 
 def invite(folder: RunFolder, joining: Joining, spec: object) -> None:
@@ -63,6 +65,7 @@ def join(folder: RunFolder, joining: Joining) -> None:
     ranks.leave_slurm_step(joining.slurm_step)
     if joining.moved:
         redirecting.redirect_imports(*joining.moved)
+        sys.addaudithook(CopyOnWrite(*joining.moved, Path(joining.results), folder))
     seeding.seed_when_imported(joining.seed, override=joining.override_seed)
     when_imported("torch", functools.partial(_install_tap, folder))
 

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from runner.analysis.coverage import Coverage
+from runner.analysis.errors import listed
+
 if TYPE_CHECKING:
     import torch
     from torch import nn
@@ -39,9 +42,30 @@ class Sample:
     """The grounds for saying so. They complete "because ..."."""
     differentiates_twice: bool = False
     ranks: int = 1
-    """How many the run has. The calls are those of rank 0."""
+    """How many the run has."""
     is_replayed: bool = False
     """The calls only warmed up for a CUDA graph, so their inputs may be any values."""
+    rank: int = 0
+    """Whose calls these are."""
+    uncalled: Sequence[str] = ()
+    """The classes of other models that the code has built, and had not called by then."""
+
+    @property
+    def one_call_a_model(self) -> list[ModelCall]:
+        calls = (self.first, *self.later)
+        return [
+            next(c for c in calls if c.model is model)
+            for model in dict.fromkeys(c.model for c in calls)
+        ]
+
+    @property
+    def coverage(self) -> Coverage:
+        names = listed(
+            list(dict.fromkeys(type(c.model).__name__ for c in self.one_call_a_model)), 3
+        )
+        count = 1 + len(self.later)
+        unseen = tuple(f"{name}, which the code had not called by then" for name in self.uncalled)
+        return Coverage((f"{count} early call{'s' * (count > 1)} of {names}",), (), unseen)
 
     @property
     def batch(self) -> Batch:

@@ -76,6 +76,17 @@ def computes_a_score(module: nn.Module) -> bool:
     return is_loss(type(module)) or (hasattr(module, "update") and hasattr(module, "compute"))
 
 
+def is_calibrating(model: nn.Module) -> bool:
+    """It has been prepared for torch's static quantization, and not yet converted."""
+    observes = False
+    for name, module in model.named_modules():
+        package = type(module).__module__
+        if package.endswith(".fake_quantize"):
+            return False
+        observes |= package.endswith(".observer") and "activation_post_process" in name
+    return observes
+
+
 def is_quantized(module: nn.Module) -> bool:
     package = type(module).__module__
     return package.startswith("torch.ao.nn.") and ".quantized." in package

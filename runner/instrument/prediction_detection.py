@@ -6,6 +6,7 @@ It also shows which calls only warmed the model up: nothing used their outputs.
 import math
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,7 +17,7 @@ from runner.analysis.outputs.predictions import Predictor
 from runner.analysis.tensors.walking import tensors_in
 from runner.instrument.op_watcher import OpWatcher
 
-_CALLS_AFTER_A_USE, _MOST_CALLS, _MOST_OPS = 8, 256, 20_000
+_LEAST_CALLS, _MOST_CALLS, _MOST_OPS = 8, 20_000, 20_000
 _CLASS_AXIS_AT = {
     "argmax": 1, "max": 1, "softmax": 1, "log_softmax": 1, "argsort": 1, "sort": 1, "topk": 2,
 }  # fmt: skip
@@ -29,7 +30,7 @@ _OF_FEATURES = {
 _SAME_SCORES = {
     "cat", "clone", "concat", "contiguous", "cpu", "detach", "double", "flatten", "float",
     "getitem", "interpolate", "movedim", "permute", "reshape", "sigmoid", "squeeze", "stack", "to",
-    "transpose", "unsqueeze", "view",
+    "transpose", "unsqueeze", "view", "half", "type", "cuda", "vstack", "concatenate",
 }  # fmt: skip
 _SUMS, _MEANS = {"add", "iadd", "radd"}, {"mean", "sum"}
 _SCALINGS = {"div", "idiv", "mul", "rmul", "truediv", "itruediv"}
@@ -51,6 +52,8 @@ class _Origin:
     """Its values are no longer the output's own, though their order is."""
     averaged: bool = False
     """Over several calls or rows, as over the views of one image."""
+    lost: bool = False
+    """It was computed from the output, in a way that may change the order of the classes."""
 
 
 class PredictionDetector:
@@ -66,16 +69,21 @@ class PredictionDetector:
         self._origins: dict[int, _Origin] = {}
         self._watched: set[int] = set()
         """The calls with outputs. A dead output's entry in `_origins` may go to a new tensor."""
-        self._last_call, self._ops = _MOST_CALLS, 0
+        self._calls, self._ops = Counter[str](), 0
 
     def before_model(self, inputs: Any) -> None:
         self._watcher.listen(self._see, on=False)
-        if self.warm_up is None:
-            self._note_first_use(self._origins_of(tensors_in(inputs)))
+        origins = self._origins_of(tensors_in(inputs))
+        self._note_first_use(origins)
+        for origin in origins:
+            self._note(origin, Predictor())
 
     def after_model(self, call: int, model: str, outputs: Mapping[str, Tensor]) -> None:
         is_main = threading.current_thread() is threading.main_thread()
-        if call > self._last_call or not is_main:
+        self._calls[model] += 1
+        uses = self.found.get(model, {}).values()
+        is_settled = any(use.chosen or use.kind in ("none", "other") for use in uses)
+        if self._calls[model] > (_LEAST_CALLS if is_settled else _MOST_CALLS) or not is_main:
             return
         for name, x in outputs.items():
             self._origins[id(x)] = _Origin(weakref.ref(x), call, model, name, tuple(x.shape))
@@ -92,15 +100,20 @@ class PredictionDetector:
         if origins and (op not in _ONLY_LOOKS or isinstance(result, Tensor)):
             self._note_first_use(origins)
             origin = origins[-1] if op == "cat" else origins[0]
-            if use := _use(op, origin, args, kwargs):
-                known = self.found.setdefault(origin.model, {})
-                if _FIRMNESS[use.kind] > _FIRMNESS.get(
-                    getattr(known.get(origin.name), "kind", ""), 0
-                ):
-                    known[origin.name] = use
-                    self._on_news()
-            if isinstance(result, Tensor) and op in _STILL_SCORES:
-                self._origins[id(result)] = _following(op, origins, result)
+            if use := None if origin.lost else _use(op, origin, args, kwargs):
+                self._note(origin, use)
+            made = args[0] if op == "setitem" else result
+            if isinstance(made, Tensor) and made.is_floating_point():
+                given = [x for x in tensors_in((args, kwargs)) if x.numel() > 1]
+                is_mixed = op in _SUMS | _SCALINGS and len(self._origins_of(given)) < len(given)
+                lost = is_mixed or op not in _STILL_SCORES
+                self._origins[id(made)] = _following(op, origins, made, lost=lost)
+
+    def _note(self, origin: _Origin, use: Predictor) -> None:
+        known = self.found.setdefault(origin.model, {})
+        if origin.name not in known or _firmness(use) > _firmness(known[origin.name]):
+            known[origin.name] = use
+            self._on_news()
 
     def _origins_of(self, values: Iterable[Any]) -> list[_Origin]:
         found = ((self._origins.get(id(value)), value) for value in values)
@@ -115,16 +128,20 @@ class PredictionDetector:
             }
             watched = self._watched.issuperset(range(first))
             self.warm_up = first if watched and len(alive) <= 1 else 0
-            self._last_call = max(self._watched) + _CALLS_AFTER_A_USE
             self._on_news()
 
 
-def _following(op: str, origins: list[_Origin], result: Tensor) -> _Origin:
+def _firmness(use: Predictor) -> tuple[int, bool]:
+    return _FIRMNESS[use.kind], use.chosen
+
+
+def _following(op: str, origins: list[_Origin], result: Tensor, *, lost: bool) -> _Origin:
     origin = origins[-1] if op == "cat" else origins[0]
     several = op in _SUMS and len({one.call for one in origins}) > 1
     return replace(
         origin,
         tensor=weakref.ref(result),
+        lost=lost or any(one.lost for one in origins),
         squashed=origin.squashed or op == "sigmoid",
         altered=origin.altered or op not in (*_SAME_SCORES, "get"),
         averaged=several or op in _MEANS or any(one.averaged for one in origins),
@@ -149,7 +166,9 @@ def _use(op: str, origin: _Origin, args: Any, kwargs: Any) -> Predictor | None:
             return None
         found = None if origin.averaged else _largest(origin, scores, axis)
         chooses = op in ("argmax", "max", "topk") and scores.ndim > 1
-        return found or (Predictor("other") if chooses else None)
+        if found:
+            return replace(found, chosen="softmax" not in op)
+        return Predictor("other") if chooses else None
     level = 0.5 if op == "round" and origin.squashed else None
     if op in _COMPARISONS and isinstance(args[-1], int | float):
         level = args[-1]
@@ -157,9 +176,8 @@ def _use(op: str, origin: _Origin, args: Any, kwargs: Any) -> Predictor | None:
         return None
     if origin.squashed and not 0 < level < 1:
         return None
-    return Predictor(
-        "threshold", threshold=math.log(level / (1 - level)) if origin.squashed else level
-    )
+    level = math.log(level / (1 - level)) if origin.squashed else level
+    return Predictor("threshold", threshold=level, chosen=True)
 
 
 def _largest(origin: _Origin, scores: Tensor, axis: int) -> Predictor | None:

@@ -17,6 +17,8 @@ FIRST_STEPS = 3
 """The steps by which two runs are told apart."""
 ITEMS_KEPT = 128
 """The hashes of test items that a run reports."""
+NO_MODEL = "rank {} ended without calling a model"
+"""A mark in the run's folder."""
 SAMPLES = "draws_samples"
 """The code of one way to draw random numbers, which an evaluation's outputs need not show."""
 Ending = Callable[[Callable[[], object]], NoReturn]

@@ -75,7 +75,7 @@ class Tap:
         self._capture: _Capture | None = None
         self._notes: dict[Note, None] = {}
         self._error: str | None = None
-        self._rank, self._world = ranks.rank_and_world()
+        self.rank, self._world = ranks.rank_and_world()
         self._path, self._first_pid = spec.folder.new_file(REPORT), os.getpid()
         self._undo: list[Undo] = []
 
@@ -131,7 +131,7 @@ class Tap:
         notes = [*self.swaps.notes, *self._notes]
         return found | {
             "pid": os.getpid(),
-            "rank": self._rank,
+            "rank": self.rank,
             "world": self._world,
             "calls": self.calls,
             "steps": self.steps,
@@ -264,7 +264,7 @@ class Tap:
 
     def _add_model(self, called: nn.Module) -> tuple[nn.Module, str, str]:
         if not self.calls:
-            self.first_call, (self._rank, self._world) = time.time(), ranks.rank_and_world()
+            self.first_call, (self.rank, self._world) = time.time(), ranks.rank_and_world()
             self._mark_computing()
             ranks.separate_output(self.spec.folder)
             ranks.report_when_terminated()
@@ -347,7 +347,7 @@ class Tap:
             time.sleep(0.1)
             return
         ranks.separate_output(self.spec.folder)
-        self._rank, self._world = ranks.rank_and_world()
+        self.rank, self._world = ranks.rank_and_world()
         self._write(self.report())
 
     def _compile_nothing(self, native: Any, /, model: Any = None, **options: Any) -> Any:

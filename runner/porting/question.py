@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from runner.analysis.coverage import Coverage
 from runner.analysis.errors import listed
 from runner.analysis.numerics.difference import FORMAT
 from runner.analysis.numerics.target import Target
@@ -48,6 +49,8 @@ def as_json(ported: Ported) -> bytes:
     fields = {
         name: value for name, value in asdict(ported).items() if name not in ("rewrites", "left")
     }
+    covered = ("the nodes of the file", *(f"the input {name}" for name in ported.inputs))
+    fields |= Coverage(covered, ("its scores, which verdict.json has",)).to_dict()
     return json.dumps({"format": FORMAT} | fields, indent=2).encode()
 
 

@@ -103,9 +103,18 @@ class Swap:
         when = self.rewrite.when or ("grad" if self.is_loss else "always")
         return when == "always" or torch.is_grad_enabled() == (when == "grad")
 
+    @functools.cached_property
+    def _left_out(self) -> tuple[set[str], list[str]]:
+        """Plain names, of which `blame` makes thousands, and globs."""
+        globs = [pattern for pattern in self.rewrite.left_out if re.search(r"[*?[]", pattern)]
+        return set(self.rewrite.left_out).difference(globs), globs
+
     def covers(self, scope: Sequence[str]) -> bool:
         """Whether it acts where these modules are running. The innermost is the first."""
-        if any(is_named(scope[0], pattern) for pattern in self.rewrite.left_out):
+        names, globs = self._left_out
+        aliases = getattr(scope[0], "known_as", {})
+        patterns = (*globs, *(name for name in (scope[0], *aliases) if name in names))
+        if any(is_named(scope[0], pattern) for pattern in patterns):
             return False
         patterns = self.rewrite.limited_to
         return self.rewrite.where is None or any(

@@ -6,6 +6,7 @@ from pathlib import Path
 import yaml
 
 from runner.analysis.errors import InputError
+from runner.analysis.yaml_files import load_yaml
 from runner.rewriting.catalogue import KEYS
 from runner.rewriting.rewrite import Rewrite
 from runner.rewriting.rewrite_settings import parse_rewrite, settings_of
@@ -16,7 +17,7 @@ _FORMAT = 1
 
 def read_rewrites(path: Path) -> tuple[Rewrite, ...]:
     try:
-        content = yaml.safe_load(path.read_bytes())
+        content = load_yaml(path.read_bytes())
     except OSError as error:
         raise InputError(f"The variant {path} cannot be read: {error.strerror}.") from None
     except yaml.YAMLError as error:

@@ -19,6 +19,8 @@ from runner.store.files import Stored
 
 OUTPUT, SCORE_FILES, WEIGHTS = "output.txt", "score_files", "weights.pt"
 """A run's attachments: what it printed, what `task.score_file` named, and its trained weights."""
+SCORED_ITEMS = "scored_items.npz"
+"""And a sketch of the items that the user's code evaluated."""
 ITEM_FILES, MODEL_OUTPUTS = "item_files", "model_outputs"
 """And in an evaluation: what `task.items` named, and what its models gave."""
 
@@ -189,6 +191,7 @@ class Results:
             *self._folder.glob(f"{results}.files/{OUTPUT}"),
             *self._folder.glob(f"{results}.files/{SCORE_FILES}/*"),
             *self._folder.glob(f"{results}.files/{ITEM_FILES}/*"),
+            *self._folder.glob(f"{results}.files/{SCORED_ITEMS}"),
             *self._folder.glob(f"{results}.json"),
         ]
 

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NoReturn
 
 from pydantic import Field
 
+from runner.analysis.coverage import Coverage
 from runner.analysis.errors import InputError
+from runner.analysis.logs.history import ScoreQuery
 from runner.analysis.notes import Note
 from runner.analysis.report.example import Example
 from runner.cache.fingerprints import FileHashes
@@ -21,6 +23,7 @@ from runner.settings import Count, Positive, Section, Text, flatten
 from runner.store.results import Outcome, Result
 
 if TYPE_CHECKING:
+    from runner.analysis.items.reading import ItemSet
     from runner.rewriting.swaps import Swaps
 
 
@@ -79,6 +82,11 @@ class Task(Section):
     def axis_of_classes(self) -> int | str | None:
         """In the model's output, or "none", if the user has said."""
         return None
+
+    @property
+    def score_query(self) -> ScoreQuery:
+        """Tells which lines of a very long output `finish` must be given."""
+        return ScoreQuery()
 
     def needs(self, variant: Variant) -> "Needs":
         return Needs()
@@ -284,6 +292,11 @@ class Review:
     """Sentences that the verdict must never be read without."""
     warnings: Sequence[str] = ()
     examples: Sequence[Example] = ()
+    coverage: Coverage = field(default_factory=Coverage)
+    same_items: bool | None = None
+    """Whether the arms are meant to be scored on the same items. None if they cannot differ."""
+    whole_set: "Callable[[Mapping[str, Path]], ItemSet | None] | None" = None
+    """Reads each arm's attachments, if the score is a statistic of the whole set of items."""
 
 
 class ContaminatedError(InputError):

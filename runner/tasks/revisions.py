@@ -1,18 +1,22 @@
 """A git revision as a folder to run in. The user's repository is only ever read."""
 
 import os
+import re
 import shutil
 import subprocess
 import tempfile
-from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from runner.analysis.errors import InputError
+from runner.cache.fingerprints import file_fingerprint
+from runner.tasks.untracked_files import MOST_IN_A_FOLDER, Untracked, entries_of
 
 _SETTINGS = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".json", ".gin")
-_MOST_IN_A_FOLDER, _MOST_LINKS = 1000, 20_000
+_WITHOUT_LFS = (
+    "-c", "filter.lfs.process=", "-c", "filter.lfs.smudge=", "-c", "filter.lfs.required=false"
+)  # fmt: skip
 
 
 def repository_root() -> Path:
@@ -39,7 +43,11 @@ def changed_files(commit: str, root: Path) -> list[str]:
         index = Path(folder, "index")  # a copy, since diff refreshes it
         with suppress(FileNotFoundError):
             shutil.copy2(_git_path(root, "index"), index)
-        edited = _git(root, "diff", "--name-only", "--no-renames", "-z", commit, "--", index=index)
+        options = "--name-only", "--no-renames", "--ignore-submodules=none", "-z"
+        # Git LFS would store each edited file that it is asked about.
+        edited = _git(
+            root, "-c", f"lfs.storage={folder}", "diff", *options, commit, "--", index=index
+        )
     new = [name for name in _others(root, "--exclude-standard") if name.endswith(".py")]
     found = {*_names(edited), *new}
     for name, inner in _submodules(root, commit):
@@ -53,76 +61,67 @@ def untracked_settings(root: Path) -> list[str]:
     return [name for name in _others(root, "--exclude-standard") if name.endswith(_SETTINGS)]
 
 
-def check_out(commit: str, root: Path, into: Path, left_out: Collection[str]) -> Path:
-    """The commit's files, with links to the data that git does not track. Returns their folder.
+def check_out(commit: str, root: Path, into: Path, data: Untracked) -> Path:
+    """The commit's files, with the data that git does not track. Returns their folder.
 
     The folders above it have links to the repository's neighbours, so that ../data is there.
     """
     checkout = into / root.relative_to(root.anchor)
     checkout.mkdir(parents=True)
     for real, copy in zip(root.parents, checkout.parents, strict=False):
-        for entry in _entries(real)[:_MOST_IN_A_FOLDER]:
+        for entry in entries_of(real)[:MOST_IN_A_FOLDER]:
             if not os.path.lexists(copy / entry.name):
                 (copy / entry.name).symlink_to(entry)
-    _write_files(commit, root, checkout, left_out)
+    _write_files(commit, root, checkout, data)
+    data.bring(root, checkout)
     return checkout
 
 
-def _write_files(commit: str, root: Path, checkout: Path, left_out: Collection[str]) -> None:
+def _write_files(commit: str, root: Path, checkout: Path, data: Untracked) -> None:
     with tempfile.TemporaryDirectory() as folder:
         index = Path(folder, "index")
         _git(root, "read-tree", commit, index=index)
-        _git(root, "checkout-index", "--all", f"--prefix={checkout}/", index=index)
+        _git(root, *_WITHOUT_LFS, "checkout-index", "--all", f"--prefix={checkout}/", index=index)
     for name, inner in _submodules(root, commit):
         if (root / name / ".git").exists():
-            _write_files(inner, root / name, checkout / name, left_out)
+            _write_files(inner, root / name, checkout / name, data)
+        elif not _git(root, "ls-files", "--stage", "--", name).startswith(f"160000 {inner}"):
+            raise InputError(
+                f"--against: that revision has the submodule {name}, and the working tree has no "
+                "checkout of it to take its files from. Clone it there, and try again."
+            )
     # Scripts ask git for their commit, or find their root by it. Objects are borrowed, not copied.
     objects = _git_path(root, "objects")
     _git(checkout, "init", "--quiet", "--template=")
     (checkout / ".git/objects/info/alternates").write_bytes(os.fsencode(objects) + b"\n")
     (checkout / ".git/HEAD").write_text(f"{commit}\n")
     _git(checkout, "read-tree", commit)
-    ignored = _others(root, "--exclude-standard", "--ignored", "--directory")
-    untracked = _others(root, "--exclude-standard", "--directory")
-    _link(
-        root, checkout, [*((n, True) for n in ignored), *((n, False) for n in untracked)], left_out
+    for name in _names(_git(checkout, "ls-files", "-z", "--", ":(attr:filter=lfs)")):
+        if content := _large_file(checkout / name, root / name, objects.parent, commit):
+            (checkout / name).unlink()
+            data.add_file(content, checkout / name)
+    for ignored in (True, False):
+        options = "--exclude-standard", "--directory", *["--ignored"] * ignored
+        data.add([root / name for name in _others(root, *options)], root, checkout, ignored=ignored)
+
+
+def _large_file(pointer: Path, own: Path, git_folder: Path, commit: str) -> Path | None:
+    """Where this machine has what a Git LFS pointer stands for. None if both arms lack it."""
+    with pointer.open("rb") as file:
+        text = file.read(1024)
+    if not (found := re.search(rb"^oid sha256:(\w{64})\nsize (\d+)$", text, re.M)):
+        return None
+    name, size = found[1].decode(), int(found[2])
+    if (stored := git_folder / "lfs/objects" / name[:2] / name[2:4] / name).is_file():
+        return stored
+    if own.is_file() and own.stat().st_size == len(text) and own.read_bytes() == text:
+        return None
+    if own.is_file() and own.stat().st_size == size and name.startswith(str(file_fingerprint(own))):
+        return own
+    raise InputError(
+        f"--against: that revision's {own.name} is in Git LFS, and is not on this machine. "
+        f"Download it first: git lfs fetch origin {commit[:12]}"
     )
-
-
-def _link(
-    root: Path, checkout: Path, names: list[tuple[str, bool]], left_out: Collection[str]
-) -> None:
-    """File by file while that is cheap, so that what one arm writes there the other cannot see."""
-    waiting, links = deque((root / name, ignored) for name, ignored in names), 0
-    while waiting:
-        path, ignored = waiting.popleft()
-        copy = checkout / path.relative_to(root)
-        if path.name == "__pycache__" or str(path) in left_out or copy.is_symlink():
-            continue
-        entries = _entries(path) if path.is_dir() and not path.is_symlink() else None
-        whole = entries is None or (
-            not copy.exists()
-            and (
-                len(entries) > _MOST_IN_A_FOLDER
-                or links + len(waiting) > _MOST_LINKS
-                or (path / "pyvenv.cfg").exists()
-                or (path / ".git").exists()
-            )
-        )
-        if not whole and not copy.is_file():
-            copy.mkdir(parents=True, exist_ok=True)
-            waiting.extend((entry, ignored) for entry in entries or ())
-        elif not copy.exists() and (ignored or path.suffix != ".py"):
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            copy.symlink_to(path)
-            links += 1
-
-
-def _entries(folder: Path) -> list[Path]:
-    try:
-        return sorted(folder.iterdir())
-    except OSError:
-        return []
 
 
 def _submodules(root: Path, commit: str) -> Iterator[tuple[str, str]]:
@@ -146,7 +145,10 @@ def _names(output: str) -> list[str]:
 
 def _git(folder: Path, *arguments: str, index: Path | None = None) -> str:
     environment = {n: v for n, v in os.environ.items() if n not in ("GIT_DIR", "GIT_INDEX_FILE")}
-    environment |= {"GIT_OPTIONAL_LOCKS": "0"} | ({"GIT_INDEX_FILE": str(index)} if index else {})
+    # With no protocol allowed, a partial clone cannot download what it lacks.
+    environment |= {"GIT_OPTIONAL_LOCKS": "0", "GIT_ALLOW_PROTOCOL": ""} | (
+        {"GIT_INDEX_FILE": str(index)} if index else {}
+    )
     settings = ("core.splitIndex=false", "core.sparseCheckout=false", "core.fsmonitor=false")
     options = [word for setting in settings for word in ("-c", setting)]
     try:

@@ -40,7 +40,10 @@ def conclude(
         used |= {r.id: r for r in procedure_for(pair.planned.mode, table).follow_ups(runs)}
     same = same_runs(earlier, record, list(used))
     evidence, rows = [], {}
-    for number, pair in enumerate(table.pairs):
+    is_whole = same and len(same.pairs) == len(same.comparisons)
+    known = zip(same.pairs, same.comparisons, strict=True) if same and is_whole else ()
+    supports = {tuple(keys): earlier.support for keys, earlier in known}
+    for pair in table.pairs:
         seeds = schedule.seeds(pair)
         runs, missing = table.paired(pair, seeds)
         found = review(runs)
@@ -60,10 +63,13 @@ def conclude(
             test_items=found.test_items,
             doubt=found.doubt,
         )
-        support = same.comparisons[number].support if same else None
+        support = supports.get(pair.keys)
         procedure = procedure_for(pair.planned.mode, table)
         labels = _labels(pair, found.metric, procedure.subject)
-        judged = procedure.judge(runs, found, design, labels, support)
+        with table.refusing(pair):
+            judged = procedure.conclude(runs, found, design, labels, support)
+        if pair not in table.pairs:
+            continue
         evidence.append(_evidence(judged, runs, found, design, diffs.get(pair.keys, StoredDiff())))
         for checked in pair.arms:
             for seed in seeds:
@@ -89,6 +95,7 @@ def conclude(
         reused=len(used.keys() - table.new.keys()),
         failures=list(_failures([*table.crashes.values(), *used.values()])),
         environment=_environment(table),
+        refused={name: redact(why) for name, why in table.refused.items()},
     )
     return findings, list(used.values())
 
@@ -105,11 +112,14 @@ def _evidence(
     judged: Judged, runs: PairedRuns, found: Review, design: Design, diff: StoredDiff
 ) -> Evidence:
     (comparison, scores), old, new = judged, runs.baseline, runs.variant
+    unreached = []
+    if comparison.not_worse and (places := found.coverage.left_out):
+        unreached = [f"That does not cover {listed(places, 2)}."]
     return Evidence(
         comparison=replace(
             comparison,
             guessed_direction=found.guessed_direction,
-            caveats=tuple(map(redact, (*comparison.caveats, *found.caveats))),
+            caveats=tuple(map(redact, (*comparison.caveats, *found.caveats, *unreached))),
             warnings=(*comparison.warnings, *dict.fromkeys(map(redact, found.warnings))),
         ),
         design=design,

@@ -58,7 +58,7 @@ def run_trial(plan: Plan, listener: Listener | None = None) -> Findings:
             checking = pool.start(checks(plan))
             # MLflow is slow to import, and so is torch in the workers meanwhile.
             logger = MlflowLogger(settings.experiment, trials, results, listener.note)
-            pairs = checked_pairs(plan, pool.answers(checking), listener.note)
+            pairs, refused = checked_pairs(plan, pool.answers(checking), listener.note)
             pool.workers = _workers(plan, pairs, pool, listener)
             hashes = Host.of(context).hashes
             record = claim.enter_context(
@@ -66,6 +66,7 @@ def run_trial(plan: Plan, listener: Listener | None = None) -> Findings:
             )
             outputs.clear(Path(record.out))  # a resumed trial has a partial verdict there
             table = RunTable(pairs, plan.seeds, results, record.id, hashes)
+            table.refused |= refused
             _reuse(table, context.attempt, listener, fresh=settings.fresh)
             schedule, stopped = Schedule(table, settings), False
             executor = Executor(pool, table, schedule, listener, lambda r: logger.add(r, record))
@@ -88,7 +89,9 @@ def run_trial(plan: Plan, listener: Listener | None = None) -> Findings:
         earlier = [trial for trial in trials.all() if trial.started < record.started]
         findings, used = conclude(table, schedule, settings, record, earlier, diffs)
         refusals.close()
-        findings = replace(findings, troubled=bool(stopped or table.crashes or table.edited))
+        judged = {key for pair in table.pairs for key in pair.keys}
+        crashed = any(key in judged or not one.refused for (key, _), one in table.crashes.items())
+        findings = replace(findings, troubled=bool(stopped or crashed or table.edited))
         listener.concluded(findings)
         record = _store(findings, used, record, trials, earlier, plan.files)
         verb = "Trained" if any(p.planned.mode.trains_variant for p in pairs) else "Scored"

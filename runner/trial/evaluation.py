@@ -8,6 +8,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,27 +16,50 @@ from runner.analysis.outputs.changes import ROUNDING, OutputChanges
 from runner.analysis.statistics.compare import judge, with_outputs
 from runner.analysis.statistics.comparison import Comparison, Labels, Verdict
 from runner.analysis.statistics.design import Design, Unit
+from runner.analysis.statistics.same_items import ItemMatch, Sameness
 from runner.store.results import Result, Status
 from runner.tasks.interface import PairedRuns, Review
-from runner.trial.item_scores import Judged, PairedScores, by_item_scores, by_top1
+from runner.trial.item_scores import Judged, PairedScores, by_item_scores, by_statistic, by_top1
+
+if TYPE_CHECKING:
+    from runner.analysis.items.reading import ItemSet
 
 _MOST_REPEATS = 3
 _OF_CLASSES = re.compile(
     r"acc|top.?\d|f1|iou|dice|perplexity|ppl|auc|precision|recall|entropy", re.I
 )
+_OF_A_LOSS = re.compile(r"loss|perplexity|ppl|entropy|nll|bits|bpb", re.I)
 _MATERIAL = 0.25
 """The share of the margin by which another seed may move the baseline's score."""
 _PLAIN_ACCURACY = re.compile(r"((test|val\w*|eval|dev|top.?1)\W?_?)?acc(uracy)?|top.?1", re.I)
 
 
 def judge_evaluation(
-    runs: PairedRuns, found: Review, design: Design, labels: Labels, repeats: Sequence[Result]
+    runs: PairedRuns,
+    found: Review,
+    design: Design,
+    labels: Labels,
+    repeats: Sequence[Result],
+    whole_set: "ItemSet | None",
+    match: ItemMatch | None,
 ) -> Judged:
-    """Raises `InputError` if the scores by item cannot be used."""
+    """Raises `InputError` if the scores by item cannot be used.
+
+    `whole_set` has both arms' items, if the score is a statistic of them.
+    """
     if not runs.baseline:
         return _as_a_set([], design, labels)
     [old], [new] = runs.baseline, runs.variant
     outputs = _credible_outputs(old, new, found)
+    are_others = match is not None and match.kind is Sameness.OTHERS
+    if (
+        outputs
+        and outputs.by_order
+        and match
+        and match.kind != Sameness.UNKNOWN
+        and not match.in_order
+    ):
+        outputs = None  # their order pairs each item with another
     if outputs and outputs.broken:
         doubt = (
             f"On {outputs.broken} items the variant's outputs are not finite, or have another "
@@ -44,22 +68,34 @@ def judge_evaluation(
         design = replace(design, doubt=doubt)
     over_items = replace(design, unit=Unit.TEST_ITEM)
     diverged = Status.DIVERGED in (old.status, new.status)
-    if old.item_scores and (new.item_scores or not found.draws):
+    judged, is_unpaired = None, are_others or (new.outputs and not outputs and found.top1)
+    if is_unpaired:
+        pass
+    elif whole_set:
+        judged = by_statistic(old, new, whole_set, over_items, labels)
+    elif old.item_scores and (new.item_scores or not found.draws):
         labels = replace(labels, metric=found.item_metric or labels.metric)
         reported = old.model_copy(update={"score": None}) if found.item_metric else old
         judged = by_item_scores(reported, new, over_items, labels)
     elif found.top1 and not diverged:
         judged = by_top1(old, new, found.top1, over_items, labels)
-    else:
+    unrelated = not (judged or is_unpaired) and (whole_set or (old.item_scores and new.item_scores))
+    if judged is None:
         same = outputs and outputs.identical and old.score == new.score
         precision = 0 if same else min(old.score_precision, new.score_precision)
         judged = _as_a_set([old, new], replace(design, precision=precision), labels)
     comparison, scores = judged
+    if unrelated:
+        comparison = comparison.warned(
+            f"The items do not give the reported {old.metric}, so it has no interval. Name the "
+            "function that computes it from them with task.statistic, or their column with "
+            "task.item_score."
+        )
     if diverged:
         errors = (f"{r.identity.variant}: {r.error}" for r in (old, new) if r.error)
         comparison = comparison.warned(*errors)
     if diverged and comparison.verdict is not Verdict.WORSE:
-        comparison = _withheld(comparison, "An arm's outputs are not finite.")
+        comparison = comparison.withheld("An arm's outputs are not finite.")
     elif not diverged and (why := why_repeat(runs, found)):
         comparison = _after_the_repeats(comparison, why, found, old, new, repeats)
     return with_outputs(comparison, outputs) if outputs else comparison, scores
@@ -78,7 +114,9 @@ def _as_a_set(results: list[Result], design: Design, labels: Labels) -> Judged:
 def _credible_outputs(old: Result, new: Result, found: Review) -> OutputChanges | None:
     """The outputs' changes, less predictions that are a guess or that the scores contradict."""
     outputs = new.outputs
-    if outputs is None or outputs.share_changed is None or found.top1:
+    if outputs and _OF_A_LOSS.search(old.metric):  # the code makes no predictions of its own
+        outputs = replace(outputs, may_have_changed=0)
+    if outputs is None or not outputs.predictions or found.top1:
         return outputs
     note = "If the output holds scores of classes, set task.class_axis."
     if _is_more_than_they_explain(old, new, outputs) and not found.draws:
@@ -94,6 +132,7 @@ def _credible_outputs(old: Result, new: Result, found: Review) -> OutputChanges 
         outputs,
         predictions=None,
         changed=0,
+        may_have_changed=0,
         error=outputs.error and replace(outputs.error, kl=None),
         by_output=errors,
         worst=tuple(worst),
@@ -109,7 +148,10 @@ def _is_more_than_they_explain(old: Result, new: Result, outputs: OutputChanges)
     gap = abs(new.score - old.score)
     if outputs.changed:
         gap -= max(old.score_precision, new.score_precision, 1e-6)
-    return gap / (100 if old.score > 1 else 1) > 2 * (outputs.share_changed or 0) + 1e-6
+    return (
+        gap / (100 if old.score > 1 else 1)
+        > 2 * outputs.changed / (outputs.predictions or 1) + 1e-6
+    )
 
 
 def why_repeat(runs: PairedRuns, found: Review) -> str | None:
@@ -145,7 +187,7 @@ def _after_the_repeats(
     opening = f"{why[0].upper()}{why[1:]}"
     furthest = max(repeats, key=lambda repeat: _moved(old, repeat), default=None)
     if furthest is None or furthest.score is None:
-        return _withheld(c, f"{opening}, and the baseline gave no score on another seed.")
+        return c.withheld(f"{opening}, and the baseline gave no score on another seed.")
     again = furthest.outputs
     score = "the same" if furthest.score == old.score else f"{furthest.score:g}, not {old.score:g}"
     finding = f"{opening}, and on another seed the baseline scored {score}"
@@ -157,22 +199,10 @@ def _after_the_repeats(
         limit = min(limit, abs(gap - c.margin) / 2)
     unseeded = new.outputs and new.outputs.unmatched and again and again.unmatched
     if unseeded or _moved(old, furthest) > limit:
-        return _withheld(c, f"{finding}. Turn dropout and sampling off, and fix the test items.")
+        return c.withheld(f"{finding}. Turn dropout and sampling off, and fix the test items.")
     if c.margin and needs_another(old, repeats, found, c.margin):
-        return _withheld(c, f"{opening}, and the baseline's runs on other seeds are not all there.")
+        return c.withheld(f"{opening}, and the baseline's runs on other seeds are not all there.")
     return c.warned(f"{finding}. So the verdict stands.")
-
-
-def _withheld(c: Comparison, why: str) -> Comparison:
-    return replace(
-        c,
-        verdict=Verdict.INCONCLUSIVE,
-        beyond_noise=False,
-        not_worse=False,
-        seeds_needed=None,
-        guards=(*c.guards, "withheld"),
-        caveats=(why, *c.caveats),
-    )
 
 
 def _moved(old: Result, repeat: Result) -> float:

@@ -12,6 +12,7 @@ from runner.execution.pool import TRIES, Pool
 from runner.execution.requests import CheckedArm, RunSeeds
 from runner.instrument.run_failures import Cause, Failure
 from runner.store.results import Result, Status
+from runner.trial.pairs import CheckedPair
 from runner.trial.procedures import procedure_for
 from runner.trial.review import review
 from runner.trial.runs import RunId, RunTable
@@ -111,7 +112,12 @@ class Executor:
     def _refuse_unsound(self) -> None:
         for pair in self._table.pairs:
             if refusal := review(self._table.paired(pair, self._table.seeds)[0]).refusal:
-                raise refusal
+                self._refuse(pair, refusal)
+
+    def _refuse(self, pair: CheckedPair, error: InputError) -> None:
+        with self._table.refusing(pair):
+            raise error
+        self._listener.note(f"{pair.variant} gets no verdict, and the others go on. {error}")
 
     def _take_looks(self) -> None:
         for pair in self._schedule.take_looks():
@@ -127,7 +133,7 @@ class Executor:
             # Each in a job of its own, in case it lacked memory or time.
             requests = again[: 1 if self._pool.launcher.local else self._pool.workers]
         before = len(table.new), len(table.retried), len(self._killed)
-        wave = self._pool.start(requests)
+        wave = self._pool.start([replace(one, alone=self._pool.workers == 1) for one in requests])
         unfinished: dict[int, Failure | None] = {}
         for events in wave.follow():
             for event in events:
@@ -205,10 +211,14 @@ class Executor:
             name = self._table.name_of(crash)
             if crash.outdated:
                 raise StoppedError(crash.error)
-            if first and self._is_opening(key):
-                if crash.refused:
-                    kept = "\nThe run is kept: correcting that setting trains nothing again."
-                    raise InputError(f"{name}: {crash.error}{kept if crash.unread else ''}")
+            pairs = [pair for pair in self._table.pairs if key in pair.keys]
+            if not (first and self._is_opening(key) and pairs):
+                continue
+            if not crash.refused and pairs == self._table.pairs:
                 raise StoppedError(f"Stopped, since the first run of {name} crashed.")
+            kept = "\nThe run is kept: correcting that setting trains nothing again."
+            why = f"{crash.error}{kept if crash.unread else ''}" if crash.refused else "it crashed."
+            for pair in pairs:
+                self._refuse(pair, InputError(f"{name}: {why}"))
         if self._table.edited:
             raise StoppedError("Stopped, since runs before and after an edit cannot be compared.")

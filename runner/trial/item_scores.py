@@ -1,7 +1,9 @@
 """An evaluation's verdict over test items, from scores by item or from changed predictions."""
 
 import math
+import re
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,6 +17,10 @@ from runner.analysis.statistics.rows import Floats, mean_of
 from runner.store.results import Result
 from runner.tasks.interface import Top1
 
+if TYPE_CHECKING:
+    from runner.analysis.items.reading import ItemSet
+
+_A_MEAN = re.compile(r"loss|acc|err|perplexity|ppl|top.?\d|nll|mse|mae|entropy", re.I)
 _NEARLY = 0.05
 """As near as a mean of batches' means may be expected to come to the mean of the items."""
 
@@ -31,27 +37,46 @@ class PairedScores:
 Judged = tuple[Comparison, PairedScores]
 
 
-def by_item_scores(old: Result, new: Result, design: Design, labels: Labels) -> Judged:
+def by_item_scores(old: Result, new: Result, design: Design, labels: Labels) -> Judged | None:
+    """None if the reported score does not follow from the items' mean."""
     ids, baseline, variant, weights = _paired(old, new)
-    formula, weights, caveat = _formula(old, baseline, weights)
-    design = replace(design, weights=weights)
-    if caveat:
-        labels = replace(labels, metric=f"mean of {old.item_metric or 'the items'}")
-    found = judge_derived(baseline, variant, formula, design, labels)
-    warnings = []
-    for result, scores in ((old, baseline), (new, variant)) if not caveat else ():
+    if not (way := _formula(old, new, (baseline, variant), weights)):
+        return None
+    formula, weights = way
+    found = judge_derived(baseline, variant, formula, replace(design, weights=weights), labels)
+    for result, scores in ((old, baseline), (new, variant)):
         own = formula.score(mean_of(scores, weights))
-        if result.score is not None and not _agrees(own, result.score, old.score_precision):
-            warnings.append(
+        if old.score is not None and not _agrees(own, result):
+            found = found.warned(
                 f"{result.identity.variant} reported {result.score:g}, but its items give "
                 f"{own:.6g}. The verdict is on the items."
             )
-    found = replace(found.warned(*warnings), caveats=(caveat,) if caveat else ())
     return found, PairedScores(ids, baseline, variant)
 
 
+def by_statistic(
+    old: Result, new: Result, items: "ItemSet", design: Design, labels: Labels
+) -> Judged | None:
+    """None if the reported score is not that statistic, as a fraction or as a percentage."""
+    from runner.analysis.items.verdicts import evidence_for
+
+    statistic, arms = items.statistic, (labels.baseline, labels.variant)
+    assert statistic
+    values = [statistic(items.arms[arm].scores) for arm in arms]
+    for scale in (1, 100):
+        if all(map(_agrees, (scale * value for value in values), (old, new))):
+            scaled = replace(design, statistic=lambda rows, by=scale: by * statistic(rows))  # type: ignore[misc]
+            found = evidence_for(items, scaled, labels)
+            return found.comparison, PairedScores(list(found.seeds), found.baseline, found.variant)
+    return None
+
+
 def by_top1(old: Result, new: Result, top1: Top1, design: Design, labels: Labels) -> Judged:
+    from runner.analysis.items.whole_set import is_of_a_whole_set
+
     assert old.score is not None and new.score is not None
+    if is_of_a_whole_set(old.metric):
+        raise _refusal(f"{old.metric} is not the share of items that are right")
     outputs = _one_class_an_item(new.outputs)
     counts = outputs.counts
     if top1.out_of:
@@ -90,6 +115,7 @@ def _covering(middle: Comparison, ends: list[Comparison]) -> Comparison:
         middle,
         verdict=middle.verdict if agreed else Verdict.INCONCLUSIVE,
         interval=(min(bounds), max(bounds)) if bounds else None,
+        margin_interval=(min(bounds), max(bounds)) if bounds else None,
         beyond_noise=all(one.beyond_noise for one in (middle, *ends)),
         not_worse=all(end.not_worse for end in ends),
         identical=False,
@@ -155,32 +181,27 @@ def _counts_up(ids: list[str] | None) -> bool:
 
 
 def _formula(
-    baseline: Result, scores: Floats, weights: Floats | None
-) -> tuple[Formula, Floats | None, str | None]:
-    """How the reported score follows from the items, and a caveat if it does not."""
-    score = baseline.score
-    if score is None:
-        return MEAN, weights, None
+    old: Result, new: Result, arms: tuple[Floats, Floats], weights: Floats | None
+) -> tuple[Formula, Floats | None] | None:
+    """How both arms' reported scores follow from their items, if they do."""
+    if old.score is None:
+        return MEAN, weights
     ways = [(f, w) for f in FORMULAS for w in ([weights, None] if weights is not None else [None])]
-    values = [formula.score(mean_of(scores, own)) for formula, own in ways]
-    for way, value in zip(ways, values, strict=True):
-        if _agrees(value, score, baseline.score_precision):
-            return *way, None
-    for way, value in zip(ways, values, strict=True):
-        if abs(value - score) <= _NEARLY * abs(score) and way[0].rises:
-            return *way, None
-    if not 1 / 2 < values[0] / (score or math.inf) < 2:
-        raise InputError(
-            f"The items' mean is {values[0]:.6g}, which does not give the reported "
-            f"{baseline.metric} of {score:g}, so the margin's units are unknown. Name the right "
-            "column with task.item_score, or report the mean of the items."
-        )
-    caveat = (
-        f"The reported {baseline.metric} ({score:g}) is no mean of the items, and the verdict is "
-        "not about it."
+    is_a_mean = old.metric == old.item_metric or (
+        _A_MEAN.search(old.metric) and "balanced" not in old.metric.lower()
     )
-    return MEAN, weights, caveat
+    for slack in (0, _NEARLY) if is_a_mean else (0,):
+        for formula, own in ways:
+            values = (formula.score(mean_of(scores, own)) for scores in arms)
+            fits = (_agrees(v, result, slack) for v, result in zip(values, (old, new), strict=True))
+            if all(fits) and (formula.rises or not slack):
+                return formula, own
+    return None
 
 
-def _agrees(value: float, score: float, precision: float) -> bool:
-    return abs(value - score) <= 0.51 * precision + 1e-5 * abs(score)
+def _agrees(value: float, result: Result, slack: float = 0.0) -> bool:
+    """A run that diverged has no score to disagree with."""
+    if result.score is None or math.isnan(value):
+        return True
+    reach = 0.51 * result.score_precision + (1e-5 + slack) * abs(result.score)
+    return abs(value - result.score) <= reach

@@ -38,15 +38,21 @@ def _checks(pair: ArmPair) -> tuple[Check, Check]:
 
 def checked_pairs(
     plan: Plan, answers: Sequence[CheckedArm | Failure], say: Callable[[str], None]
-) -> list[CheckedPair]:
-    """`answers` are to `checks(plan)`. Refuses an arm that fails or never fires."""
-    checked = {
-        repr(check): _passed(check.arm, answer)
-        for check, answer in zip(checks(plan), answers, strict=True)
-    }
-    pairs, skips = [], list(plan.skips)
+) -> tuple[list[CheckedPair], dict[str, str]]:
+    """The pairs that can run; and why each variant that fails or never fires cannot, by its name.
+
+    `answers` are to `checks(plan)`. Raises if a baseline cannot run, or no variant can.
+    """
+    checked = dict(zip(map(repr, checks(plan)), answers, strict=True))
+    pairs, skips, errors = [], list(plan.skips), dict[str, Exception]()
     for planned in plan.pairs:
-        baseline, variant = (checked[repr(check)] for check in _checks(planned))
+        old, new = (checked[repr(check)] for check in _checks(planned))
+        baseline = _passed(planned.baseline, old)
+        try:
+            variant = _passed(planned.variant, new)
+        except (InputError, ChildProcessError) as error:
+            errors[f"{planned.variant.variant.name} on {planned.variant.task.name}"] = error
+            continue
         if reason := _never_fired(baseline.preview):
             raise InputError(planned.baseline.explain(reason))
         if reason := _never_fired(variant.preview):
@@ -55,11 +61,20 @@ def checked_pairs(
         if not planned.mode.trains_variant:
             variant = replace(variant, identity=variant.identity.evaluated_on(baseline.identity))
         pairs.append(CheckedPair(planned, baseline, variant))
-    refuse_skips(skips, [pair.planned for pair in pairs])
+    for skip in list(skips):
+        try:
+            refuse_skips([skip], [pair.planned for pair in pairs])
+        except InputError as error:
+            errors[f"{skip.variant} on {skip.task}"] = error
+            skips.remove(skip)
+    if not pairs:
+        raise next(iter(errors.values()))
+    for name, why in errors.items():
+        say(f"{name} gets no verdict, and the others go on. {why}")
     notes = [n for p in pairs for n in (p.baseline.preview.note, p.baseline.placement.note) if n]
     for line in dict.fromkeys([*map(str, skips), *notes]):
         say(line)
-    return pairs
+    return pairs, {name: str(why) for name, why in errors.items()}
 
 
 def _never_fired(preview: Preview) -> str | None:

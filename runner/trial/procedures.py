@@ -10,6 +10,7 @@ import numpy as np
 from runner.analysis.statistics.compare import judge
 from runner.analysis.statistics.comparison import Labels, Support
 from runner.analysis.statistics.design import Design
+from runner.analysis.statistics.same_items import ItemMatch
 from runner.cache.fingerprints import file_fingerprint
 from runner.execution.requests import Evaluate, RunSeeds, Train, TrainAndShare
 from runner.modes import Mode
@@ -21,6 +22,7 @@ from runner.trial.item_scores import Judged, PairedScores
 from runner.trial.pairs import CheckedPair
 from runner.trial.review import review
 from runner.trial.runs import RunTable
+from runner.trial.same_test import item_match, with_item_match
 
 
 class Procedure(ABC):
@@ -52,10 +54,23 @@ class Procedure(ABC):
         )
         return PairedScores([str(result.seed) for result in runs.baseline], old, new)
 
+    def conclude(
+        self, runs: PairedRuns, found: Review, design: Design, labels: Labels, known: Support | None
+    ) -> Judged:
+        """The verdict, held to what the runs covered. `known` is from one on these very runs."""
+        comparison, scores = self.judge(runs, found, design, labels, known)
+        if items := self.item_match(runs, found):
+            comparison = with_item_match(comparison, items, required=bool(found.same_items))
+        return comparison.covering(found.coverage), scores
+
+    def item_match(self, runs: PairedRuns, found: Review) -> ItemMatch | None:
+        if found.same_items is None:
+            return None
+        return item_match(runs, self.follow_ups(runs), self.table.stored)
+
     def judge(
         self, runs: PairedRuns, found: Review, design: Design, labels: Labels, known: Support | None
     ) -> Judged:
-        """`known` is from an earlier verdict on these very runs."""
         scores = self.scores(runs)
         return judge(scores.baseline, scores.variant, design, labels, known), scores
 
@@ -152,7 +167,11 @@ class EvaluateOnly(SharedWeights):
         self, runs: PairedRuns, found: Review, design: Design, labels: Labels, known: Support | None
     ) -> Judged:
         design = replace(design, step=None, precision=0, test_items=None, extends_seeds=0)
-        return judge_evaluation(runs, found, design, labels, self.follow_ups(runs))
+        folders = (self.table.stored.attachments(r.id) for r in runs.baseline + runs.variant)
+        arms = dict(zip((labels.baseline, labels.variant), folders, strict=False))
+        items = found.whole_set(arms) if found.whole_set and arms else None
+        match, repeats = self.item_match(runs, found), self.follow_ups(runs)
+        return judge_evaluation(runs, found, design, labels, repeats, items, match)
 
     def clean_up(self, record: TrialRecord, earlier: Sequence[TrialRecord]) -> None:
         """Recorded outputs are large. Those of earlier trials stay only if they can be reused."""

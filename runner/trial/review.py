@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from runner.analysis.errors import InputError
-from runner.analysis.report.run_notes import word
+from runner.analysis.coverage import Coverage
+from runner.analysis.errors import InputError, listed
+from runner.analysis.report.run_notes import NOT_REACHED, UNSEEN, word
 from runner.rewriting.rewrite import never_fired
 from runner.store.results import Result
 from runner.tasks.interface import PairedRuns, Review
@@ -18,7 +19,20 @@ def review(runs: PairedRuns) -> Review:
         metric=next((r.metric for r in runs.baseline if r.score is not None), found.metric),
         refusal=_idle_rewrite(runs) or found.refusal or _mixed_metrics(runs),
         warnings=[*_warnings(runs, found), *found.warnings],
+        coverage=found.coverage + _reach(runs),
     )
+
+
+def _reach(runs: PairedRuns) -> Coverage:
+    """Where the rewrites were in force, and where the runs showed that they were not."""
+    notes = dict.fromkeys(note for result in runs.variant for note in result.notes)
+    left_out, unseen = (
+        tuple(phrases[note.code].format(*note.values) for note in notes if note.code in phrases)
+        for phrases in (NOT_REACHED, UNSEEN)
+    )
+    fired = runs.variant[0].fired if runs.variant else {}
+    covered = tuple(f"{rewrite} in {listed(list(own), 3)}" for rewrite, own in fired.items() if own)
+    return Coverage(covered, left_out, unseen)
 
 
 def _worded(result: Result) -> list[str]:

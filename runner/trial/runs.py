@@ -4,15 +4,16 @@ import os
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
-from runner.analysis.errors import listed
+from runner.analysis.errors import InputError, listed
 from runner.cache.fingerprints import FileHashes
 from runner.cache.reads import ChangeDetector
 from runner.cache.written import written_since
 from runner.execution.requests import CheckedArm
 from runner.store.results import Result, Results, Status
-from runner.tasks.interface import ContaminatedError, PairedRuns
+from runner.tasks.interface import ContaminatedError, PairedRuns, TrainsNothingError
 from runner.trial.pairs import CheckedPair
 
 RunId = tuple[str, int]
@@ -41,7 +42,9 @@ class EditDetector(ChangeDetector):
         found = {}
         for name in changes:
             write = None if name.endswith(".py") else writes.get(os.path.realpath(name))
-            if result.reads.lacked(name) and (write or runs_going):
+            inside = os.path.join(os.path.realpath(name), "")
+            is_theirs = write or any(path.startswith(inside) for path in writes)
+            if result.reads.lacked(name) and (is_theirs or runs_going):
                 continue
             # This detector may have looked at the file before a run wrote it.
             if not write or name in ChangeDetector(self._hashes).changed(result.reads):
@@ -59,7 +62,7 @@ class RunTable:
         trial: str,
         hashes: FileHashes,
     ) -> None:
-        self.pairs, self.seeds, self.stored, self.trial = pairs, seeds, stored, trial
+        self.pairs, self.seeds, self.stored, self.trial = list(pairs), seeds, stored, trial
         self.arms = {checked.key: checked for pair in pairs for checked in pair.arms}
         self.results: dict[RunId, Result] = {}
         self.crashes: dict[RunId, Result] = {}
@@ -70,6 +73,8 @@ class RunTable:
         """The runs that were ended from outside, and started again."""
         self.edited: set[str] = set()
         """What was edited while the trial ran."""
+        self.refused: dict[str, str] = {}
+        """Why each variant that has left `pairs` did so, by its name."""
         self.working: set[str] = set()
         """The keys of the arms that have given a result."""
         self.crash_counts: Counter[str] = Counter()
@@ -100,6 +105,19 @@ class RunTable:
             for reason, _ in reasons.most_common(1):
                 trains = not checked.arm.mode.is_evaluation and key not in sources
                 yield f"{checked} is {'trained' if trains else 'evaluated'} again because {reason}."
+
+    @contextmanager
+    def refusing(self, pair: CheckedPair) -> Iterator[None]:
+        """A refusal in here ends only this pair, unless it is the last or concerns every run."""
+        try:
+            yield
+        except InputError as error:
+            if self.pairs == [pair] or isinstance(error, ContaminatedError | TrainsNothingError):
+                others = [why for why in self.refused.values() if why != str(error)]
+                error.args = ("\n".join([*dict.fromkeys(others), str(error)]),)
+                raise
+            self.pairs = [other for other in self.pairs if other != pair]
+            self.refused[str(pair.variant)] = str(error)
 
     def get(self, checked: CheckedArm, seed: int) -> Result | None:
         return self.results.get((checked.key, seed))

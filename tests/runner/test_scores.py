@@ -8,10 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runner.analysis.errors import InputError
+from runner.analysis.logs.excerpts import OTHER_RANKS
+from runner.analysis.logs.history import ScoreQuery
+from runner.analysis.logs.reading import printed_score
 from runner.analysis.statistics.direction import usual_direction
-from runner.cache.run_folder import OTHER_RANKS
 from runner.tasks.command.scores.files import keep_score_files, score_in_files, versions
-from runner.tasks.command.scores.output import printed_score
 
 LIGHTNING = """
 ┃   Test metric   ┃    DataLoader 0    ┃
@@ -21,8 +22,8 @@ LIGHTNING = """
 """
 
 
-def read(output, metric):
-    score = printed_score(output, None, metric)
+def read(output, metric, **choices):
+    score = printed_score(output, ScoreQuery(metric, **choices))
     return score.metrics[score.metric]
 
 
@@ -121,13 +122,13 @@ def test_an_earlier_score_does_not_stand_in_for_a_nan(output):
 
 
 def test_the_curve_and_a_fractions_step():
-    score = printed_score("acc: 1/8\nloss: 0.3\nacc: 6/8", None, "acc")
+    score = printed_score("acc: 1/8\nloss: 0.3\nacc: 6/8", ScoreQuery("acc"))
     assert (score.curve, score.out_of) == ([0.125, 0.75], 8)
 
 
 def from_file(folder, pattern, metric, before=None):
     keep_score_files(str(folder / pattern), before or {}, folder / "kept")
-    score = score_in_files(sorted((folder / "kept").glob("*")), pattern, metric)
+    score = score_in_files(sorted((folder / "kept").glob("*")), pattern, ScoreQuery(metric))
     return score.metrics[score.metric]
 
 

@@ -6,7 +6,8 @@ import shutil
 import pytest
 
 from runner.analysis.errors import InputError
-from runner.tasks.command.scores.output import printed_score
+from runner.analysis.logs.history import ScoreQuery
+from runner.analysis.logs.reading import printed_score
 from tests.project import ROOT
 
 SCRIPT = """
@@ -44,7 +45,7 @@ def project(project):
 
 
 def read(output, pattern=None, metric=None):
-    return printed_score(output, pattern, metric)
+    return printed_score(output, ScoreQuery(metric, pattern))
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """Fingerprints of what a process does, which tell whether two runs did the same."""
 
 import hashlib
-import heapq
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -12,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from runner.analysis.tensors.torch_internals import is_making_a_graph, is_plain
-from runner.analysis.tensors.values import on_the_host, weights_fingerprint, weights_fingerprints
+from runner.analysis.tensors.values import weights_fingerprint, weights_fingerprints
 from runner.cache.fingerprints import fingerprint
 from runner.instrument.events import Call, Observer
-from runner.instrument.spec import FIRST_STEPS, ITEMS_KEPT
+from runner.instrument.spec import FIRST_STEPS
 
 _MOST_OPS = 200_000
 _MOST_NUMBERS = 1 << 16
@@ -26,7 +25,7 @@ class Fingerprints(Observer):
     """All ops of the first steps are traced, and then one forward pass in each mode."""
 
     def start(self) -> None:
-        self._start, self._ops, self._items = Digest(), Digest(), ItemHashes()
+        self._start, self._ops = Digest(), Digest()
         self._first: dict[str, str] = {}
         self._modes: set[tuple[bool, bool]] = set()
         self._ops_traced = 0
@@ -60,11 +59,8 @@ class Fingerprints(Observer):
         data = [tensor for tensor in call.inputs if not tensor.requires_grad]
         if gradients and steps < FIRST_STEPS:
             self._start.add_tensors(data)
-        if self._numbers.get(call.model) == 0:
-            if self.tap.calls.bit_count() == 1:
-                self._ops.add_tensors(data)
-            if not (gradients and steps):
-                self._items.add(data)
+        if self._numbers.get(call.model) == 0 and self.tap.calls.bit_count() == 1:
+            self._ops.add_tensors(data)
 
     def around_call(self, call: Call, compute: Callable[[], Any]) -> Any:
         gradients, ops = torch.is_grad_enabled(), self.tap.ops
@@ -93,19 +89,16 @@ class Fingerprints(Observer):
             self._ops.add([v for v in group.values() if isinstance(v, int | float | tuple)])
 
     def report(self, *, ended: bool) -> dict[str, Any]:
-        items: list[int] = []
         if ended:
             with suppress(RuntimeError):  # a device that has failed cannot be asked
                 self._hash_weights(
                     self.tap.in_use if self._models_seen <= _MODELS_HASHED else self._numbers
                 )
-                items = self._items.settle()
         return self._first | {
             "start": str(self._start),
             "ops": fingerprint([str(self._ops), self.tap.calls, self.tap.steps]),
             "final_weights": fingerprint([last for _, last in self._weights]),
             "trained": any(first != last for first, last in self._weights),
-            "items": items,
         }
 
     def _hash_weights(self, models: Iterable[nn.Module]) -> None:
@@ -141,31 +134,3 @@ class Digest:
 
     def __str__(self) -> str:
         return self._hash.hexdigest()[:24]
-
-
-class ItemHashes:
-    """The least hashes of the rows that a model is given: a sample that ignores their order."""
-
-    def __init__(self) -> None:
-        self.least: list[int] = []
-        self._batches: list[Tensor] = []
-
-    def add(self, inputs: Sequence[Tensor]) -> None:
-        for batch in [tensor for tensor in inputs if is_plain(tensor) and tensor.ndim][:1]:
-            if batch.numel() and not batch.is_complex():
-                rows = batch.detach().reshape(len(batch), -1)
-                if rows.is_floating_point():
-                    numbers = rows[:, :: rows.shape[1] // 256 | 1].float().contiguous()
-                    self._batches.append(numbers.view(torch.int32).sum(1))
-                else:  # each token once, since the padding depends on the batch
-                    tokens = rows.long().sort(1).values
-                    new = tokens.diff(dim=1, prepend=tokens[:, :1] - 1) != 0
-                    self._batches.append((tokens * tokens * new).sum(1))
-        if len(self._batches) > 256:
-            self.settle()
-
-    def settle(self) -> list[int]:
-        sums = [total for batch in on_the_host(self._batches) for total in batch.tolist()]
-        hashes = {total * 0x9E3779B97F4A7C15 % (1 << 61) >> 13 for total in sums}
-        self.least, self._batches = heapq.nsmallest(ITEMS_KEPT, hashes.union(self.least)), []
-        return self.least

@@ -16,6 +16,7 @@ from runner.analysis.tensors.torch_internals import is_making_a_graph
 from runner.cache.recording import unrecorded
 from runner.cache.run_folder import append_line
 from runner.instrument.events import Call, Observer
+from runner.instrument.models import is_calibrating
 from runner.instrument.prediction_detection import PredictionDetector
 from runner.instrument.spec import RunSpec, trains_its_model
 
@@ -42,13 +43,14 @@ class Outputs(Observer):
         self._detector.before_model((call.args, call.kwargs))
 
     def around_call(self, call: Call, compute: Callable[[], Any]) -> Any:
-        if is_making_a_graph():
+        if is_making_a_graph() or is_calibrating(call.model):
             return compute()
         evaluation = self.spec.evaluation
         assert evaluation
         if not (self._recorder and self._recorder.pid == os.getpid()):
             with unrecorded():
                 self._recorder = OutputRecorder(evaluation.outputs_to, evaluation.class_axis)
+                self._note_uses()
         recorder = self._recorder
         layers = self.tap.shows_layers and not call.is_split
         returned, outputs = recorder.call(

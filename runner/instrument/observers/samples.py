@@ -1,7 +1,7 @@
 """Collecting the calls of the user's models for `diff`, `ops` and `blame`, before any training.
 
-The code runs on past its first call, up to its first backward pass, its end, or a few seconds.
-That shows which other shapes it has, and whether it trains at all.
+The code runs on past its first call, until it has called its models and begun a backward pass, or
+to its end, or for a few seconds. That shows its other shapes, and whether it trains at all.
 """
 
 import importlib
@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, NoReturn
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -31,9 +31,11 @@ from runner.cache.recording import ReadRecorder
 from runner.instrument import ranks
 from runner.instrument.events import Call, Observer
 from runner.instrument.model_calls import ModelCall, Sample, Wanted
+from runner.instrument.models import is_calibrating
 from runner.instrument.op_watcher import OpWatcher
 from runner.instrument.prediction_detection import PredictionDetector
-from runner.instrument.spec import RunSpec
+from runner.instrument.spec import NO_MODEL, RunSpec
+from runner.instrument.uncalled_models import outermost_modules, uncalled
 from runner.patches import patch
 from runner.rewriting.interception import give_apply_python_code, intercept
 
@@ -51,7 +53,7 @@ class Sampler(Observer):
     @classmethod
     def code_ended(cls) -> None:
         if cls._waiting and cls._waiting._pid == os.getpid():
-            cls._waiting._hand_over(worded("untrained_at_end"))
+            cls._waiting._hand_over(worded("untrained_at_end"), has_ended=True)
 
     def start(self) -> None:
         assert self.spec.sampling
@@ -60,13 +62,18 @@ class Sampler(Observer):
         self._copies: WeakKeyDictionary[nn.Module, nn.Module] = WeakKeyDictionary()
         self._items = _TestItems(wanted, self.tap.ops) if wanted else None
         self._main, self._pid = sys.modules["__main__"], 0
+        self._called: WeakSet[nn.Module] = WeakSet()
+        self._outermost: WeakSet[nn.Module] | None = None
         self._trains = self._in_model = self._due = self._twice = False
         patch("torch.optim:Optimizer.__init__", self._new_optimizer)
         patch("torch.autograd:grad", self._grad)
         give_apply_python_code()  # the question's rewrites are looked up only at the end
 
     def around_call(self, call: Call, compute: Callable[[], Any]) -> Any:
+        if is_calibrating(call.model):
+            return compute()
         is_first = not self._pid
+        self._called.add(call.module)
         if self._items and self._items.is_full((call.args, call.kwargs)):
             self._hand_over(worded("untrained_when_sampled"))
         if is_first:
@@ -99,7 +106,17 @@ class Sampler(Observer):
         self._trains = True
         self._twice |= keeps_graph
         if Sampler._waiting and not self._in_model and self._pid == os.getpid():
-            self._hand_over("")
+            if self._items or not self._uncalled():  # a GAN's generator comes after a backward pass
+                self._hand_over("")
+
+    def at_exit(self) -> None:
+        if not self._pid and self.tap.rank:
+            self.spec.folder.mark(NO_MODEL.format(self.tap.rank))
+
+    def _uncalled(self) -> list[str]:
+        if self._outermost is None:
+            self._outermost = WeakSet(outermost_modules())
+        return uncalled(list(self._outermost), [*self._called, *self._copies.values()])
 
     def after_capture(self) -> None:
         if self._items or not self._pid:
@@ -124,8 +141,11 @@ class Sampler(Observer):
         copy = self._copy(call.module)
         key = id(copy), call.module.training, torch.is_grad_enabled(), *forms
         if key not in self._calls:
-            if len(self._calls) == _MOST_CALLS:
-                self._calls.popitem()  # the latest, which is often the longest, is always kept
+            if len(self._calls) >= _MOST_CALLS:
+                # The latest, which is often the longest, is kept. So is a call of each model.
+                models = [one.model for one in self._calls.values()]
+                spare = [k for k, one in self._calls.items() if models.count(one.model) > 1]
+                self._calls.pop(spare[-1] if spare else None, None)
             self._calls[key] = _as_called(copy, call)
 
     def _wait(self) -> None:
@@ -148,7 +168,9 @@ class Sampler(Observer):
         self._twice |= bool(kwargs.get("create_graph"))
         return native(*args, **kwargs)
 
-    def _hand_over(self, grounds: str, *, is_replayed: bool = False) -> NoReturn:
+    def _hand_over(
+        self, grounds: str, *, is_replayed: bool = False, has_ended: bool = False
+    ) -> NoReturn:
         Sampler._waiting = None
         signal.setitimer(signal.ITIMER_REAL, 0)
         self.tap.remove()
@@ -156,15 +178,14 @@ class Sampler(Observer):
         for device in ("cpu", "cuda"):
             torch.set_autocast_enabled(device, False)
         rank, world = ranks.rank_and_world()
-        if rank:
-            threading.Event().wait()
         if world > 1:
-            _go_on_alone(world)
+            _go_on_alone(rank, world)
         first, *later = (self._items and self._items.calls) or self._calls.values()
         never_trained = None if self._trains else grounds
         sample = Sample(
             first.model, first.model, first, later, never_trained, self._twice, world, is_replayed
         )
+        sample = replace(sample, rank=rank, uncalled=() if has_ended else self._uncalled())
         with without_modes(), without_default_tf32():
             self._sampling.receive(sample)
 
@@ -209,11 +230,11 @@ class _TestItems:
         return calls, has_plenty and len(calls) >= self._batches
 
 
-def _go_on_alone(world: int) -> None:
+def _go_on_alone(rank: int, world: int) -> None:
     """A layer such as SyncBatchNorm must not wait for the other ranks, but may ask about them."""
     leave_process_group()
     distributed: Any = torch.distributed
-    intercept(distributed.get_rank, lambda *_: 0, "alone")
+    intercept(distributed.get_rank, lambda *_: rank, "alone")
     intercept(distributed.get_world_size, lambda *_: world, "alone")
 
 

@@ -2,8 +2,10 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from http import HTTPStatus
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,6 +22,9 @@ DEFAULT_URI = "sqlite:///mlflow.db"
 _CAUSES = ("Connection refused", "Connection aborted", "timed out", "Name or service not known")
 _SQLITE = "sqlite:///"
 SECONDS_TO_CONNECT, SECONDS_A_REQUEST = 3, 20
+_RETRIES = 3
+"""After a 429, a 5xx or a timeout. The waits between them are 0, 2 and 4 s."""
+_STATUS = re.compile(r"(?:code|too many) (401|403|429|50[0-4])\b")
 
 
 def tracking_uri() -> str:
@@ -32,10 +37,12 @@ def sqlite_file() -> Path | None:
 
 
 @contextmanager
-def short_timeouts(seconds: int = SECONDS_A_REQUEST) -> Iterator[None]:
+def short_timeouts(seconds: int = SECONDS_A_REQUEST, retries: int = _RETRIES) -> Iterator[None]:
     """MLflow would retry a dead server for minutes. The user's own settings win."""
     ours = {
-        "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+        "MLFLOW_HTTP_REQUEST_MAX_RETRIES": str(retries),
+        "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1",
+        "MLFLOW_HTTP_REQUEST_BACKOFF_JITTER": "0",
         "MLFLOW_HTTP_REQUEST_TIMEOUT": str(seconds),
         "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
         "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
@@ -61,19 +68,45 @@ def connect() -> "MlflowClient":
     try:
         if path := sqlite_file():
             _create(path)
-        with short_timeouts(SECONDS_TO_CONNECT):
-            client = mlflow.MlflowClient(tracking_uri())
-            client.search_experiments(max_results=1)
+        client = mlflow.MlflowClient(tracking_uri())
+        _ask_once(client)
     except StorageError:
         raise
     except Exception as error:
         advice = "Start it, or correct or unset MLFLOW_TRACKING_URI."
-        if sqlite_file():
-            advice = "If it is damaged or outdated, move it away: result files rebuild it."
+        if _status(error) in ("401", "403"):
+            advice = "Set MLFLOW_TRACKING_TOKEN, or MLFLOW_TRACKING_USERNAME and _PASSWORD."
+        elif _status(error):
+            advice = "Try again later."
+        elif sqlite_file():
+            advice = (
+                f"If it is outdated, run: mlflow db upgrade {tracking_uri()}. Or name another "
+                "with MLFLOW_TRACKING_URI, to which the result files are then logged."
+            )
         raise StorageError(
             f"Cannot open the MLflow store {tracking_uri()}: {brief(error)} {advice}"
         ) from None
     return client
+
+
+def _ask_once(client: "MlflowClient") -> None:
+    """A server that is busy or slow gets more time. One that is not there gets none."""
+    try:
+        with short_timeouts(SECONDS_TO_CONNECT, retries=0):
+            client.search_experiments(max_results=1)
+    except Exception as error:
+        is_slow = "Read timed out" in str(error)
+        if not is_slow and _status(error) in ("", "401", "403"):
+            raise
+        with short_timeouts(retries=0 if is_slow else _RETRIES):
+            client.search_experiments(max_results=1)
+
+
+def _status(error: BaseException) -> str:
+    """Of the server's reply, if that was a refusal or a passing fault."""
+    named = {"UNAUTHENTICATED": "401", "PERMISSION_DENIED": "403"}
+    found = _STATUS.search(str(error))
+    return found[1] if found else named.get(getattr(error, "error_code", ""), "")
 
 
 def search(
@@ -91,6 +124,8 @@ def search(
 
 
 def brief(error: BaseException) -> str:
+    if status := _status(error):
+        return f"it answers {status} ({HTTPStatus(int(status)).phrase})."
     text = " ".join(str(error).split())
     for cause in _CAUSES:
         if cause in text:

@@ -66,8 +66,9 @@ class MlflowLogger:
                 self._log_run(result, record)
 
     def end(self, record: TrialRecord) -> None:
-        with self._surviving_faults(store.SECONDS_TO_CONNECT):
+        with self._surviving_faults():
             if self._store_failed:
+                self._client = store.connect()
                 self._open()
                 self._store_failed = False
         if not self._store_failed:
@@ -127,7 +128,7 @@ class MlflowLogger:
         if store.sqlite_file() and (home := _missing_home(experiment.artifact_location)):
             self._say(
                 f"MLflow keeps this experiment's reports under {home}, which is gone. If the "
-                "project has moved, delete the store: the result files rebuild it."
+                "project has moved, log to a new experiment, with experiment=NAME."
             )
         self._experiment: str = experiment.experiment_id
         self._parents: dict[str, str] = {}
@@ -232,7 +233,9 @@ class MlflowLogger:
 
     def _upload_output(self, run_id: str, result_id: str) -> None:
         if (output := self._results.attachments(result_id) / OUTPUT).exists():
-            text = output.read_bytes()[-_MAX_OUTPUT_BYTES:].decode(errors="replace")
+            with output.open("rb") as file:
+                file.seek(max(output.stat().st_size - _MAX_OUTPUT_BYTES, 0))
+                text = file.read().decode(errors="replace")
             self._upload(self._client.log_text, run_id, text, OUTPUT)
 
     def _upload(self, log: Callable[..., None], *arguments: str) -> None:
@@ -261,9 +264,9 @@ class MlflowLogger:
         self._client.set_terminated(run_id, entry.status, _ms(entry.ended))
 
     @contextmanager
-    def _surviving_faults(self, seconds: int = store.SECONDS_A_REQUEST) -> Iterator[None]:
+    def _surviving_faults(self) -> Iterator[None]:
         try:
-            with store.short_timeouts(seconds):
+            with store.short_timeouts():
                 yield
         except Exception as error:
             if not self._store_failed:

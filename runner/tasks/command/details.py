@@ -39,6 +39,8 @@ class Observed(Stored):
     samples: bool = False
     """One way was sampling, which its outputs need not show."""
     changed_files_loaded: list[str] = Field(default_factory=list)
+    changed_python_files: dict[str, str] = Field(default_factory=dict)
+    """Under --against, by their names in the repository: their paths from the current folder."""
     label: str | None = None
     """The words printed before the score, which may tell its direction."""
     precision: float = 0.0

@@ -10,11 +10,14 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 from pydantic import Field, field_validator
 
 from runner.analysis.errors import InputError
+from runner.analysis.logs.choosing import NoScoreError, ReportedScore
+from runner.analysis.logs.history import ScoreQuery
+from runner.analysis.logs.reading import printed_score
 from runner.analysis.report import task_notes
 from runner.analysis.statistics.direction import usual_direction
 from runner.cache.recording import unrecorded
@@ -33,8 +36,7 @@ from runner.tasks.command.programs import (
     starts_our_python,
 )
 from runner.tasks.command.scores.files import keep_score_files, score_in_files
-from runner.tasks.command.scores.output import printed_score
-from runner.tasks.command.scores.reported import NoScoreError, ReportedScore, returned_score
+from runner.tasks.command.scores.reported import returned_score
 from runner.tasks.command.task import UsersTask
 from runner.tasks.interface import Needs, Preview, Run
 
@@ -49,7 +51,13 @@ class ProgramTask(UsersTask):
 
     pattern: Text | None
     score_file: Text | None = None
+    pick: Literal["last", "best"] | None = None
+    in_line: Literal["first", "last"] | None = None
     variant_args: str = Field("", exclude=True)
+
+    @property
+    def score_query(self) -> ScoreQuery:
+        return ScoreQuery(self.metric, self.pattern, self.pick, self.in_line, self.direction)
 
     @property
     @abstractmethod
@@ -89,11 +97,11 @@ class ProgramTask(UsersTask):
     def score(self, outcome: Outcome, attachments: Path, output: str) -> ReportedScore:
         if self.score_file:
             files = sorted((attachments / SCORE_FILES).glob("*"))
-            return score_in_files(files, self.score_file, self.metric)
+            return score_in_files(files, self.score_file, self.score_query)
         try:
-            return printed_score(output, self.pattern, self.metric)
+            return printed_score(output, self.score_query)
         except NoScoreError as error:
-            last = "\n".join(redact(output)[-4000:].rstrip().splitlines()[-5:])
+            last = "\n".join(redact(output[-8000:])[-4000:].rstrip().splitlines()[-5:])
             if not last:
                 raise NoScoreError(
                     "It exited with status 0, but printed no score and nothing else."

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from runner.analysis.errors import InputError
-from runner.analysis.report.run_notes import worded
+from runner.analysis.report.run_notes import UNSEEN, worded
 from runner.cache.fingerprints import fingerprint
 from runner.cache.run_folder import DRAWS, RunFolder
 from runner.instrument.spec import ITEMS_KEPT, SAMPLES
@@ -31,10 +31,12 @@ def merged(folder: RunFolder) -> Outcome:
     ways = [json.loads(path.read_text() or "[]") for path in folder.files(DRAWS)]
     draws = "; ".join(dict.fromkeys(worded(*way) for way in ways if way)) or None
     seen = _observed(reports, ran).model_copy(update={"draws": draws, "samples": [SAMPLES] in ways})
+    # A process that only scores an exported file calls no model.
+    noting = [r for r in reports if r.calls or any(note.code in UNSEEN for note in r.notes)]
     return Outcome(
         status=Status.FINISHED,
         fired={rewrite: dict(places) for rewrite, places in fired.items()},
-        notes=list(dict.fromkeys(note for report in ran for note in report.notes)),
+        notes=list(dict.fromkeys(note for report in noting for note in report.notes)),
         initial_weights=_together(report.initial_weights for report in ran[:1]),
         usage=Usage(
             processes=len(ran),
@@ -73,6 +75,7 @@ def _observed(reports: Sequence[ProcessReport], ran: Sequence[ProcessReport]) ->
         diverged=next((one.diverged for one in ran if one.diverged), None),
         rewrite_may_score=any(one.rewrite_may_score for one in ran),
         changed_files_loaded=loaded,
+        changed_python_files=ran[0].changed_python_files,
         **ran[0].model_extra or {},
     )
 

@@ -141,7 +141,7 @@ def _rows(returned: Mapping[Any, Any]) -> list[dict[str, Any]]:
     rows: list[dict[str, Any]] = [{} for _ in range(count)]
     for key, column in columns.items():
         for row, entry in zip(rows, column, strict=False) if len(column) == count else ():
-            if isinstance(entry, list):
+            if isinstance(entry, list) and len(columns) == 1:
                 raise InputError(
                     f"The function returned several values for each item in {key}. Return one "
                     "score an item, or a dict such as {'loss': 2.3, 'tokens': 17}."

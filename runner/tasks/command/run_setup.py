@@ -21,6 +21,8 @@ from runner.instrument.spec import Evaluation, RunSpec, RuntimeSpec, Sampling, S
 from runner.tasks import revisions
 from runner.tasks.command.details import reports_in
 from runner.tasks.interface import Run
+from runner.tasks.keys import input_files
+from runner.tasks.untracked_files import Untracked
 
 _IDLE_SECONDS = 5.0
 
@@ -57,7 +59,7 @@ def set_up_run(
         survey=run.survey,
     )
     places = (sources.other, sources.own) if sources and sources.other else None
-    joining = Joining(spec.seed, override_seed, ranks.slurm_step(), places)
+    joining = Joining(spec.seed, override_seed, ranks.slurm_step(), places, str(run.results))
     ranks.prepare_environment()
     invite(spec.folder, joining, spec)
     ReadRecorder.current.at_exit.append(partial(_wait_for_ranks, spec.folder, os.getpid()))
@@ -83,7 +85,8 @@ def _enter_sources(run: Run, commit: str, *, checkout: bool) -> Sources:
         return Sources(str(root), None, changed)
     left_out = made_by_runs(run.results) - set(map(os.path.realpath, run.arm.task.input_globs))
     left_out.add(os.path.realpath(run.results))
-    copy = revisions.check_out(commit, root, run.shared.copies, left_out)
+    inputs = set(input_files(run.arm.task.input_globs, run.results))
+    copy = revisions.check_out(commit, root, run.shared.copies, Untracked(left_out, inputs))
     here = copy / Path.cwd().relative_to(root)
     here.mkdir(parents=True, exist_ok=True)
     os.chdir(here)

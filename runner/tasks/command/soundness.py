@@ -1,10 +1,9 @@
 """What the runs of a command or function show to be wrong with the trial itself."""
 
-import itertools
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from runner.analysis.errors import InputError
+from runner.analysis.coverage import Coverage
+from runner.analysis.errors import InputError, listed
 from runner.analysis.report.run_notes import worded
 from runner.instrument.spec import ITEMS_KEPT, trains_its_model
 from runner.store.results import Result, Status
@@ -99,6 +98,20 @@ def warnings(runs: PairedRuns) -> Iterator[str]:
             )
 
 
+def coverage(runs: PairedRuns) -> Coverage:
+    results = runs.baseline + runs.variant
+    if not results:
+        return Coverage()
+    processes = min(result.usage.processes if result.usage else 0 for result in results)
+    covered = (f"{processes} processes of each run",) if processes > 1 else ()
+    loaded = {name for r in results for name in observed(r).changed_files_loaded}
+    read = {path for result in runs.variant if result.reads for path in result.reads.files}
+    changed = {n: p for r in runs.variant for n, p in observed(r).changed_python_files.items()}
+    if idle := [name for name, path in changed.items() if name not in loaded and path not in read]:
+        return Coverage(covered, (f"the changes to {listed(idle, 8)}, which no run loaded",))
+    return Coverage(covered)
+
+
 def _contamination(runs: PairedRuns) -> str | None:
     seeds = list(zip(runs.baseline, runs.variant, strict=True))
     if seeds and all(old.initial_weights != new.initial_weights for old, new in seeds):
@@ -107,15 +120,7 @@ def _contamination(runs: PairedRuns) -> str | None:
                 "One arm trained, and the other began from other weights and did not: from its "
                 "checkpoint?"
             )
-    clashes = defaultdict(set)
-    results = sorted(runs.baseline + runs.variant, key=lambda result: result.started)
-    for one, other in itertools.pairwise(results):
-        if one.reads and other.reads and other.started < one.started + one.wall_seconds:
-            for path in set(one.reads.reloaded) & set(other.reads.reloaded):
-                clashes[path].add(other.seed)
-    # Once may be a data set's first download.
-    shared = [path for path, clashed in clashes.items() if len(clashed) > 1]
-    return f"Runs at the same time each wrote and read back {shared[0]}." if shared else None
+    return None
 
 
 def _ignores_the_seed(results: Sequence[Result]) -> bool:

@@ -3,44 +3,49 @@
 import shutil
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal, NoReturn
+from typing import Annotated, Literal, NoReturn
 
 from pydantic import Field
 
 from runner.analysis.errors import InputError
+from runner.analysis.logs.choosing import NoScoreError, ReportedScore
+from runner.analysis.logs.excerpts import blocks_of, excerpt
+from runner.analysis.outputs.scored_items import packed, read_groups
 from runner.analysis.report import task_notes
 from runner.analysis.statistics.direction import usual_direction
 from runner.cache.recording import unrecorded
+from runner.cache.run_folder import ITEMS
 from runner.changes import Variant
 from runner.instrument.model_calls import Sample
 from runner.modes import Mode
 from runner.secrets import redact
 from runner.settings import Text
-from runner.store.results import ITEM_FILES, OUTPUT, Outcome, Status
+from runner.store.files import write_whole
+from runner.store.results import ITEM_FILES, OUTPUT, SCORED_ITEMS, Outcome, Status
 from runner.tasks import revisions
 from runner.tasks.command import soundness
 from runner.tasks.command.details import observed, reports_in, with_observed
 from runner.tasks.command.merging import merged, refuse_unreachable
 from runner.tasks.command.run_setup import end_sampling, set_up_run
 from runner.tasks.command.scores.by_item import (
+    TOP1,
+    ItemFiles,
+    is_named_for,
     refuse_several_sets,
     top1_of,
     with_items,
     without_a_score,
 )
 from runner.tasks.command.scores.files import keep_since, note_before
-from runner.tasks.command.scores.reported import NoScoreError, ReportedScore, scored
+from runner.tasks.command.scores.reported import scored
 from runner.tasks.interface import KeySources, Needs, PairedRuns, Review, Run, Task
 
-if TYPE_CHECKING:
-    from runner.analysis.items.one_run import RunItems
-
-TOP1 = "top1"
 _RUNS_FOR_A_TREND = 2  # always the first, so that later runs cannot turn a verdict round
 _READING = {
     "metric", "direction", "pattern", "score_file", "items", "item_score", "item_id", "item_weight",
-    "item_label",
+    "item_label", "pick", "in_line", "statistic", "same_items",
 }  # fmt: skip
 
 
@@ -56,6 +61,8 @@ class UsersTask(Task):
     item_id: Text | None = None
     item_weight: Text | None = None
     item_label: Text | None = None
+    statistic: Text | None = None
+    same_items: bool = True
     class_axis: int | Literal["none"] | None = None
     against: Text | None = None
     """The commit that the working tree is compared with."""
@@ -79,7 +86,9 @@ class UsersTask(Task):
         return self.class_axis
 
     def check_mode(self, mode: Mode) -> None:
-        if self.items and not mode.is_evaluation:
+        if self.statistic and not self.items_file and self.name != "function":
+            raise InputError("task.statistic scores a file of items. Name it with task.items.")
+        if (self.items or self.statistic) and not mode.is_evaluation:
             raise InputError(
                 "task.items is for a trained model, and a trial's evidence is its seeds. Use "
                 "seedtrial evaluate, or leave it out."
@@ -120,6 +129,8 @@ class UsersTask(Task):
         assert run.shared
         for folder in (name for name, pattern in self.written_files().items() if pattern):
             keep_since(run.shared.path / folder, run.folders[0] / folder)
+        if groups := read_groups(run.shared.files(ITEMS)):
+            write_whole(run.folders[0] / SCORED_ITEMS, packed(groups))
         whole = Outcome.model_validate(dict(outcome) | dict(merged(run.shared)))
         whole = with_observed(whole, is_evaluation=run.arm.mode.is_evaluation)
         return self._read(whole, run.folders[0], output)
@@ -149,8 +160,9 @@ class UsersTask(Task):
             return None  # it was not kept
         if not self.items_file and outcome.reading.get("task.items") not in (None, "None", TOP1):
             shutil.rmtree(attachments / ITEM_FILES, ignore_errors=True)
-        path = attachments / OUTPUT
-        output = path.read_text(errors="replace") if path.exists() else ""
+        output = ""
+        with suppress(FileNotFoundError), (attachments / OUTPUT).open(errors="replace") as file:
+            output = excerpt(blocks_of(file), self.score_query)
         return self._read(outcome, attachments, output)
 
     def needs(self, variant: Variant) -> Needs:
@@ -211,6 +223,9 @@ class UsersTask(Task):
             doubt=soundness.doubt(runs),
             caveats=self._caveats(runs, variant, metric, lower_is_better),
             warnings=list(soundness.warnings(runs)),
+            coverage=soundness.coverage(runs),
+            same_items=None if variant == self else variant.same_items,
+            whole_set=self._item_files.for_statistic,
         )
 
     def direction_of(self, metric: str, baseline: Sequence[Outcome]) -> tuple[bool, str | None]:
@@ -255,15 +270,19 @@ class UsersTask(Task):
 
     def _evaluated(self, outcome: Outcome, attachments: Path, output: str) -> Outcome:
         """An evaluation's score may be its items' mean. Without either, it still has outputs."""
-        items = self._items(attachments)
+        items = self._item_files.read(attachments)
+        is_named = any(getattr(self, name, None) for name in ("metric", "pattern", "score_file"))
+        own = items and ReportedScore(items.name, {items.name: items.score})
         try:
-            score = self.score(outcome, attachments, output)
+            score = (
+                own
+                if own and self.statistic and not is_named
+                else self.score(outcome, attachments, output)
+            )
         except NoScoreError:
-            if items:
-                score = ReportedScore(items.name, {items.name: items.mean})
-            elif self.items or any(
-                getattr(self, name, None) for name in ("metric", "pattern", "score_file")
-            ):
+            if own and (not self.metric or is_named_for(self.metric, own.metric)):
+                score = own
+            elif self.items or is_named:
                 raise
             else:
                 return without_a_score(outcome)
@@ -271,18 +290,10 @@ class UsersTask(Task):
             refuse_several_sets(output)
         return with_items(scored(outcome, score), items)
 
-    def _items(self, attachments: Path) -> "RunItems | None":
-        files = sorted((attachments / ITEM_FILES).glob("*"))
-        if not files and self.items_file:
-            raise InputError(f"The run wrote no file at task.items={self.items}.")
-        if not files or self.items == TOP1:
-            return None
-        from runner.analysis.items.one_run import items_in  # pandas is slow to import
-        from runner.analysis.items.reading import ItemColumns
-
-        columns = ItemColumns(self.item_id, self.item_weight, self.item_label)
-        source = self.items_file or "what the function returned"
-        return items_in(files, source, columns, self.item_score, self.metric)
+    @property
+    def _item_files(self) -> ItemFiles:
+        names = self.item_score, self.item_id, self.item_weight, self.item_label
+        return ItemFiles(self.items, self.metric, self.statistic, *names)
 
     def checked_direction(self, outcome: Outcome) -> Outcome:
         return outcome

@@ -11,8 +11,7 @@ from decimal import Decimal
 from pathlib import Path
 
 from runner.analysis.errors import InputError, listed
-from runner.store.files import write_whole
-from runner.tasks.command.scores.reported import (
+from runner.analysis.logs.choosing import (
     NUMBER,
     SPLITS,
     NamedNumber,
@@ -20,6 +19,8 @@ from runner.tasks.command.scores.reported import (
     ReportedScore,
     choose,
 )
+from runner.analysis.logs.history import ScoreQuery
+from runner.store.files import write_whole
 
 _SAYS_WHAT = ("split", "phase", "stage", "metric", "tag", "key")
 EVENTS = "tfevents"
@@ -27,7 +28,7 @@ Versions = dict[str, tuple[int, bytes]]
 """Each file's time, and its content if a run might append to it."""
 
 
-def score_in_files(files: Sequence[Path], pattern: str, metric: str | None) -> ReportedScore:
+def score_in_files(files: Sequence[Path], pattern: str, query: ScoreQuery) -> ReportedScore:
     if not files:
         raise NoScoreError(f"The run wrote no file at task.score_file={pattern}.")
     scores: dict[str, ReportedScore] = {}
@@ -35,7 +36,7 @@ def score_in_files(files: Sequence[Path], pattern: str, metric: str | None) -> R
     for path in files:
         _, place = path.name.split("-", 1)
         try:
-            score = choose(list(_numbers(path, pattern)), metric, pattern)
+            score = choose(list(_numbers(path, pattern)), query, pattern)
         except NoScoreError as error:
             missing = missing or error
         else:  # one writer may start several event files in its folder

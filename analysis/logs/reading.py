@@ -5,21 +5,18 @@ import re
 from dataclasses import replace
 from decimal import Decimal
 
-from runner.analysis.errors import InputError
-from runner.cache.run_folder import OTHER_RANKS
-from runner.tasks.command.scores.printed import named_numbers
-from runner.tasks.command.scores.reported import (
-    NOT_FINITE,
-    NUMBER,
-    SPLITS,
-    NoScoreError,
-    ReportedScore,
-    choose,
-    last_digit,
-    words_of,
-)
+from ..errors import InputError
+from .choosing import NOT_FINITE, NUMBER, NoScoreError, ReportedScore, choose, last_digit
+from .excerpts import LEFT_OUT, OTHER_RANKS, clues_of
+from .history import ScoreQuery, moment_in, position_of_score
+from .printed import named_numbers
 
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+# Python shows the line of source under a warning, after any further lines of the message.
+_WARNING = re.compile(
+    r"(?<!\S)(?:\S+\.py:\d+: \w*Warning: .*(?:(?:\n(?!  \S).*){1,12}\n  \S*warn\w*\(.*|\n  \S.*)?"
+    r"|\S+:\d+: \w*Warning: .*)"
+)
 _LOSS_NOT_FINITE = re.compile(
     r"(?<!best.)loss\W{1,3}(?:is |became |tensor\()?-?(nan|inf)\b|\bnan loss", re.I
 )
@@ -27,36 +24,44 @@ _STRUCTURED = re.compile(r"[{}|│┃║\t]|\s\s|^\S+,\S+$|^[-+\d.e ]+$|^[^\d]+$
 _MOST_LINES, _LINES_LISTED, _LONGEST_LINE = 30_000, 2000, 200_000
 
 
-def printed_score(output: str, pattern: str | None, metric: str | None) -> ReportedScore:
+def printed_score(output: str, query: ScoreQuery) -> ReportedScore:
     """From rank 0's output, or failing that from the other ranks'."""
+    if query.pick == "best" and LEFT_OUT in output:
+        raise InputError(
+            "It printed the score too often for the best to be found. Have it print the best, or "
+            "name a file of scores with task.score_file."
+        )
     text = _ESCAPES.sub("", output).replace("\r\n", "\n").replace("\r", "\n")
-    first, _, others = text.partition(OTHER_RANKS)
+    first, _, others = (_WARNING.sub("", text) if "Warning: " in text else text).partition(
+        OTHER_RANKS
+    )
     try:
-        return _read(first, pattern, metric)
+        return _read(first, query)
     except NoScoreError as error:
         try:
-            return _read(others, pattern, metric)
+            return _read(others, query)
         except NoScoreError:
             raise error from None
 
 
-def _read(text: str, pattern: str | None, metric: str | None) -> ReportedScore:
-    score = _by_pattern(text, pattern, metric) if pattern else _by_name(text, metric)
-    if score.line and (
-        stop := _LOSS_NOT_FINITE.search(text, text.rfind(score.line) + len(score.line))
-    ):
+def _read(text: str, query: ScoreQuery) -> ReportedScore:
+    score = _by_pattern(text, query.pattern, query) if query.pattern else _by_name(text, query)
+    last = score.last_line or score.line
+    if last and (stop := _LOSS_NOT_FINITE.search(text, text.rfind(last) + len(last))):
         return replace(score, metrics={score.metric: math.nan}, line=_line(text, stop.start()))
     return score
 
 
-def _by_name(text: str, metric: str | None) -> ReportedScore:
+def _by_name(text: str, query: ScoreQuery) -> ReportedScore:
     lines = [line[-_LONGEST_LINE:] for line in text.split("\n")]
-    words = [word for word in words_of(metric or "") if word not in SPLITS]
-    clue = re.match(r"\D*", max(words, key=len, default=""))
-    assert clue
-    fitting = [line for line in lines if clue[0] in line.lower() or _STRUCTURED.search(line)]
+    clue = max(clues_of(query.metric), key=len, default="")
+    fitting = [line for line in lines if clue in line.lower() or _STRUCTURED.search(line)]
+    if query.pick != "best":  # the last lines will do, with the latest that name the score
+        cut = max(len(fitting) - _MOST_LINES, 0)
+        earlier = [line for line in fitting[:cut] if clue in line.lower()]
+        fitting = earlier[-_LINES_LISTED:] + fitting[cut:]
     try:
-        return choose(list(named_numbers(fitting[-_MOST_LINES:])), metric, "what it printed")
+        return choose(list(named_numbers(fitting)), query, "what it printed")
     except NoScoreError:
         if not (found := list(named_numbers(lines[-_LINES_LISTED:]))):
             raise NoScoreError(
@@ -64,13 +69,13 @@ def _by_name(text: str, metric: str | None) -> ReportedScore:
                 "file that it writes with task.score_file."
             ) from None
         try:
-            return choose(found, metric, "what it printed")
+            return choose(found, query, "what it printed")
         except NoScoreError as error:
             raise NoScoreError(f"It printed no score. {error}") from None
 
 
-def _by_pattern(text: str, pattern: str, metric: str | None) -> ReportedScore:
-    compiled, name = re.compile(pattern, re.MULTILINE), metric or "score"
+def _by_pattern(text: str, pattern: str, query: ScoreQuery) -> ReportedScore:
+    compiled, name = re.compile(pattern, re.MULTILINE), query.metric or "score"
     if compiled.groups > 1 and "score" not in compiled.groupindex:
         raise InputError(
             f"task.pattern={pattern} has {compiled.groups} groups. Name the score's with "
@@ -84,7 +89,10 @@ def _by_pattern(text: str, pattern: str, metric: str | None) -> ReportedScore:
         )
     if not spans:
         raise NoScoreError(f"It printed nothing that matches task.pattern={pattern}")
-    start, end = spans[-1]
+    matches = [NUMBER.search(text, *span) for span in spans]
+    values = [float(match[0]) if match else math.nan for match in matches]
+    moments = [moment_in(_line(text, start)) for start, _ in spans]
+    start, end = spans[position_of_score(values, moments, query, name)]
     numbers = list(NUMBER.finditer(text, start, end))
     if len(numbers) != 1:
         raise InputError(
@@ -95,9 +103,10 @@ def _by_pattern(text: str, pattern: str, metric: str | None) -> ReportedScore:
     if (whole := NUMBER.match(text, start)) and whole[0].rstrip(".") != number.rstrip("."):
         raise InputError(f"task.pattern={pattern} reads only {number} of {whole[0]}. Widen it.")
     value = Decimal(number)
-    curve = [float(found[0]) for span in spans if (found := NUMBER.search(text, *span))]
-    line, label = _line(text, start), _label(text, start)
-    return ReportedScore(name, {name: float(value)}, line, last_digit(value), label, curve=curve)
+    line, label, last = _line(text, start), _label(text, start), _line(text, spans[-1][0])
+    return ReportedScore(
+        name, {name: float(value)}, line, last_digit(value), label, curve=values, last_line=last
+    )
 
 
 def _diverged(
@@ -115,7 +124,8 @@ def _diverged(
 
 
 def _line(text: str, position: int) -> str:
-    return (text[:position].rpartition("\n")[2] + text[position:].partition("\n")[0]).strip()
+    end = text.find("\n", position)
+    return text[text.rfind("\n", 0, position) + 1 : end if end >= 0 else None].strip()
 
 
 def _label(text: str, position: int) -> str:

@@ -4,12 +4,13 @@ import re
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
 
-from runner.tasks.command.scores.reported import (
+from .choosing import (
     COUNTERS,
     FILLERS,
     NUMBER,
     SPLITS,
     NamedNumber,
+    last_digit,
     words_of,
 )
 
@@ -31,6 +32,11 @@ _BETWEEN_PHRASES = re.compile(r"[,;:=|│\[\](){}\t\"']|\s-+\s|\.\s")
 _PREPOSITIONS = {"of", "on", "at", "in", "for", "after", "over", "with", "to", "from", "so"}
 _GROUP = re.compile(
     r"\b(fold|class|category|label|rank|split|task|client|shard|dataset)[ =:#]{1,2}(\d+)\b(?!\.\d)",
+    re.I,
+)
+_IN_BRACKETS = re.compile(
+    r" *[(\[] *(?:(?:avg|average|mean|running|total|overall)\.?[ :=]*)?"
+    r"(?P<value>-?\d*\.\d+(?:e[-+]?\d+)?|\d+(?= ?%)) ?%? *[)\]]",
     re.I,
 )
 _CELL_BORDER = re.compile(r"[|│┃║]")
@@ -146,7 +152,19 @@ def _in_phrases(text: str, record: int, line: str) -> Iterator[NamedNumber]:
         name = " ".join(dict.fromkeys([*groups, *tokens])).strip(" .-")
         if match["out_of"]:
             right, out_of = int(match["right"]), int(match["out_of"])
-            yield NamedNumber(name, Decimal(right / out_of), record, line, False, about, out_of)
+            number = NamedNumber(name, Decimal(right / out_of), record, line, False, about, out_of)
         else:
             value = Decimal(match["value"].replace(",", ""))
-            yield NamedNumber(name, value, record, line, about=about)
+            number = NamedNumber(name, value, record, line, about=about)
+        yield number
+        if (second := _IN_BRACKETS.match(text, end)) and number.value.is_finite():
+            if not _agree(number.value, other := Decimal(second["value"])):
+                yield NamedNumber(name, other, record, line, about=about)
+
+
+def _agree(one: Decimal, other: Decimal) -> bool:
+    """To their printed precision. Either may be a percentage."""
+    return any(
+        abs(a * one - b * other) < max(a * last_digit(one), b * last_digit(other)) * 0.999
+        for a, b in ((1, 1), (100, 1), (1, 100))
+    )
