@@ -45,6 +45,18 @@ def weighted(n: int, loss: float, share: float, noise: float, spread: float = 0.
     return estimator
 
 
+def skewed(n: int) -> Estimator:
+    """Each item's gap is exponential around zero, so a flip of its sign is not as likely."""
+
+    def estimator(rng: Rng, sets: int) -> items.ItemEstimate:
+        baseline = rng.gamma(9, 1 / 3, (sets, n))
+        return items.mean_of_items(
+            baseline, baseline + 0.05 - rng.exponential(0.05, (sets, n)), LEVEL
+        )
+
+    return estimator
+
+
 def f1(rows: Floats) -> float:
     """Each row is the truth and the prediction."""
     return float(2 * (rows[:, 0] @ rows[:, 1]) / max(rows.sum(), 1))
@@ -86,12 +98,14 @@ SETTINGS = [
     Setting("1,000 items: 1.2% lost, 0.2% gained", right_or_wrong(1000, 0.012, 0.002), 0.01),
     Setting("Weighted, 500 items: no gap, all change", weighted(500, 0, 1, 0.05), 0.01),
     Setting("500 items: no gap, 2% change", weighted(500, 0, 0.02, 0.5), 0.01),
+    Setting("500 items: no gap, skewed changes", skewed(500), 0.01),
     Setting("500 items: a loss, all change", weighted(500, 0.01, 1, 0.05), 0.01),
     Setting("30 items: a loss, all change", weighted(30, 0.01, 1, 0.05), 0.01),
     Setting("500 items: a loss, borne by 20%", weighted(500, 0.05, 0.2, 0.1), 0.05),
     Setting("500 items: a loss, borne by 2%", weighted(500, 0.05, 0.02, 0.5), 0.05),
     Setting("2,000 items: a loss, borne by 3%", weighted(2000, 0.05, 0.03, 0.5), 0.05),
     Setting("500 items: no weights, a loss, borne by 1%", weighted(500, 0.05, 0.01, 0, 0), 0.05),
+    Setting("100 items: a loss, borne by 10%, all one way", weighted(100, 0.05, 0.1, 0), 0.05),
     Setting("Bootstrapped F1, 500: no gap, 12% change", bootstrapped(500, 0.06, 0.06), 0.05, 1),
     Setting("500 items: no gap, 1% change", bootstrapped(500, 0.005, 0.005), 0.02, 1),
     Setting("500 items: 10% lost, 5% gained", bootstrapped(500, 0.1, 0.05), f1_loss(0.05), 1),
@@ -101,8 +115,8 @@ SETTINGS = [
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sets", type=int, default=100_000)
-    parser.add_argument("--bootstrapped-sets", type=int, default=4000)
+    parser.add_argument("--sets", type=int, default=20_000)
+    parser.add_argument("--bootstrapped-sets", type=int, default=1000)
     options = parser.parse_args()
     print("| Truth | Margin | Flagged | Not worse |\n| --- | --- | --- | --- |")
     for setting in SETTINGS:

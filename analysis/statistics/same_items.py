@@ -62,9 +62,10 @@ def match_items(
     if len(baseline) == len(variant):
         return max(map(match, baseline, variant), key=kind)
     rows = [[match(one, other) for other in variant] for one in baseline]
-    sides = [rows, [list(column) for column in zip(*rows, strict=True)]]
+    columns = [list(column) for column in zip(*rows, strict=True)]
+    best = [[min(row, key=kind) for row in side] for side in (rows, columns)]
     fewer, more = (
-        max((min(row, key=kind) for row in side), key=kind) for side in sorted(sides, key=len)
+        max(side, key=kind) for side in (best if len(rows) < len(columns) else best[::-1])
     )
     # One arm evaluates a further set, which its score may or may not include.
     return max(fewer, replace(more, kind=min(more.kind, Sameness.UNKNOWN)), key=kind)
@@ -119,7 +120,7 @@ def _distinct(group: ItemGroup) -> ItemGroup:
 @np.errstate(all="ignore")
 def _standardised(features: Floats) -> Floats:
     """Equal for any scale and offset of the inputs."""
-    values = np.nan_to_num(features.astype(float), posinf=0, neginf=0)
+    values: Floats = np.nan_to_num(features.astype(float), posinf=0, neginf=0)
     if not len(values):
         return values
     spread = values.std(0)

@@ -46,7 +46,7 @@ def main(arguments: Sequence[str]) -> Exit:
             Inspect(variant, variant, seed, question, follow=True, wanted=Wanted(options.items))
         ]
 
-    found: list[tuple[ArmPair, Blame]] = inspect_pairs(plan, requests, say)
+    found, refused = inspect_pairs(plan, requests, say)
     folder = Path(plan.settings.out or f"outputs/{new_id()}-blame")
     entries, texts = [], []
     for number, (pair, blame) in enumerate(found, 1):
@@ -60,7 +60,7 @@ def main(arguments: Sequence[str]) -> Exit:
         answer_entries(entries)
     else:
         answer(redact("\n\n\n".join(texts)))
-    return Exit.DONE
+    return Exit.BAD_INPUT if refused else Exit.DONE
 
 
 def _write_variants(

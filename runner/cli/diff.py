@@ -47,6 +47,7 @@ def main(arguments: Sequence[str]) -> Exit:
     if options.plot and (options.plot.suffix != ".png" or not options.plot.parent.is_dir()):
         raise InputError(f"--plot {options.plot} must be a .png file in a folder that exists.")
     found: Sequence[tuple[ArmPair | None, Difference]]
+    refused = False
     if "=" not in first or Path(first).is_file():
         if options.whole_run:
             raise InputError("--whole-run is for a variant or a swap: a pair file has no run.")
@@ -55,7 +56,7 @@ def main(arguments: Sequence[str]) -> Exit:
         plan = plan_for([*options.what, *options.rest])
         with tempfile.TemporaryDirectory() as folder:
             requests = partial(_requests, asked, options.whole_run, Path(folder))
-            found = inspect_pairs(plan, requests, say)
+            found, refused = inspect_pairs(plan, requests, say)
     worst = max(range(len(found)), key=lambda number: found[number][1].kind.rank)
     if options.json:
         entries = [(names(pair) if pair else {}) | one.to_dict() for pair, one in found]
@@ -64,6 +65,8 @@ def main(arguments: Sequence[str]) -> Exit:
         answer("\n\n\n".join(f"{heading(p)}\n{one}" if p else str(one) for p, one in found))
     if options.plot:
         _plot(found[worst][1], options.plot)
+    if refused:
+        return Exit.BAD_INPUT
     met = (one.meets(options.require) for _, one in found)
     return Exit.NOT_MET if options.require and not all(met) else Exit.DONE
 

@@ -37,11 +37,13 @@ def main(arguments: Sequence[str]) -> Exit:
         question = OpsQuestion(*rewrites, target, dict(_remedies()))
         return [Inspect(baseline, variant, seed, question, echo=True, follow=True)]
 
-    found: list[tuple[ArmPair, OpsReport]] = inspect_pairs(plan, requests, say)
+    found, refused = inspect_pairs(plan, requests, say)
     if options.json:
         answer_entries([names(pair) | fields_of(report) for pair, report in found])
     else:
         answer("\n\n\n".join("\n".join(_lines(pair, report)) for pair, report in found))
+    if refused:
+        return Exit.BAD_INPUT
     unmet = (r.unsupported or (target and r.coverage.unseen) for _, r in found)
     return Exit.NOT_MET if any(unmet) else Exit.DONE
 

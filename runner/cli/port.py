@@ -62,7 +62,7 @@ def main(arguments: Sequence[str]) -> Exit:
             question = PortQuestion(target, variant.variant.rewrites, staged)
             return [Inspect(variant, variant, seed, question, follow=True, wanted=_WANTED)]
 
-        [(_, ported)] = inspect_pairs(plan, requests, say)
+        [(_, ported)], _ = inspect_pairs(plan, requests, say)
         answer("\n".join(as_lines(ported)))
         if ported.left:
             say(

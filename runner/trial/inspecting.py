@@ -23,8 +23,11 @@ def inspect_pairs(
     plan: Plan,
     requests_for: Callable[[Arm, Arm, int], Sequence[Request[Any]]],
     say: Callable[[str], None],
-) -> list[tuple[ArmPair, Any]]:
-    """Each pair's last answer. `requests_for` is given its baseline and variant, and a seed."""
+) -> tuple[list[tuple[ArmPair, Any]], bool]:
+    """Each pair's last answer, and whether any has none. Raises only if no pair has one.
+
+    `requests_for` is given a pair's baseline and variant, and a seed.
+    """
     context = Context.here(Path(plan.settings.results).absolute(), Path(tempfile.gettempdir()))
     requests = [requests_for(pair.baseline, pair.variant, plan.seeds[0]) for pair in plan.pairs]
     answers: list[Any] = [None] * len(requests)
@@ -38,7 +41,7 @@ def inspect_pairs(
             wave = pool.start([requests[n][turn] for n in going]) if going else None
             for n, answer in zip(going, pool.answers(wave, say=say) if wave else (), strict=True):
                 answers[n] = answer
-    found, skips = [], list(plan.skips)
+    found, skips, errors = [], list(plan.skips), list[Exception]()
     for pair, answer in zip(plan.pairs, answers, strict=True):
         if not isinstance(answer, Failure):
             found.append((pair, answer))
@@ -47,11 +50,18 @@ def inspect_pairs(
         else:
             error = InputError if answer.refused else ChildProcessError
             alone = pair.variant == pair.baseline and len(plan.pairs) == 1
-            raise error(answer.message if alone else pair.variant.explain(answer.message))
-    refuse_skips(skips, [pair for pair, _ in found])
-    for line in dict.fromkeys(map(str, skips)):
-        say(line)
-    return found
+            errors.append(error(answer.message if alone else pair.variant.explain(answer.message)))
+    for skip in skips:
+        try:
+            refuse_skips([skip], [pair for pair, _ in found])
+            say(str(skip))
+        except InputError as refusal:
+            errors.append(refusal)
+    if not found:
+        raise errors[0]
+    for failure in errors:
+        say(f"Error: {failure}")
+    return found, bool(errors)
 
 
 def weights_to_port(arguments: Sequence[str], say: Callable[[str], None]) -> list[str]:

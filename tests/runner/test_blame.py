@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from runner.inspection.variant_blame import find_culprits
+from runner.inspection.blame_search import find_culprits
 from tests.runner.evaluations import F
 
 OPS = """

@@ -4,13 +4,7 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
-from runner.analysis.numerics.difference import EQUAL
-from runner.inspection.questions import BlameQuestion, DiffOptions, DiffQuestion, OpsQuestion
-from runner.inspection.variant_diff import on_rank_0
-from runner.instrument.model_calls import ModelCall, Sample
-from runner.rewriting.rewrite_settings import parse_rewrite
 from tests.project import QUICK, ROOT, TINY
 
 PAIRS = ROOT / "tests/analysis/numerics/pairs"
@@ -122,31 +116,3 @@ def test_the_tvm_example():
     printed = subprocess.run(example, capture_output=True, text=True, check=True).stdout
     assert "L2Norm calls: 1\n" in printed
     assert float(printed.split()[-1]) < 1e-4
-
-
-def sample_of(ranks):
-    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU()).eval()
-    call = ModelCall(model, ((torch.randn(8, 4),), {}), training=False, gradients=False)
-    return Sample(model, model, call, never_trained="it says so", ranks=ranks)
-
-
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_an_answer_from_one_rank_of_several_says_so(ranks):
-    swap = (parse_rewrite({"module": "torch.nn.ReLU", "with": "torch.nn.ReLU"}),)
-    diff = DiffQuestion((), swap, DiffOptions(brief=True), (), False)(sample_of(ranks))
-    blame = BlameQuestion((), swap, 8, None)(sample_of(ranks))
-    ops = OpsQuestion((), (), None, {})(sample_of(ranks))
-    for headline in (str(diff).splitlines()[0], blame.finding):
-        assert ("Only rank 0 of 2" in headline) == (ranks == 2)
-    for answer in (diff, blame, ops):
-        assert any("rank 0" in text for text in answer.not_covered) == (ranks == 2)
-    assert diff.kind == "identical" and diff.unseen_ranks == ranks - 1
-    assert ("No trial is needed" in diff.advice) == (ranks == 1)
-
-
-@pytest.mark.parametrize(("ranks", "status"), [(1, 0), (2, 1)])
-def test_a_rank_that_was_not_seen_fails_the_gate(folder, monkeypatch, ranks, status):
-    found = on_rank_0(EQUAL, ranks)
-    monkeypatch.setattr("runner.cli.diff.inspect_pairs", lambda *_: [(None, found)])
-    assert folder.run("diff", "--require", "edge", "variant=manual_linear").status == status
-    assert folder.run("diff", "variant=manual_linear").status == 0

@@ -230,9 +230,15 @@ def test_constants_and_sizes_need_no_op_of_the_target(project, suffix):
 def test_what_cannot_be_removed_is_named_and_no_file_is_left(project):
     set_up(project)
     port(project, "unsupported: [softmax]", "export=m.onnx")
+    earlier = (project.folder / "m.onnx").read_bytes()
+    project.write(".unfinished-1/m.onnx", "left by a kill"), project.write(".unfinished-1.lock", "")
     ended = port(project, "unsupported: [gelu, erf, tanh, sigmoid, exp]", "export=m.onnx", status=1)
     assert "aten.gelu.default in 1, 4" in ended.out and "gelu_tanh needs tanh" in ended.out
-    assert not list(project.folder.glob("**/*.onnx")) and not list(project.folder.glob("out/*.*"))
+    assert not list(project.folder.glob("**/*.onnx")) and not list(
+        project.folder.glob(".unfinished*")
+    )
+    assert {path.suffix for path in project.folder.glob("out/*.*")} == {".previous"}
+    assert (project.folder / "m.onnx.previous").read_bytes() == earlier
     project.write("mine.onnx", "the user's own")
     port(project, "unsupported: [addmm, convolution]", "export=mine.onnx", status=1)
     assert (project.folder / "mine.onnx").read_text() == "the user's own"

@@ -1,5 +1,6 @@
 """Reading a score by its name, from printed text and from files."""
 
+import json
 import math
 import os
 
@@ -8,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runner.analysis.errors import InputError
-from runner.analysis.logs.excerpts import OTHER_RANKS
+from runner.analysis.logs.excerpts import OTHER_RANKS, excerpt
 from runner.analysis.logs.history import ScoreQuery
 from runner.analysis.logs.reading import printed_score
 from runner.analysis.statistics.direction import usual_direction
@@ -182,3 +183,56 @@ def test_an_earlier_runs_file_or_rows_are_not_read(tmp_path, appended):
 )
 def test_the_usual_directions(names, direction):
     assert {usual_direction(name) for name in names.split()} == {direction}
+
+
+SORTED = json.dumps(
+    [{"epoch": n, "top1": top1} for n, top1 in ((7, 0.7), (9, 0.8), (3, 0.9))], indent=1
+)
+WARNED = "acc: 0.9\n/lib/f.py:3: UserWarning: acc 0.5 is odd\nfor acc 0.4\n  warn(acc=0.3)\n"
+
+
+@pytest.mark.parametrize(
+    ("output", "metric", "choices", "value"),
+    [
+        ("Acc@1: 56.250 ( 57.250)", "Acc@1", {"in_line": "last"}, 57.25),
+        ("loss 0.31 (avg: 0.42)", "loss", {"in_line": "first"}, 0.31),
+        ("acc: 0.9812 (98.1%)", "acc", {}, 0.9812),
+        ("acc: 0.91 (best 0.93)", "acc", {}, 0.91),
+        ("loss: 0.31 (0.50)\nloss: 0.4", "loss", {}, 0.4),
+        ("acc: 0.7\nacc: 0.9\nacc: 0.8", "acc", {"pick": "best"}, 0.9),
+        ("loss: 0.7\nloss: 0.2\nloss: 0.3", "loss", {"pick": "best"}, 0.2),
+        ("x=0.7\nx=0.2", "x", {"pick": "best", "direction": "max", "pattern": "x=(.*)"}, 0.7),
+        (SORTED, "top1", {"pick": "best"}, 0.9),
+        (SORTED, "top1", {"pick": "last"}, 0.8),
+        ("".join(f"epoch {n} acc 0.{n}\n" for n in (1, 2, 3, 1, 2)), "acc", {}, 0.2),
+        ("".join(f"epoch {n} acc 0.{n}\n" for n in (1, 2, 3, 2, 3, 4)), "acc", {}, 0.4),
+        (WARNED, "acc", {}, 0.9),
+        (WARNED, None, {}, 0.9),
+    ],
+)
+def test_choosing_among_values(output, metric, choices, value):
+    assert read(output, metric, **choices) == value
+
+
+@pytest.mark.parametrize(
+    ("output", "metric", "words"),
+    [
+        ("Acc@1: 56.250 ( 57.250)", "Acc@1", "56.250 and 57.250.*task.in_line"),
+        ("loss 0.31 [0.32]", "loss", "0.31 and 0.32"),
+        (SORTED, "top1", "order of training.*task.pick"),
+        (SORTED.replace("\n", ""), "top1", "order of training"),
+        ("".join(f"Epoch {n}: acc 0.{9 - n}\n" for n in (5, 4, 2)), "acc", "order of training"),
+    ],
+)
+def test_a_value_that_must_be_chosen(output, metric, words):
+    with pytest.raises(InputError, match=words):
+        read(output, metric)
+
+
+@pytest.mark.parametrize("pattern", [None, r"val acc: (\S+)"])
+def test_a_score_early_in_a_huge_output(pattern):
+    noise = "train acc: 0.5 on this batch of the training set, as ever\n" * 20_000
+    query = ScoreQuery("val_acc", pattern)
+    kept = excerpt([noise, "val acc: 0.8\n", noise, "val acc: 0.9\n", *[noise] * 100], query)
+    assert len(kept) < 5 * len(noise)
+    assert printed_score(kept, query).curve == [0.8, 0.9]

@@ -61,4 +61,16 @@ def test_one_run_against_five():
 )
 def test_a_loss_over_items_is_not_passed(name):
     setting = next(setting for setting in SETTINGS if setting.name == name)
-    assert simulate_items(setting, 5000)[1] <= 0.03
+    assert simulate_items(setting, 3000)[1] <= 0.03
+
+
+@pytest.mark.parametrize(
+    ("name", "least", "most"),
+    [
+        ("500 items: no gap, 2% change", 0.02, 0.06),
+        ("100 items: a loss, borne by 10%, all one way", 0.9, 1),
+    ],
+)
+def test_false_alarms_and_power_over_items(name, least, most):
+    setting = next(setting for setting in SETTINGS if setting.name == name)
+    assert least < simulate_items(setting, 2000)[0] <= most

@@ -49,13 +49,39 @@ def test_there_is_no_default_margin():
     assert (found.margin, found.verdict, found.not_worse) == (None, "inconclusive", False)
 
 
-def test_a_mean_has_the_paired_t_interval():
+def test_with_many_items_the_interval_is_near_the_paired_t_interval():
     rng = np.random.default_rng(0)
     old = rng.uniform(1, 5, 300)
     new = old + rng.uniform(-0.1, 0.2, 300)
     found = compare(old, new, items=True, lower_is_better=True, margin=0.01)
-    assert found.interval == pytest.approx(tuple(stats.ttest_rel(new, old).confidence_interval()))
+    expected = tuple(stats.ttest_rel(new, old).confidence_interval())
+    assert found.interval == pytest.approx(expected, abs=4e-4)
     assert found.verdict == "worse"
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_p_value_is_that_of_all_sign_flips(seed):
+    gaps = np.random.default_rng(seed).normal(0.5, 1, 12)
+    exact = stats.permutation_test((gaps,), np.mean, permutation_type="samples").pvalue
+    found = compare(np.zeros(12), gaps, items=True)
+    assert found.pvalue == pytest.approx(exact, abs=0.015)
+    assert found.beyond_noise == (found.pvalue <= 0.05) == (found.interval[0] > 0)
+
+
+@pytest.mark.parametrize("statistic", [None, np.mean])
+@pytest.mark.parametrize(("worse", "is_real"), [(5, False), (7, True), (25, True)])
+def test_items_that_all_get_worse(worse, is_real, statistic):
+    """Five of five have a two-sided chance of 1 in 16."""
+    old = np.random.default_rng(0).uniform(1, 5, 400)
+    found = compare(old, old - 0.1 * (np.arange(400) < worse), items=True, statistic=statistic)
+    assert found.beyond_noise == is_real
+
+
+def test_a_few_changed_items_do_not_rule_out_the_margin():
+    old = np.random.default_rng(0).uniform(1, 5, 100)
+    found = compare(old, old - 0.01 * (np.arange(100) < 8), items=True, margin=0.01)
+    assert found.beyond_noise and max(map(abs, found.interval)) < 0.01 < -found.margin_interval[0]
+    assert (found.verdict, found.not_worse) == ("inconclusive", False)
 
 
 def test_weights_can_turn_the_gap():
