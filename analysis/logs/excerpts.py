@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import TextIO
 
-from .choosing import SPLITS, words_of
+from .choosing import words_of
 from .history import ScoreQuery
 
 OTHER_RANKS = "--- printed by ranks above 0 ---\n"
@@ -21,8 +21,7 @@ def blocks_of(file: TextIO) -> Iterator[str]:
 
 def clues_of(metric: str | None) -> list[str]:
     """Parts of words that any line has which names this metric, in lower case."""
-    words = words_of(metric or "")
-    return [re.split(r"\d", word)[0] for word in words if word not in SPLITS]
+    return [re.split(r"\d", word)[0] for word in words_of(metric or "")]
 
 
 def excerpt(blocks: Iterable[str], query: ScoreQuery) -> str:
@@ -45,8 +44,7 @@ def _lines_with_score(block: str, query: ScoreQuery) -> str:
         pattern = re.compile(query.pattern, re.MULTILINE)
         lines = filter(pattern.search, block.splitlines() if pattern.search(block) else ())
         return "".join(f"{line}\n" for line in lines)
-    clues = [*clues_of(query.metric), *SPLITS.intersection(words_of(query.metric or ""))]
-    lower = block.lower()
+    clues, lower = clues_of(query.metric), block.lower()
     if not (clues and all(clue in lower for clue in clues)):
         return ""
     longest = max(clues, key=len)

@@ -54,11 +54,15 @@ def _read(text: str, query: ScoreQuery) -> ReportedScore:
 
 def _by_name(text: str, query: ScoreQuery) -> ReportedScore:
     lines = [line[-_LONGEST_LINE:] for line in text.split("\n")]
-    clue = max(clues_of(query.metric), key=len, default="")
-    fitting = [line for line in lines if clue in line.lower() or _STRUCTURED.search(line)]
+    clues = clues_of(query.metric)
+
+    def names_it(line: str) -> bool:
+        return all(map(line.lower().__contains__, clues))
+
+    fitting = [line for line in lines if names_it(line) or _STRUCTURED.search(line)]
     if query.pick != "best":  # the last lines will do, with the latest that name the score
         cut = max(len(fitting) - _MOST_LINES, 0)
-        earlier = [line for line in fitting[:cut] if clue in line.lower()]
+        earlier = list(filter(names_it, fitting[:cut]))
         fitting = earlier[-_LINES_LISTED:] + fitting[cut:]
     try:
         return choose(list(named_numbers(fitting)), query, "what it printed")

@@ -119,7 +119,9 @@ def _opaque(pair: Pair, call: Call) -> Pair | None:
     if pair.weights[1]:
         return None
     alone = Pair(pair.reference, pair.reference)
-    call = cut_down(with_cpu_checks(alone, call) or alone, call, _GLANCE)
+    small = cut_down(with_cpu_checks(alone, call) or alone, call, _GLANCE)
+    if small is call or not observe(pair.copies[1], replace(small, gradients="none")).error:
+        call = small  # an exported file may take only the given shapes
     with (
         pair.copies[0].borrowed(call.mode, None) as (reference, _),
         buffers_kept(),

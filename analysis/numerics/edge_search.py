@@ -254,6 +254,7 @@ class EdgeSearch:
             gap = distance(old, new)
             exact = case.best.values.get(name, (old, old))
             repeats = torch.equal(exact[0] != exact[1], old != new)  # or rounding chose an index
+            repeats |= case.call.dtype is None and not any(case.pair.state)  # no float went in
             return Disagreement(probe, case, name, int(gap.argmax())) if repeats else None
         # What rounding leaves of a value that should be zero grows with the terms that cancelled.
         growth = max(probe.size, 1) ** 2 if name.startswith(GRADIENT) else min(probe.size, 1)

@@ -50,7 +50,7 @@ def test_a_passing_fault_is_retried(monkeypatch, fault):
 
 def test_a_401_is_called_what_it_is(monkeypatch):
     with (
-        server(monkeypatch, [401]),
+        server(monkeypatch, [401] * 9),
         pytest.raises(StorageError, match=r"401 \(Unauthorized.*TOKEN"),
     ):
         client.connect()

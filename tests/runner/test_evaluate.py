@@ -109,7 +109,8 @@ def test_items_are_counted_once_however_the_script_meets_them(project, old, new)
         "class Net(nn.Sequential):\n    def forward(self, x):\n        return super().forward(x)\n"
     )
     before, after, _ = set_up(project, script.replace("model, (x", own + "model, (x"))
-    evaluate(project, FAR, "task.items=top1", "task.metric=accuracy", "margin=0.01")
+    axis = ["task.class_axis=1"] if "numpy" in new else []
+    evaluate(project, FAR, "task.items=top1", "task.metric=accuracy", "margin=0.01", *axis)
     c = project.comparison()
     assert c["seeds"] == 600 and c["interval"]
     assert c["outputs"]["counts"][0] == [600, int((before.argmax(1) != after.argmax(1)).sum())]
@@ -266,7 +267,7 @@ def test_predictions_are_read_as_the_script_reads_them(project, forward, use, pr
         ("(model(batch)[1].numpy() - [0, 0, 99]).argmax(1)", False),
     ],
 )
-def test_changed_predictions_are_the_scripts_own_or_unknown(project, prediction, known):
+def test_predictions_that_were_not_seen_are_bounded_or_unknown(project, prediction, known):
     head = "z + torch.tensor([0, 0, 99])" if "99" in prediction else "z"
     own = f"""
 class Net(nn.Sequential):
@@ -280,7 +281,12 @@ model, (x"""
     )
     evaluate(project, FAR, "max_changed=0.9", status=int(not known))
     changed = int((old.argmax(1) != new.argmax(1)).sum()) / 600
-    assert project.comparison()["predictions_changed"] == (changed if known else None)
+    c = project.comparison()
+    assert c["predictions_changed"] is None
+    assert (
+        not known
+        or c["outputs"]["changed"] / 600 == changed < c["outputs"]["may_have_changed"] / 600
+    )
 
 
 @slow

@@ -2,9 +2,8 @@
 
 import logging
 import os
-import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -24,7 +23,7 @@ _SQLITE = "sqlite:///"
 SECONDS_TO_CONNECT, SECONDS_A_REQUEST = 3, 20
 _RETRIES = 3
 """After a 429, a 5xx or a timeout. The waits between them are 0, 2 and 4 s."""
-_STATUS = re.compile(r"(?:code|too many) (401|403|429|50[0-4])\b")
+_ANSWERS = "it answers"
 
 
 def tracking_uri() -> str:
@@ -74,17 +73,15 @@ def connect() -> "MlflowClient":
         raise
     except Exception as error:
         advice = "Start it, or correct or unset MLFLOW_TRACKING_URI."
-        if _status(error) in ("401", "403"):
-            advice = "Set MLFLOW_TRACKING_TOKEN, or MLFLOW_TRACKING_USERNAME and _PASSWORD."
-        elif _status(error):
-            advice = "Try again later."
+        if (why := brief(error)).startswith(_ANSWERS):
+            advice = ""
         elif sqlite_file():
             advice = (
                 f"If it is outdated, run: mlflow db upgrade {tracking_uri()}. Or name another "
                 "with MLFLOW_TRACKING_URI, to which the result files are then logged."
             )
         raise StorageError(
-            f"Cannot open the MLflow store {tracking_uri()}: {brief(error)} {advice}"
+            f"Cannot open the MLflow store {tracking_uri()}: {why} {advice}".rstrip()
         ) from None
     return client
 
@@ -96,17 +93,31 @@ def _ask_once(client: "MlflowClient") -> None:
             client.search_experiments(max_results=1)
     except Exception as error:
         is_slow = "Read timed out" in str(error)
-        if not is_slow and _status(error) in ("", "401", "403"):
+        if not _is_http() or (not is_slow and any(cause in str(error) for cause in _CAUSES)):
             raise
         with short_timeouts(retries=0 if is_slow else _RETRIES):
             client.search_experiments(max_results=1)
 
 
-def _status(error: BaseException) -> str:
-    """Of the server's reply, if that was a refusal or a passing fault."""
-    named = {"UNAUTHENTICATED": "401", "PERMISSION_DENIED": "403"}
-    found = _STATUS.search(str(error))
-    return found[1] if found else named.get(getattr(error, "error_code", ""), "")
+def _is_http() -> bool:
+    return tracking_uri().startswith("http")
+
+
+def _refusal(error: BaseException) -> HTTPStatus | None:
+    """The status with which the server answers now. MLflow's errors often leave it out."""
+    from mlflow.utils.credentials import get_default_host_creds
+    from mlflow.utils.rest_utils import http_request
+
+    if not _is_http() or any(cause in str(error) for cause in _CAUSES):
+        return None
+    with suppress(Exception):
+        reply = http_request(
+            get_default_host_creds(tracking_uri()), "/api/2.0/mlflow/experiments/search", "POST",
+            max_retries=0, timeout=SECONDS_TO_CONNECT, raise_on_status=False,
+            json={"max_results": 1},
+        )  # fmt: skip
+        return None if reply.ok else HTTPStatus(reply.status_code)
+    return None
 
 
 def search(
@@ -124,8 +135,9 @@ def search(
 
 
 def brief(error: BaseException) -> str:
-    if status := _status(error):
-        return f"it answers {status} ({HTTPStatus(int(status)).phrase})."
+    if status := _refusal(error):
+        login = " Set MLFLOW_TRACKING_TOKEN, or MLFLOW_TRACKING_USERNAME and its PASSWORD."
+        return f"{_ANSWERS} {status.value} ({status.phrase}).{login * (status in (401, 403))}"
     text = " ".join(str(error).split())
     for cause in _CAUSES:
         if cause in text:

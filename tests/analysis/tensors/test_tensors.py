@@ -130,7 +130,8 @@ def test_a_weight_that_was_read_can_be_freed_and_read_again():
     ("old", "new", "error"),
     [
         ([3.0, 4.0], [3.0, 5.0], 0.2),
-        ([3.0, 4.0, math.nan], [3.0, 5.0, math.inf], 0.2),
+        ([3.0, 4.0, math.nan], [3.0, 5.0, math.nan], 0.2),
+        ([3.0, 4.0, math.nan], [3.0, 5.0, math.inf], math.inf),
         ([3.0, 4.0], [3.0, math.nan], math.inf),
         ([3.0, 4.0], [3.0], math.inf),
         ([0.0], [2.0], 1),
