@@ -51,7 +51,8 @@ class Disagreement:
         """Completes "At ..., "."""
         if not self.quantity:
             return after_comma(str(self.case.native.mismatch))
-        old, new = (f"{value:.6g}" for value in self.values)
+        digits = 6 if len({f"{value:.6g}" for value in self.values}) > 1 else 12
+        old, new = (f"{value:.{digits}g}" for value in self.values)
         text = f"the {self.quantity} is {old} in the reference and {new} in the candidate"
         if self.wrong is not None:
             return f"{text}. The {SIDES[self.wrong]} is wrong: {self.fault()}."

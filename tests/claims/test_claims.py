@@ -1,5 +1,6 @@
 """Ordinary scripts on which an answer could say more than was compared, or harm a file."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -170,9 +171,16 @@ def test_installed_package(case, monkeypatch, how):
     )
     project.edit(source, "nn.ReLU", "nn.Identity")
     project.edit("train.py", "1e-4", "2e-4")
-    command = "env", f"PYTHONPATH={site}", "python", "train.py", "{seed}"
+    monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
     ended = project.trial(
-        "--against=main", "task.metric=accuracy", "seed=0", "--", *command, status=None
+        "--against=main",
+        "task.metric=accuracy",
+        "seed=0",
+        "--",
+        "python",
+        "train.py",
+        "{seed}",
+        status=None,
     )
     if how == "copied":
         ended.refused("packages/net/net/__init__.py", "site-packages/net")

@@ -1,5 +1,6 @@
 """Sketching the items that the models are given to evaluate, without waiting for the device."""
 
+import itertools
 import os
 import re
 import sys
@@ -18,14 +19,13 @@ from runner.analysis.outputs.scored_items import BANDS, MOST_SKETCHED, ItemGroup
 from runner.analysis.tensors.torch_internals import is_making_a_graph, is_plain
 from runner.analysis.tensors.values import on_the_host
 from runner.analysis.tensors.walking import tensors_in
-from runner.cache.fingerprints import fingerprint
 from runner.cache.recording import unrecorded
 from runner.cache.run_folder import ITEMS
 from runner.instrument.events import Call, Observer
 from runner.instrument.models import is_calibrating
 from runner.instrument.spec import ITEMS_KEPT
 
-_MOST_GROUPS, _MOST_ITEMS, _HASHED_VALUES = 16, 1 << 20, 4096
+_MOST_GROUPS, _MOST_ITEMS, _MOST_WAITING, _HASHED_VALUES = 16, 1 << 20, 1 << 18, 4096
 _NOT_THE_ITEM = re.compile(r"mask|label|target|position|type_ids|past|cache")
 
 
@@ -40,10 +40,37 @@ class _Group:
     """They record gradients, so a backward pass would show them to be no evaluation."""
     may_lack_items: bool = False
     count: int = 0
+    sketched: int = 0
     width: int = 0
     largest_call: int = 0
     hashes: list[Tensor] = field(default_factory=list)
     features: list[Tensor] = field(default_factory=list)
+    waiting: list[tuple[Tensor, Tensor | None]] = field(default_factory=list)
+    """Small batches and their masks. A later evaluation replaces most before they are sketched."""
+    values_waiting: int = 0
+
+    def add(self, batch: Tensor, mask: Any) -> None:
+        rows = batch.detach().reshape(len(batch), -1)
+        fits = isinstance(mask, Tensor) and mask.shape == rows.shape and self.are_tokens
+        self.values_waiting += rows.numel()
+        is_full = self.values_waiting > _MOST_WAITING
+        self.waiting.append((rows if is_full else rows.clone(), mask != 0 if fits else None))
+        self.count += len(rows)
+        if is_full:
+            self.sketch()
+
+    def sketch(self) -> None:
+        def form(entry: tuple[Tensor, Tensor | None]) -> object:
+            return entry[0].shape[1], entry[0].dtype, entry[0].device, entry[1] is None
+
+        for _, alike in itertools.groupby(self.waiting, form):
+            parts, masks = zip(*alike, strict=True)
+            rows = torch.cat(parts) if len(parts) > 1 else parts[0]
+            self.hashes.append(_hashes(rows, None if masks[0] is None else torch.cat(masks)))
+            if (room := MOST_SKETCHED - self.sketched) > 0:
+                self.features.append(_features(rows[:room]))
+                self.sketched += len(rows)
+        self.waiting, self.values_waiting = [], 0
 
 
 class ScoredItems(Observer):
@@ -71,13 +98,8 @@ class ScoredItems(Observer):
         if (are_tokens and width and group.width in (1, width + 1)) or group.count >= _MOST_ITEMS:
             group.may_lack_items = True
             return
-        with torch.no_grad(), torch.autocast(batches[0].device.type, enabled=False):
-            for batch in batches:
-                rows = batch.detach().reshape(len(batch), -1)
-                group.hashes.append(_hashes(rows, call.kwargs.get("attention_mask")))
-                if group.count < MOST_SKETCHED:
-                    group.features.append(_features(rows))
-                group.count += len(rows)
+        for batch in batches:
+            group.add(batch, call.kwargs.get("attention_mask"))
         group.largest_call = max(group.largest_call, sum(map(len, batches)))
 
     def before_backward(self, roots: Sequence[Tensor], *, keeps_graph: bool) -> None:
@@ -100,6 +122,8 @@ class ScoredItems(Observer):
     def _settled(self) -> list[ItemGroup]:
         """Without a check before the training, or one batch that is timed again and again."""
         kept = {p: own for p, own in self._groups.items() if own.steps} or self._groups
+        for group in kept.values():
+            group.sketch()
         parts = [
             torch.cat([part.to(own.hashes[0].device) for part in tensors])
             .flatten()
@@ -138,20 +162,18 @@ def _place(call: Call) -> str:
         if frame.f_globals.get("__name__", "").partition(".")[0] not in ("runner", "torch"):
             lines.append((frame.f_code.co_name, frame.f_lineno))
         frame = frame.f_back
-    return fingerprint(lines)
+    return str(hash(tuple(lines)))  # every process of a run has the same PYTHONHASHSEED
 
 
-def _hashes(rows: Tensor, mask: Any) -> Tensor:
-    """Padding adds nothing to them, since it depends on the batch."""
+def _hashes(rows: Tensor, real: Tensor | None) -> Tensor:
+    """Padding depends on the batch, so it adds nothing. `real` is where there is none."""
     if rows.is_floating_point():
         sampled = rows[:, :: rows.shape[1] // _HASHED_VALUES | 1]
         numbers = (sampled.float() + 0.0).contiguous().view(torch.int32).long()
     else:
-        numbers = rows.long()
-    real = mask != 0 if isinstance(mask, Tensor) and mask.shape == numbers.shape else numbers != 0
-    is_padded = not rows.is_floating_point() and isinstance(mask, Tensor)
-    places = real.cumsum(1) if is_padded else torch.ones_like(numbers).cumsum(1)
-    return (numbers * real * (places * places * 7919 % 65521 + 1)).sum(1)
+        numbers = rows.long() if real is None else rows.long() * real
+    places = (torch.ones_like(numbers[:1]) if real is None else real).cumsum(1)
+    return (numbers * (places * places * 7919 % 65521 + 1)).sum(1)
 
 
 def _features(rows: Tensor) -> Tensor:
