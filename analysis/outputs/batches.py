@@ -19,7 +19,7 @@ from ..tensors.values import as_array, dense
 from .predictions import is_named_scores
 
 _STATE = re.compile(r"past|cache", re.I)
-_INNER = re.compile(r"hidden_states|attentions|encoder_|aux", re.I)
+_INNER = re.compile(r"hidden_states|attentions|encoder_", re.I)
 _MOST_OUTPUTS, _DEEPEST, _HASHED_VALUES = 16, 4, 1 << 10
 _TOKEN_DTYPES = torch.int64, torch.int32, torch.int16
 

@@ -73,7 +73,7 @@ class OutputChanges:
     @property
     def share_at_most(self) -> float | None:
         """Of all the predictions that the code makes. None if some were not compared."""
-        if not self.predictions or self.unmatched or self.unseen:
+        if not self.predictions or self.unmatched or self.unseen or self.broken:
             return None
         return max(self.changed, self.may_have_changed) / self.predictions
 

@@ -1,8 +1,9 @@
 """Adding up, batch by batch, how one model's outputs differ between the arms."""
 
 import heapq
+import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -26,17 +27,29 @@ class ItemMove:
     predicted: list[tuple[Array, Array]] = field(default_factory=list)
     """Both arms' predictions, for each output that has any."""
     predictions: int = 0
-    changed: int = 0
-    reordered: int = 0
-    """Predictions whose classes are in another order, where that is asked."""
+    """Those of the output that has most. A head with fewer must not be drowned among them."""
+    share_changed: float = 0.0
+    """In the output where that is largest."""
+    share_reordered: float = 0.0
+    """The same for predictions whose classes are in another order, where that is asked."""
     mended: bool = False
+
+    @property
+    def changed(self) -> int:
+        return math.ceil(self.share_changed * self.predictions - 1e-6)
+
+    @property
+    def reordered(self) -> int:
+        return math.ceil(self.share_reordered * self.predictions - 1e-6)
 
 
 class Tally:
     """`measure` each batch, `count` each of its items, and then read `changes`."""
 
-    def __init__(self, predictors: Mapping[str, Predictor], unsure: Collection[str] = ()) -> None:
-        """`unsure` are the outputs from which the code may predict in any way."""
+    def __init__(
+        self, predictors: Mapping[str, Predictor], unsure: Mapping[str, Predictor] = {}
+    ) -> None:
+        """`unsure` has the outputs from which the code may predict in any way, and their axes."""
         self.predictors, self._unsure = predictors, unsure
         self._reordered = self._mended = 0
         self._sums = defaultdict[str, ErrorSums](lambda: ErrorSums(skips_masked=True))
@@ -114,7 +127,7 @@ class Tally:
     ) -> None:
         moves, *sides = zip(*group, strict=True)
         first = sides[0][0]
-        old, new = (np.stack([kept.values for kept in side]) for side in sides)
+        old, new = whole = [np.stack([kept.values for kept in side]) for side in sides]
         if first.is_whole:
             old, new = predictor.positions(old), predictor.positions(new)
             predicted = [predictor(old), predictor(new)]
@@ -136,12 +149,15 @@ class Tally:
             rows = zip(moves, changed, predicted[0], predicted[1], strict=True)
             for move, count, one, other in rows:
                 move.predicted.append((one, other))
-                move.predictions += len(one)
-                move.changed += count
-            if name in self._unsure:
+                move.predictions = max(move.predictions, len(one))
+                move.share_changed = max(move.share_changed, count / len(one))
+        if layout := self._unsure.get(name):
+            if first.is_whole:
+                shares = _reordered(*(layout.positions(side) for side in whole))
+            else:
                 shares = _reordered(old, new) if has_all_classes else errors > 0
-                for move, share in zip(moves, shares.tolist(), strict=True):
-                    move.reordered += round(share * predicted[0].shape[1])
+            for move, share in zip(moves, shares.tolist(), strict=True):
+                move.share_reordered = max(move.share_reordered, share)
 
     def _notes(self) -> Iterator[str]:
         if self._sampled:

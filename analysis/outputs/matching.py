@@ -18,7 +18,7 @@ from ..tensors.distances import finite, relative_error
 from .changes import OutputChanges
 from .error_tally import ItemMove, Tally
 from .model_pairs import ModelPair, pair_models, shown
-from .predictions import Predictor, predictors
+from .predictions import Predictor, by_form, predictors
 from .record import INCOMPLETE, SUFFIX, USES, RecordedCall, RecordReader
 
 
@@ -62,7 +62,9 @@ class _ModelItems:
             if item.steps > 1 or item.parted:
                 self.generates = True
                 changed = item.parted or item.last_changed
-                move = replace(move, predicted=[], predictions=1, changed=int(changed), reordered=0)
+                move = replace(
+                    move, predicted=[], predictions=1, share_changed=changed, share_reordered=0
+                )
                 self.first_changed_token = min(
                     self.first_changed_token, item.steps if changed else math.inf
                 )
@@ -253,9 +255,14 @@ class _Matcher:
         used = {n: Predictor(*use) for n, use in (uses or {}).get(call.model, {}).items()}
         items = {name: kept.form for name, kept in record.outputs(call.number, 0).items()}
         chosen, assumed = predictors(items, used, self._class_axis)
-        unsure = [name for name, one in chosen.items() if one.kind == "largest" and not one.chosen]
+        outside = {n: by_form(n, items[n]) for n in items if used.get(n) == Predictor("outside")}
+        unsure = {
+            name: one
+            for name, one in [*outside.items(), *chosen.items()]
+            if one.kind == "largest" and not chosen[name].chosen
+        }
         return _ModelItems(
-            Tally(chosen, unsure if uses is not None and self._class_axis is None else ()),
+            Tally(chosen, unsure if uses is not None and self._class_axis is None else {}),
             assumed=assumed,
             gives_features=bool(used) and all(use.kind == "none" for use in used.values()),
         )

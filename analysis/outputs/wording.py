@@ -37,6 +37,7 @@ def error(found: OutputChanges) -> str:
         f"{name}: {_sizes(own)}" for name, own in found.by_output.items() if own != found.error
     ]
     also = f" Other outputs: {'; '.join(others[:_OTHER_OUTPUTS])}." if others else ""
+    also += f" That leaves out {found.broken:,} items that are not finite." if found.broken else ""
     return f"Output error on {found.items:,} items: {_sizes(found.error)}.{also}"
 
 

@@ -85,6 +85,8 @@ def as_text(
 
 
 def _changed(c: Comparison) -> str:
+    if c.outputs and c.outputs.broken:
+        return f"{label(c)}, whose outputs are not finite or have another shape"
     if not c.changes_at_most(1):
         return f"{label(c)}, where the share of changed predictions is not known"
     if c.outputs and c.outputs.may_have_changed:

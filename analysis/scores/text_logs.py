@@ -15,6 +15,9 @@ from ..tables.formats import LOG_SUFFIXES, read_table, read_text
 from ..tables.table import Table, of_rows
 from .columns import Columns
 
+_ENDED_EARLY = re.compile(
+    r"Traceback \(most recent|CANCELLED|\bKilled\b|\bTerminated\b|Segmentation fault|oom.kill"
+)
 _FLAGS = {
     "task.pick=": "--",
     "task.in_line=": "--in-line ",
@@ -39,7 +42,7 @@ def is_text_log(path: Path, columns: Columns) -> bool:
 
 
 def read_log(path: Path, columns: Columns) -> Table:
-    """A log that has no score, or has a traceback after its last, is a missing run."""
+    """A log that has no score, or that was ended by a fault after its last, is a missing run."""
     query = ScoreQuery(columns.metric, None, columns.row, columns.in_line)
     if columns.lower_is_better is not None:
         query = replace(query, direction="min" if columns.lower_is_better else "max")
@@ -55,7 +58,7 @@ def read_log(path: Path, columns: Columns) -> Table:
         return replace(of_rows(str(path), ["status"], {"its end": ["missing"]}), notes=[message])
     before, last, after = text.rpartition(score.last_line or "\0")
     row = {score.metric: repr(score.metrics[score.metric])}
-    row["status"] = "crashed" if "Traceback (most recent call last)" in after else "finished"
+    row["status"] = "crashed" if _ENDED_EARLY.search(after) else "finished"
     lines = [*before[-100_000:].splitlines(), last]
     if moment := next(filter(None, map(moment_in, reversed(lines))), None):
         row[moment[0]] = f"{moment[1]:.0f}"

@@ -30,17 +30,29 @@ class ItemMatch:
     shared: int = 0
     """Those that are equal, bit for bit."""
     in_order: bool = False
+    pooled: bool = False
+    """The arms evaluate several sets, and it is not known which of them the score is of."""
 
 
 def match_items(
-    baseline: Sequence[ItemGroup], variant: Sequence[ItemGroup], again: Sequence[ItemGroup] = ()
+    baseline: Sequence[ItemGroup],
+    variant: Sequence[ItemGroup],
+    again: Sequence[ItemGroup] = (),
+    *,
+    same_code: bool = False,
 ) -> ItemMatch:
-    """`again` is the baseline on another seed, which shows the groups that are a random sample."""
+    """`again` is the baseline on another seed, which shows the groups that are a random sample.
+
+    With `same_code`, a place in the code has the same purpose in both arms.
+    """
     if not (baseline and variant):
         return ItemMatch(Sameness.UNKNOWN)
+    baseline, variant = (
+        [one for one in arm if len(one.hashes) >= _ENOUGH] or arm for arm in (baseline, variant)
+    )
     old, new = (np.concatenate([one.hashes for one in arm]) for arm in (baseline, variant))
-    if np.array_equal(np.unique(old), np.unique(new)):
-        count = len(np.unique(old))
+    count, all_shared = len(np.unique(old)), np.array_equal(np.unique(old), np.unique(new))
+    if all_shared and (len(baseline) != len(variant) or np.array_equal(old, new)):
         return ItemMatch(Sameness.SAME, (count, count), count, np.array_equal(old, new))
     sampled = {
         one.place
@@ -60,15 +72,24 @@ def match_items(
         return found.kind
 
     if len(baseline) == len(variant):
-        return max(map(match, baseline, variant), key=kind)
+        found = max(map(match, baseline, variant), key=kind)
+        places = [[one.place for one in arm] for arm in (baseline, variant)]
+        if all_shared and found.kind and not (same_code and places[0] == places[1]):
+            return replace(found, kind=Sameness.UNKNOWN, pooled=True)  # its lines may have moved
+        return found
+
+    def fit(found: ItemMatch) -> tuple[Sameness, int]:
+        return min(found.kind, Sameness.UNKNOWN), abs(found.counts[0] - found.counts[1])
+
     rows = [[match(one, other) for other in variant] for one in baseline]
     columns = [list(column) for column in zip(*rows, strict=True)]
-    best = [[min(row, key=kind) for row in side] for side in (rows, columns)]
     fewer, more = (
-        max(side, key=kind) for side in (best if len(rows) < len(columns) else best[::-1])
+        max([min(row, key=fit) for row in side], key=kind)
+        for side in ((rows, columns) if len(rows) < len(columns) else (columns, rows))
     )
-    # One arm evaluates a further set, which its score may or may not include.
-    return max(fewer, replace(more, kind=min(more.kind, Sameness.UNKNOWN)), key=kind)
+    if fewer.kind < Sameness.UNKNOWN <= more.kind:
+        return replace(fewer, kind=Sameness.UNKNOWN, pooled=True)
+    return fewer
 
 
 def _match(old: ItemGroup, new: ItemGroup) -> ItemMatch:

@@ -94,7 +94,8 @@ def _over_seeds(c: Comparison, design: Design, scores: Floats) -> Iterator[str]:
     elif "few_seeds" in c.guards:
         yield (
             f"Few seeds: a verdict needs {MIN_SEEDS} or more with finite scores, or "
-            f"{rule.MIN_SEEDS_LARGE_GAP} and an interval wholly beyond a margin that you set."
+            f"{rule.MIN_SEEDS_LARGE_GAP} and an interval wholly beyond a margin that you set. "
+            f"A require check always needs {MIN_SEEDS}."
         )
     elif "rough_margin" in c.guards and c.seeds < rule.MIN_SEEDS_DEFAULT_MARGIN:
         yield (

@@ -86,7 +86,7 @@ def _requests(
         return [Inspect(baseline, variant, seed, question, echo=True, follow=True)]
     path = folder / uuid.uuid4().hex
     return [
-        Inspect(arm, arm, seed, ask(question, path), echo=True, follow=True)
+        Inspect(arm, arm, seed, ask(question, path), echo=True, follow=True, methods=True)
         for arm, ask in ((baseline, RecordBaseline), (variant, AgainstRecord))
     ]
 

@@ -40,8 +40,10 @@ def keeping_whole(
 class Rewritten(nn.Module):
     """A copy of `model`, whose forward runs with the rewrites in force."""
 
-    def __init__(self, model: nn.Module, rewrites: Sequence[Rewrite]) -> None:
+    def __init__(self, model: nn.Module, rewrites: Sequence[Rewrite], method: str = "") -> None:
+        """With a `method`, that is called in place of the model itself."""
         super().__init__()
+        self._method = method
         self.swaps = Swaps(rewrites)
         # A replacement may be made by changing the old module's weights.
         swapped = {
@@ -56,4 +58,4 @@ class Rewritten(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with self.swaps:
-            return self.model(*args, **kwargs)
+            return getattr(self.model, self._method or "__call__")(*args, **kwargs)

@@ -88,8 +88,8 @@ def record(sample: Sample, question: DiffQuestion, path: Path) -> None:
         few = sum(weight.numel() for weight in weights.values()) < _MANY_WEIGHTS
         call = Call.of(*first.batch, state={})
         call = replace(call, autocast=first.autocast, gradients="all" if few else "some")
-        passes = _passes(first.model, question.baseline, call)
-        records.append(_BaselineRecord(type(first.model).__name__, weights, call, passes))
+        passes = _passes(first, question.baseline, call)
+        records.append(_BaselineRecord(first.name, weights, call, passes))
     torch.save((records, sample.ranks), path.with_suffix(f".{sample.rank}"))
 
 
@@ -129,7 +129,7 @@ def _paired(
     pairs = list(zip(olds, news, strict=False))
     alone = [f"{old.name}, which only the baseline calls" for old in olds[len(news) :]]
     for new in news[len(olds) :]:
-        name = type(new.model).__name__
+        name = new.name
         alike = [(old, new) for old in olds if old.name == name]
         pairs += alike[-1:]
         alone += [] if alike else [f"{name}, which only the variant calls"]
@@ -140,12 +140,14 @@ def _of_one_model(
     old: _BaselineRecord, own: ModelCall, sample: Sample, question: DiffQuestion
 ) -> Difference:
     names, notes, same_start = _load_weights(own.model, old.weights)
-    new = _passes(own.model, question.variant, old.call, names)
+    new = _passes(own, question.variant, old.call, names)
     modes, only_infers = modes_for(sample, question.options)
     each = {mode: _compared(replace(old.call, mode=mode), old.passes, new) for mode in MODES}
     compared = {mode: found for mode in modes if (found := each[mode])}
     if not compared:
         why = old.passes[modes[0], False].seen.error
+        if own is not sample.first:
+            return EQUAL.covering(Coverage(unseen=(f"{old.name}, which raises when called again",)))
         raise InputError(f"Nothing could be compared: the baseline raises ({why}).")
     found = across_modes(dict(compared.items()))
     if only_infers and (training := each["train"]):
@@ -161,13 +163,13 @@ def _of_one_model(
 
 
 def _passes(
-    model: nn.Module, rewrites: Sequence[Rewrite], call: Call, names: Mapping[str, str] = {}
+    made: ModelCall, rewrites: Sequence[Rewrite], call: Call, names: Mapping[str, str] = {}
 ) -> Passes:
     """`names` has the baseline's name for each weight."""
     found = {}
     for mode, exact in progress.over([(m, e) for m in MODES for e in (False, True)], "Pass"):
         dtype = torch.float64 if exact else None
-        rewritten = Rewritten(model, rewrites)
+        rewritten = Rewritten(made.model, rewrites, made.method)
         with layers.watching(rewritten.model, inputs=True) as activations:
             side = Copies(rewritten, is_a_copy=True)
             seen = observe(side, replace(call, mode=mode), dtype, trace=Trace() if exact else None)

@@ -27,6 +27,10 @@ class ModelCall:
     method: str = ""
     """The method that was called, if not the module itself."""
 
+    @property
+    def name(self) -> str:
+        return type(self.model).__name__ + (f".{self.method}" if self.method else "")
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -52,17 +56,15 @@ class Sample:
 
     @property
     def one_call_a_model(self) -> list[ModelCall]:
-        calls = (self.first, *self.later)
-        return [
-            next(c for c in calls if c.model is model)
-            for model in dict.fromkeys(c.model for c in calls)
-        ]
+        """And one of each method that was called by itself."""
+        first: dict[object, ModelCall] = {}
+        for call in (self.first, *self.later):
+            first.setdefault((call.model, call.method), call)
+        return list(first.values())
 
     @property
     def coverage(self) -> Coverage:
-        names = listed(
-            list(dict.fromkeys(type(c.model).__name__ for c in self.one_call_a_model)), 3
-        )
+        names = listed(list(dict.fromkeys(c.name for c in self.one_call_a_model)), 3)
         count = 1 + len(self.later)
         unseen = tuple(f"{name}, which the code had not called by then" for name in self.uncalled)
         return Coverage((f"{count} early call{'s' * (count > 1)} of {names}",), (), unseen)

@@ -96,3 +96,10 @@ def _wait_for_port(folder: RunFolder, port: int) -> None:
             return
         while claim.exists():
             time.sleep(0.1)
+
+
+def ranks_started() -> int:
+    """With those of a launcher whose script makes no process group."""
+    with unrecorded():
+        text = os.environ.get("LOCAL_WORLD_SIZE", "") if "RANK" in os.environ else ""
+    return max(rank_and_world()[1], int(text) if text.isdecimal() else 1)

@@ -70,6 +70,8 @@ class Sampling:
     follow: bool = False
     """Also those that follow the first."""
     wanted: Wanted | None = None
+    methods: bool = False
+    """A method such as `decode` is one call, and not the calls of its layers."""
 
 
 @dataclass(frozen=True)

@@ -93,7 +93,7 @@ class Tap:
         if torch.distributed.is_available():
             group = "torch.distributed.distributed_c10d:_update_default_pg"
             self._undo.append(patch(group, self._join_group))
-        if self.swaps.all or (self.spec.sampling and self.spec.sampling.wanted):
+        if self.swaps.all or (self.spec.sampling and self.spec.sampling.methods):
             self._undo.append(patch("torch.nn:Module.__init__", intercept_methods(self._method)))
         patch("torch:compile", self._compile_nothing)
         os.register_at_fork(after_in_child=self._forked)

@@ -226,6 +226,8 @@ class Run:
     """A sample should also have the calls that follow the model's first."""
     wanted: Wanted | None = None
     """If given, a sample should have this much real data, whatever its shapes."""
+    methods: bool = False
+    """In a sample, a method such as `decode` is one call."""
     shadow: "Callable[..., Swaps] | None" = None
     """Makes swaps that only look on, to use in place of the arm's own. It takes `look_up`."""
     survey: Callable[[], object] | None = None

@@ -26,7 +26,8 @@ def item_match(runs: PairedRuns, repeats: Sequence[Result], stored: Results) -> 
     if not finished:
         return None
     (old, new), others = finished[0], [*(old for old, _ in finished[1:]), *repeats]
-    return match_items(groups(old), groups(new), groups(others[0]) if others else ())
+    again, same_code = groups(others[0]) if others else (), not runs.arms[0].needs.source
+    return match_items(groups(old), groups(new), again, same_code=same_code)
 
 
 def with_item_match(c: Comparison, found: ItemMatch, *, required: bool) -> Comparison:
@@ -43,6 +44,8 @@ def with_item_match(c: Comparison, found: ItemMatch, *, required: bool) -> Compa
             if old
             else "no evaluation of a torch module was seen in one of them"
         )
+        if found.pooled:
+            why = "one evaluates a further set, or the same sets in another order"
         doubt = f"It cannot be told whether the arms were scored on the same items: {why}."
         return c.warned(doubt) if required else c
     others = f"The arms were scored on other items ({counts})"

@@ -229,3 +229,12 @@ def test_two_trials_one_checkpoint(case, workers):
             }
         else:
             ended.refused("best.pt")
+
+
+def test_a_log_of_a_cancelled_job_is_a_missing_run(case):
+    project = case("text_logs")
+    project.write(
+        "b/train_seed42.log", "step:9 val_bpb:1.14\n*** JOB 12 CANCELLED DUE TO TIME LIMIT ***"
+    )
+    found = project.run("compare", "a", "b", "--metric=val_bpb", "--unpaired", "--json").json()
+    assert found["partial"] and found["comparisons"][0]["variant_scores"]["runs"] == 2

@@ -196,3 +196,57 @@ def test_blame_searches_5000_sites_by_groups(culprits):
     assert {group for group, effect in effects.items() if effect > 1} == {(site,) for site in bad}
     assert len(passes) < 60 and sorted(site for group in effects for site in group) == sorted(sites)
     assert narrowed([tuple(sites)], lambda groups: sites[17] in groups[0]) == [(sites[17],)]
+
+
+@slow
+@pytest.mark.parametrize("second", ["out['aux'].argmax(1)", "out['aux'].numpy().argmax(1)"])
+def test_a_head_that_does_not_change_hides_no_other(project, second):
+    script = f"""
+        from fixed import *
+        class Net(nn.Sequential):
+            def forward(self, x):
+                return {{"logits": x[:, :3] * 1, "aux": super().forward(x)}}
+        with torch.no_grad():
+            out = net(Net)(torch.load("data.pt")[0])
+        print("accuracy:", out["logits"].argmax(1).float().mean().item() / 3), {second}
+        """
+    old, new, _ = set_up(project, script)
+    share = int((old.argmax(1) != new.argmax(1)).sum()) / 600
+    evaluate(project, FAR, f"max_changed={0.9 * share}", status=1)
+    assert project.comparison()["predictions_changed"] == (None if "numpy" in second else share)
+
+
+@slow
+def test_diff_of_arguments_reaches_a_method_on_ranks_that_make_no_group(project):
+    script = """
+        import os, sys, torch
+        class Net(torch.nn.Linear):
+            def decode(self, x):
+                return self(x.relu() if sys.argv[1:] and os.environ["RANK"] == "1" else x)
+        torch.manual_seed(0)
+        net, x = Net(4, 4), torch.randn(8, 4)
+        net(x), net.decode(x)
+        """
+    project.write("run.py", script), project.write("conf/variant/b.yaml", "args: relu")
+    project.write(
+        "ranks.sh",
+        "export LOCAL_WORLD_SIZE=2\nRANK=1 python run.py $1 &\nRANK=0 python run.py $1\nwait",
+    )
+    found = project.run(
+        "diff", "--json", "--config-dir=conf", "variant=b", "--", "sh", "ranks.sh"
+    ).json()
+    assert found["class"] == "different" and found["cause"].startswith("On rank 1, in Net.decode")
+
+
+@slow
+def test_items_of_a_script_that_never_turns_to_eval_mode(project):
+    script = """
+        import sys, torch
+        x = torch.randn(400, 8, generator=torch.Generator().manual_seed(0))
+        net = torch.nn.Linear(8, 1)
+        net(x[:200]).sum().backward()
+        print("loss:", net(x[:200] if sys.argv[1:] else x[200:]).square().mean().item())
+        """
+    project.write("train.py", script), project.write("conf/variant/b.yaml", "args: leak")
+    project.trial("--config-dir=conf", "variant=b", "seed=0", "--", "python", "train.py")
+    assert "scored on other items (200 and 200" in project.comparison()["sentence"]

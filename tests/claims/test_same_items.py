@@ -84,3 +84,18 @@ def test_one_of_two_sets_is_exchanged_for_the_other():
     train, val = images(100, 0), images(100, 1)
     arms = ([group(train, place="train"), group(second)] for second in (val, train))
     assert match_items(*arms).kind is Sameness.OTHERS
+
+
+@pytest.mark.parametrize(
+    ("same_code", "kind"), [(True, Sameness.OTHERS), (False, Sameness.UNKNOWN)]
+)
+def test_two_sets_change_places(same_code, kind):
+    one, other = images(100, 0), images(100, 1)
+    arms = ([group(a, place="train"), group(b)] for a, b in ((one, other), (other, one)))
+    assert match_items(*arms, same_code=same_code).kind is kind
+
+
+@pytest.mark.parametrize("dummies", [8, 32])
+def test_a_warm_up_hides_no_other_set(dummies):
+    variant = [group(torch.ones(dummies, 5).cumsum(0), place="warm"), group(images(100, 1))]
+    assert match_items([group(images(100, 0))], variant).kind is Sameness.OTHERS

@@ -163,7 +163,7 @@ def test_a_moved_project_is_told_of_its_stores_old_path(folder):
     folder.spawn(*V, "seed=0")
     os.rename("../old", "../new")
     said = folder.spawn(*V, "seed=0").err
-    assert "delete the store" in said and folder.counts("new/out") == (0, 2)
+    assert "experiment=NAME" in said and "delete" not in said and folder.counts("new/out") == (0, 2)
 
 
 def test_a_kill_while_the_store_is_made(folder):

@@ -139,12 +139,14 @@ class Sampler(Observer):
             for leaf in leaves((call.args, call.kwargs))
         ]
         copy = self._copy(call.module)
-        key = id(copy), call.module.training, torch.is_grad_enabled(), *forms
+        key = id(copy), call.method, call.module.training, torch.is_grad_enabled(), *forms
         if key not in self._calls:
             if len(self._calls) >= _MOST_CALLS:
                 # The latest, which is often the longest, is kept. So is a call of each model.
-                models = [one.model for one in self._calls.values()]
-                spare = [k for k, one in self._calls.items() if models.count(one.model) > 1]
+                models = [(one.model, one.method) for one in self._calls.values()]
+                spare = [
+                    k for k, one in self._calls.items() if models.count((one.model, one.method)) > 1
+                ]
                 self._calls.pop(spare[-1] if spare else None, None)
             self._calls[key] = _as_called(copy, call)
 
@@ -180,6 +182,7 @@ class Sampler(Observer):
         rank, world = ranks.rank_and_world()
         if world > 1:
             _go_on_alone(rank, world)
+        world = ranks.ranks_started() if world == 1 else world
         first, *later = (self._items and self._items.calls) or self._calls.values()
         never_trained = None if self._trains else grounds
         sample = Sample(

@@ -26,6 +26,7 @@ from runner.instrument.models import is_calibrating
 from runner.instrument.spec import ITEMS_KEPT
 
 _MOST_GROUPS, _MOST_ITEMS, _MOST_WAITING, _HASHED_VALUES = 16, 1 << 20, 1 << 18, 4096
+_MOST_CALLS_A_STEP = 32
 _NOT_THE_ITEM = re.compile(r"mask|label|target|position|type_ids|past|cache")
 
 
@@ -41,7 +42,7 @@ class _Group:
     may_lack_items: bool = False
     count: int = 0
     sketched: int = 0
-    width: int = 0
+    last_tokens: Tensor | None = None
     largest_call: int = 0
     hashes: list[Tensor] = field(default_factory=list)
     features: list[Tensor] = field(default_factory=list)
@@ -58,6 +59,17 @@ class _Group:
         self.count += len(rows)
         if is_full:
             self.sketch()
+
+    def without_generated(self, tokens: Tensor) -> list[Tensor]:
+        """A later step of generation has one token, or adds one. Such rows become zeros."""
+        last = self.last_tokens
+        if last is not None and tokens.shape[1] == 1 < last.shape[1]:
+            self.may_lack_items = True
+            return []
+        self.last_tokens = tokens.clone()
+        if last is None or tokens[:, :-1].shape != last.shape or tokens.device != last.device:
+            return [tokens]
+        return [tokens * (tokens[:, :-1] != last).any()]
 
     def sketch(self) -> None:
         def form(entry: tuple[Tensor, Tensor | None]) -> object:
@@ -76,33 +88,48 @@ class _Group:
 class ScoredItems(Observer):
     def start(self) -> None:
         self._groups: dict[str, _Group] = {}
+        self._like_training: list[Call] = []
+        """Calls since the last backward pass. A script may evaluate without eval() or no_grad()."""
 
     def forked(self) -> None:
-        self._groups = {}
+        self.start()
 
     def before_call(self, call: Call) -> None:
-        gradients, steps = torch.is_grad_enabled(), self.tap.steps
-        if (gradients and steps and call.module.training) or is_making_a_graph():
+        gradients = torch.is_grad_enabled()
+        if is_making_a_graph():
             return
+        if not (gradients and self.tap.steps and call.module.training):
+            self._add(call, _place(call), gradients=gradients)
+        else:
+            self._like_training.append(call)
+            if len(self._like_training) == _MOST_CALLS_A_STEP:
+                self._add_those_like_training()
+
+    def _add_those_like_training(self) -> None:
+        for call in self._like_training:
+            self._add(call, call.name, gradients=True)
+        self._like_training = []
+
+    def _add(self, call: Call, place: str, *, gradients: bool) -> None:
         if not (batches := _batches(call)) or is_calibrating(call.model):
             return
-        place, are_tokens = _place(call), not batches[0].is_floating_point()
+        steps, are_tokens = self.tap.steps, not batches[0].is_floating_point()
         group = self._groups.get(place)
         if group is None or group.steps != steps:
             if group is None and len(self._groups) == _MOST_GROUPS:
                 del self._groups[min(self._groups, key=lambda own: self._groups[own].count)]
             shape = tuple(batches[0].shape[1:])
             group = self._groups[place] = _Group(steps, shape, are_tokens, gradients)
-        # A step of generation has one token, or one more than the last.
-        width, group.width = group.width, batches[0].shape[-1] if batches[0].ndim == 2 else 0
-        if (are_tokens and width and group.width in (1, width + 1)) or group.count >= _MOST_ITEMS:
-            group.may_lack_items = True
+        if group.count >= _MOST_ITEMS:
             return
+        if are_tokens and batches[0].ndim == 2:
+            batches = group.without_generated(batches[0])
         for batch in batches:
             group.add(batch, call.kwargs.get("attention_mask"))
         group.largest_call = max(group.largest_call, sum(map(len, batches)))
 
     def before_backward(self, roots: Sequence[Tensor], *, keeps_graph: bool) -> None:
+        self._like_training.clear()
         if self._groups:
             self._groups = {place: own for place, own in self._groups.items() if not own.may_train}
 
@@ -121,9 +148,11 @@ class ScoredItems(Observer):
 
     def _settled(self) -> list[ItemGroup]:
         """Without a check before the training, or one batch that is timed again and again."""
+        if not any(own.steps and not own.may_train for own in self._groups.values()):
+            self._add_those_like_training()
         kept = {p: own for p, own in self._groups.items() if own.steps} or self._groups
-        for group in kept.values():
-            group.sketch()
+        for own in kept.values():
+            own.sketch()
         parts = [
             torch.cat([part.to(own.hashes[0].device) for part in tensors])
             .flatten()
@@ -136,6 +165,8 @@ class ScoredItems(Observer):
         for place, own in kept.items():
             hashes, features = next(copies).view(np.int64), next(copies).view(np.float32)
             features = features.reshape(-1, own.features[0].shape[1])[:MOST_SKETCHED]
+            if own.are_tokens and (real := hashes != 0).any():
+                hashes, features = hashes[real], features[real[: len(features)]]
             repeats = 2 * len(np.unique(hashes)) <= min(len(hashes), 2 * own.largest_call)
             group = ItemGroup(
                 place, hashes, features, own.shape, own.are_tokens, own.may_lack_items

@@ -54,7 +54,7 @@ def set_up_run(
         shadow=run.shadow,
         sources=sources,
         seed_check=SeedCheck(override_seed, run.compare_with, fixed_seed) if checks_seed else None,
-        sampling=Sampling(receive, run.follow, run.wanted) if receive else None,
+        sampling=Sampling(receive, run.follow, run.wanted, run.methods) if receive else None,
         evaluation=Evaluation(outputs, label, class_axis, run.is_repeat) if outputs else None,
         survey=run.survey,
     )
