@@ -68,7 +68,7 @@ def reads_of(
         rewritten=sorted(map(name, rewritten)),
         from_other_runs=written_by_runs.among(modified, looked, written.keys(), rewritten)
         | written_by_runs.overlapping(
-            {path: written[path][0] for path in reloaded if path in written}
+            {p: (written[p][0], written[p][1]) for p in reloaded if p in written}
         ),
         complete=not (fresh - first["input"].keys() or rewritten) and settled == paths,
     )

@@ -214,7 +214,7 @@ class ReadRecorder:
             how = "download" if self.downloading else _writer(sys._getframe())
         self._how_written[path] = how
         computed = self._folder.model_ran.exists()
-        self._add("write", path)
+        self._add("write", path, os.path.exists(path))
         if (path, how, computed) not in self._seen:
             self._seen.add((path, how, computed))
             with suppress(OSError):  # a full disk is reported when the result is stored

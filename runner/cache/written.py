@@ -5,7 +5,6 @@ a path, a time, who wrote it, and whether a model had run by then. The list is t
 as the run lasts, so a file that is newer than the list is no longer that run's work.
 """
 
-import math
 import os
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -82,16 +81,19 @@ class WrittenFiles:
             else:
                 self.path.unlink()
 
-    def overlapping(self, reloaded: Mapping[str, int]) -> dict[str, str]:
+    def overlapping(self, reloaded: Mapping[str, tuple[int, bool]]) -> dict[str, str]:
         """The files that another run wrote while this one was to read them back, with its name.
 
-        `reloaded` has the time at which this run first wrote each.
+        `reloaded` has the time at which this run first wrote each, and whether it was there before.
+        Runs may prepare the same data at once, but only the first time.
         """
-        own = {os.path.realpath(path): began_ns for path, began_ns in reloaded.items()}
+        own = {os.path.realpath(path): entry for path, entry in reloaded.items()}
+        writes = [w for w in (_writes(self._lists, self.path) if own else ()) if w.path in own]
+        again = {w.path for w in writes if own[w.path][1] and w.ended_ns < own[w.path][0]}
         return {
             os.path.relpath(write.path): write.writer.name
-            for write in (_writes(self._lists, self.path) if own else ())
-            if write.computed and write.ended_ns > own.get(write.path, math.inf)
+            for write in writes
+            if (write.computed or write.path in again) and write.ended_ns > own[write.path][0]
             if write.how == "tensors" or (write.how == "user" and not _is_text(write.path))
         }
 

@@ -297,7 +297,7 @@ for _ in range(steps):"""
 def test_parallel_runs_that_share_a_checkpoint_are_refused(project):
     shared = "torch.save(1, 'best.pt'); import time; time.sleep(3); open('best.pt', 'rb')"
     project.edit("train.py", "# before the model", shared)
-    project.spawn(*RUN, "seed=range(4)", "workers=2", status=None).refused("read back best.pt")
+    project.spawn(*RUN, "seed=range(4)", "workers=2", status=None).refused("used best.pt")
 
 
 @pytest.mark.slow
