@@ -51,27 +51,29 @@ def reads_of(
     more = {*first["more"], *first["more looks"]} - written.keys() - fresh - files.keys()
     reloaded, name = own | first["reload"].keys(), os.path.relpath
     absent = [path for path in first["absent"] if not os.path.lexists(path)]
-    modules: dict[str, list[str]] = {}
-    for module, (_, folders) in first["no module"].items():
-        modules.setdefault(os.pathsep.join(map(_from_here, folders)), []).append(module)
-    for folders, names in modules.items():  # such as one that only the other arm has
-        modules[folders] = sorted(set(names) - set(modules_among(names, folders)))
+    read_back = {path: (written[path][0], written[path][1]) for path in reloaded & written.keys()}
     return Reads(
         files={name(path): content for path, content in sorted(files.items())},
         more_files=ManyFiles.of(sorted(map(name, more))) if more else None,
         paths={name(path): kind for path, kind in sorted(settled.items())},
         absent=sorted(map(name, absent))[:MAX_FILES],
-        missing_modules=modules,
+        missing_modules=_still_missing(first["no module"]),
         variables={variable: variables.get(variable) for variable in sorted(asked)},
         packages={package: use[1] for package, use in sorted(first["package"].items())},
         reloaded=sorted(map(name, reloaded))[:MAX_FILES],
         rewritten=sorted(map(name, rewritten)),
         from_other_runs=written_by_runs.among(modified, looked, written.keys(), rewritten)
-        | written_by_runs.overlapping(
-            {p: (written[p][0], written[p][1]) for p in reloaded if p in written}
-        ),
+        | written_by_runs.overlapping(read_back),
         complete=not (fresh - first["input"].keys() or rewritten) and settled == paths,
     )
+
+
+def _still_missing(missed: Mapping[str, list[Any]]) -> dict[str, list[str]]:
+    """By their folders. One that the run made, or that only the other arm has, is left out."""
+    modules: dict[str, set[str]] = {}
+    for module, (_, folders) in missed.items():
+        modules.setdefault(os.pathsep.join(map(_from_here, folders)), set()).add(module)
+    return {key: sorted(own.difference(modules_among(own, key))) for key, own in modules.items()}
 
 
 def _from_here(folder: str) -> str:

@@ -51,46 +51,30 @@ def judge_evaluation(
         return _as_a_set([], design, labels)
     [old], [new] = runs.baseline, runs.variant
     outputs = _credible_outputs(old, new, found)
-    are_others = match is not None and match.kind is Sameness.OTHERS
-    if (
-        outputs
-        and outputs.by_order
-        and match
-        and match.kind != Sameness.UNKNOWN
-        and not match.in_order
-    ):
-        outputs = None  # their order pairs each item with another
+    is_paired = not match or match.kind is not Sameness.OTHERS
+    if outputs and outputs.by_order and match and match.kind is not Sameness.UNKNOWN:
+        outputs = outputs if match.in_order else None  # or each item is held against another
+        is_paired = is_paired and (match.in_order or not found.top1)
     if outputs and outputs.broken:
         doubt = (
             f"On {outputs.broken} items the variant's outputs are not finite, or have another "
             "shape, so it is not called harmless."
         )
         design = replace(design, doubt=doubt)
-    over_items = replace(design, unit=Unit.TEST_ITEM)
     diverged = Status.DIVERGED in (old.status, new.status)
-    judged, is_unpaired = None, are_others or (new.outputs and not outputs and found.top1)
-    if is_unpaired:
-        pass
-    elif whole_set:
-        judged = by_statistic(old, new, whole_set, over_items, labels)
-    elif old.item_scores and (new.item_scores or not found.draws):
-        labels = replace(labels, metric=found.item_metric or labels.metric)
-        reported = old.model_copy(update={"score": None}) if found.item_metric else old
-        judged = by_item_scores(reported, new, over_items, labels)
-    elif found.top1 and not diverged:
-        judged = by_top1(old, new, found.top1, over_items, labels)
-    unrelated = not (judged or is_unpaired) and (whole_set or (old.item_scores and new.item_scores))
-    if judged is None:
+    judged = _over_items(old, new, found, whole_set, design, labels) if is_paired else None
+    if judged:
+        comparison, scores = judged
+    else:
         same = outputs and outputs.identical and old.score == new.score
         precision = 0 if same else min(old.score_precision, new.score_precision)
-        judged = _as_a_set([old, new], replace(design, precision=precision), labels)
-    comparison, scores = judged
-    if unrelated:
-        comparison = comparison.warned(
-            f"The items do not give the reported {old.metric}, so it has no interval. Name the "
-            "function that computes it from them with task.statistic, or their column with "
-            "task.item_score."
-        )
+        comparison, scores = _as_a_set([old, new], replace(design, precision=precision), labels)
+        if is_paired and (whole_set or (old.item_scores and new.item_scores)):
+            comparison = comparison.warned(
+                f"The items do not give the reported {old.metric}, so it has no interval. Name the "
+                "function that computes it from them with task.statistic, or their column with "
+                "task.item_score."
+            )
     if diverged:
         errors = (f"{r.identity.variant}: {r.error}" for r in (old, new) if r.error)
         comparison = comparison.warned(*errors)
@@ -99,6 +83,27 @@ def judge_evaluation(
     elif not diverged and (why := why_repeat(runs, found)):
         comparison = _after_the_repeats(comparison, why, found, old, new, repeats)
     return with_outputs(comparison, outputs) if outputs else comparison, scores
+
+
+def _over_items(
+    old: Result,
+    new: Result,
+    found: Review,
+    whole_set: "ItemSet | None",
+    design: Design,
+    labels: Labels,
+) -> Judged | None:
+    """None if nothing gives the reported score item by item."""
+    design = replace(design, unit=Unit.TEST_ITEM)
+    if whole_set:
+        return by_statistic(old, new, whole_set, design, labels)
+    if old.item_scores and (new.item_scores or not found.draws):
+        labels = replace(labels, metric=found.item_metric or labels.metric)
+        reported = old.model_copy(update={"score": None}) if found.item_metric else old
+        return by_item_scores(reported, new, design, labels)
+    if found.top1 and Status.DIVERGED not in (old.status, new.status):
+        return by_top1(old, new, found.top1, design, labels)
+    return None
 
 
 def _as_a_set(results: list[Result], design: Design, labels: Labels) -> Judged:

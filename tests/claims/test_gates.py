@@ -244,7 +244,10 @@ def test_items_of_a_script_that_never_turns_to_eval_mode(project):
         import sys, torch
         x = torch.randn(400, 8, generator=torch.Generator().manual_seed(0))
         net = torch.nn.Linear(8, 1)
-        net(x[:200]).sum().backward()
+        for batch in x[:200].split(20 + 20 * len(sys.argv)):
+            with torch.no_grad():
+                taught = net(batch)  # as a teacher is called
+            (net(batch) - taught).sum().backward()
         print("loss:", net(x[:200] if sys.argv[1:] else x[200:]).square().mean().item())
         """
     project.write("train.py", script), project.write("conf/variant/b.yaml", "args: leak")

@@ -8,14 +8,14 @@ from hypothesis import strategies as st
 
 from runner.analysis.outputs.scored_items import ItemGroup
 from runner.analysis.statistics.same_items import Sameness, match_items
-from runner.instrument.observers.scored_items import _features, _hashes
+from runner.instrument.item_sketches import features_of, hashes_of
 
 
 def group(*batches, place="val"):
     rows = [batch.reshape(len(batch), -1) for batch in batches]
     hashes, features = (
         torch.cat(parts).numpy()
-        for parts in ([_hashes(own, None) for own in rows], list(map(_features, rows)))
+        for parts in ([hashes_of(own, None) for own in rows], list(map(features_of, rows)))
     )
     first = batches[0]
     return ItemGroup(place, hashes, features, first.shape[1:], not first.is_floating_point())

@@ -273,12 +273,10 @@ class UsersTask(Task):
         items = self._item_files.read(attachments)
         is_named = any(getattr(self, name, None) for name in ("metric", "pattern", "score_file"))
         own = items and ReportedScore(items.name, {items.name: items.score})
+        if own and self.statistic and not is_named:
+            return with_items(scored(outcome, own), items)
         try:
-            score = (
-                own
-                if own and self.statistic and not is_named
-                else self.score(outcome, attachments, output)
-            )
+            score = self.score(outcome, attachments, output)
         except NoScoreError:
             if own and (not self.metric or is_named_for(self.metric, own.metric)):
                 score = own
