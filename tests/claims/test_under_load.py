@@ -32,6 +32,7 @@ def server(monkeypatch, replies):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
+        running.daemon_threads = False  # or a late reply's error is printed during another test
         threading.Thread(target=running.serve_forever, args=(0.05,), daemon=True).start()
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{running.server_port}")
         monkeypatch.setattr(client, "SECONDS_TO_CONNECT", 1)
