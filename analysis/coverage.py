@@ -1,5 +1,6 @@
 """The record of what an answer compared, from which its headline and its gates follow."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 
@@ -23,3 +24,9 @@ class Coverage:
     def __add__(self, other: "Coverage") -> "Coverage":
         both = zip(vars(self).values(), vars(other).values(), strict=True)
         return Coverage(*(tuple(dict.fromkeys((*own, *more))) for own, more in both))
+
+
+def other_packages(versions: Mapping[str, tuple[str, str]]) -> str | None:
+    """A sentence on the loaded packages that differ, from the baseline's and variant's versions."""
+    each = [f"{name} {new} against {old}" for name, (old, new) in sorted(versions.items())]
+    return f"Loaded packages that differ, the variant's first: {', '.join(each)}." if each else None

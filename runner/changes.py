@@ -101,7 +101,7 @@ class Arguments(Change):
     @classmethod
     def configure(cls, variant: Tree, config: Tree, known: Collection[str]) -> None:
         if variant.get("args") and "variant_args" not in known:
-            raise NotApplicableError("adds args, which only task=script takes.")
+            raise NotApplicableError("adds args, which only a command or task=script takes.")
         config["variant_args"] = variant.get("args") or ""
 
 
@@ -118,6 +118,21 @@ class Revision(Change):
                     "--against compares your own code. Give its command: -- python train.py"
                 )
             config["task"] |= {"against": commit, "checkout": variant["checkout"]}
+
+
+class Command(Change):
+    """Another command altogether, for the baseline. It is a setting of the task."""
+
+    keys = ()  # only --against-command makes one
+
+    @classmethod
+    def configure(cls, variant: Tree, config: Tree, known: Collection[str]) -> None:
+        if command := variant.get("command"):
+            if "task.command" not in known:
+                raise InputError(
+                    "--against-command is the baseline. Give the variant's command too, after --."
+                )
+            config["task"] |= {"command": command, "own_command": True}
 
 
 class TaskSettings(Change):
@@ -143,7 +158,14 @@ class TaskSettings(Change):
             config[key] = OmegaConf.to_container(OmegaConf.merge(old, new))
 
 
-CHANGES: tuple[type[Change], ...] = (Rewrites, RuntimeChange, Arguments, Revision, TaskSettings)
+CHANGES: tuple[type[Change], ...] = (
+    Rewrites,
+    RuntimeChange,
+    Arguments,
+    Revision,
+    Command,
+    TaskSettings,
+)
 
 
 @dataclass(frozen=True)

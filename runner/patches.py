@@ -17,6 +17,12 @@ INITIALISERS = (
     "xavier_uniform_", "xavier_normal_", "orthogonal_",
 )  # fmt: skip
 
+DROPOUTS = tuple(
+    f"{name}dropout{end}"
+    for name in ("", "feature_", "alpha_", "feature_alpha_")
+    for end in ("", "_")
+)
+
 # Each key is MODULE:ATTRIBUTE. A key of several names is one function, which pickle needs to
 # stay one.
 _BY_REASON = {
@@ -68,6 +74,11 @@ _BY_REASON = {
     "Know the optimizers and their weights": ["torch.optim:Optimizer.__init__"],
     "Tell whether a gradient is differentiated": ["torch.autograd:grad"],
     "Try a module swap beside the run, for diff --whole-run": ["torch.nn:Module._call_impl"],
+    "Hear a step that a gradient scaler skips": ["torch.amp:GradScaler.step"],
+    "Compare two runs with dropout off": [
+        *(f"torch._VF:{name}" for name in DROPOUTS),
+        "torch.nn.functional:scaled_dot_product_attention",
+    ],
     # Swaps
     "Compiling may undo the op under test": ["torch:compile"],
     "Keep a function swap in force when a block is computed again": [
@@ -115,7 +126,9 @@ _BY_REASON = {
         "torch.nn.parallel:data_parallel",
         "torch.nn.parallel:replicate torch.nn.parallel.data_parallel:replicate",
     ],
-    "Runs that need the same port take turns": ["torch.distributed:TCPStore.__init__"],
+    "Runs that need the same port take turns, or move to another": [
+        "torch.distributed:TCPStore.__init__"
+    ],
     "Metal is not safe after a fork": ["torch.backends.mps:is_available", "torch.mps:is_available"],
 }
 _NOT_IN_EVERY_TORCH = (

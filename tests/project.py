@@ -20,6 +20,7 @@ from runner import cli
 from runner.analysis.report import files
 from runner.execution import worker
 from runner.execution.inspecting import Inspect
+from runner.execution.lockstep import InLockstep
 from runner.instrument.run_failures import Cause, Failure
 from runner.store.tracking.logger import MlflowLogger
 from tests.warm_start import shared_servers, warm_command, warm_fork_server, warm_script
@@ -65,7 +66,7 @@ class Project:
         if "plots" not in extras:
             monkeypatch.setattr(files, "_pictures", lambda _: {})
         if "mlflow" not in extras:
-            for method in ("__init__", "begin", "add", "end", "refuse"):
+            for method in ("__init__", "begin", "add", "end", "refuse", "add_report"):
                 monkeypatch.setattr(MlflowLogger, method, lambda *_, **__: None)
             monkeypatch.setattr(MlflowLogger, "destination", "nowhere", raising=False)
 
@@ -136,7 +137,8 @@ class Project:
         with self._monkeypatch.context() as patch:
             if "diff" not in self._extras:
                 left_out = Failure(Cause.CRASH, "This test leaves the diff out.")
-                patch.setattr(Inspect, "answers", lambda *_: iter([left_out]))
+                for request in (Inspect, InLockstep):
+                    patch.setattr(request, "answers", lambda *_: iter([left_out]))
             ended = self.run("workers=1", "out=out", *settings)
         assert status is None or ended.status == status, ended.out + ended.err
         return ended

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..coverage import Coverage
 from . import wording
+from .steps import StepDifference
 
 FORMAT = 1
 ROOT = "(model)"
@@ -150,6 +151,14 @@ class Difference:
     """Those of `not_covered` that the class would have to be about. Any one fails `--require`."""
     scope: str = ""
     """The sample that was compared. It completes "That is for ..."."""
+    steps_compared: int | None = None
+    """Optimizer steps, where two runs were compared in lockstep."""
+    differences: tuple[StepDifference, ...] = ()
+    """Those beyond rounding, the earliest first."""
+    floors: dict[str, float] = dataclasses.field(default_factory=dict)
+    """By stage: the relative error that one unit in the last place was measured to make."""
+    packages: dict[str, tuple[str, str]] = dataclasses.field(default_factory=dict)
+    """The baseline's and the variant's version of each loaded package in which they differ."""
     picture: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
 
     @property

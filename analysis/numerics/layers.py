@@ -19,7 +19,6 @@ from ..tensors.walking import tensors_in
 from .difference import ROOT, Difference, Layer
 
 _VALUES_KEPT = 1 << 13
-BEFORE = "input of "
 Activations = dict[str, "Sketch"]
 
 
@@ -44,7 +43,7 @@ class Sketch:
 
 
 @contextmanager
-def watching(model: nn.Module, *, inputs: bool = False) -> Iterator[Activations]:
+def watching(model: nn.Module) -> Iterator[Activations]:
     """Each module's output meanwhile, in the order in which they first end."""
     found: Activations = {}
 
@@ -58,8 +57,6 @@ def watching(model: nn.Module, *, inputs: bool = False) -> Iterator[Activations]
     for name, module in model.named_modules():
         if not isinstance(module, nn.Sequential | torch.jit.ScriptModule) or not name:
             hooks.append(module.register_forward_hook(partial(keep, name or ROOT)))
-            if inputs and name:
-                hooks.append(module.register_forward_pre_hook(partial(keep, BEFORE + name)))
     try:
         yield found
     finally:

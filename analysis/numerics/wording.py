@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from ..coverage import other_packages
 from ..errors import listed
 
 if TYPE_CHECKING:
     from .difference import Difference, Measurement, Timing
 
 _PLACES, _LAYERS, _QUANTITIES, _NOTES = 6, 5, 3, 6
-OTHER_CODE = "the code outside the model's forward"
+LATER_STEPS = "later steps"
 THE_CALL = "the call"
 """In place of a quantity, where a side raises or returns another form."""
 _UNSEEN = "What was not compared may differ. A trial covers a whole run, on every rank."
@@ -30,9 +31,10 @@ _ADVICE = {
 def advice(found: Difference, *, provisos: bool = True) -> str:
     kind, run = found.kind.value, found.whole_run
     harmless, parts = kind in ("identical", "rounding"), [_ADVICE[kind]]
+    if found.steps_compared is not None:
+        return _advice_on_two_runs(found)
     if found.also_changes:
-        verb = "may also change" if found.also_changes == (OTHER_CODE,) else "also changes"
-        others = f"The variant {verb} {listed(found.also_changes, 5)}, which"
+        others = f"The variant also changes {listed(found.also_changes, 5)}, which"
         parts = [*([] if harmless else parts), f"{others} only a trial can judge."]
     if kind == "edge" and run and run.reached_at is not None:
         parts[0] = "Training reaches that case. Guard it, or run a trial to see what it costs."
@@ -55,12 +57,25 @@ def advice(found: Difference, *, provisos: bool = True) -> str:
     return " ".join(parts)
 
 
+def _advice_on_two_runs(found: Difference) -> str:
+    if found.differences:
+        return _ADVICE["different"]
+    if found.unseen:
+        return _UNSEEN
+    if LATER_STEPS in found.not_covered:
+        return (
+            "A fault may begin later, as in another epoch. To compare all steps, add --whole-run."
+        )
+    if found.kind.value == "identical":
+        return _ADVICE["identical"]
+    return "A trial is seldom worth it: rounding acts like another seed."
+
+
 def headline(found: Difference) -> str:
     """A harmless class is never given without how far the comparison went."""
     if not found.within("rounding"):
         return f"{found.kind}: {found.cause}"
-    limit = ", in the forward pass alone" if OTHER_CODE in found.also_changes else ""
-    limit = ", as far as it could be compared" if found.unseen else limit
+    limit = ", as far as it could be compared" if found.unseen else ""
     parts = [f"{found.kind}{limit}: {found.cause}"]
     parts += [f"That is for {found.scope}."] if found.scope else []
     parts += [f"Not compared: {'; '.join(found.unseen)}."] if found.unseen else []
@@ -74,15 +89,41 @@ def text(found: Difference) -> str:
     parts = [
         [headline(found)],
         list(_whole_run(found)),
+        _further_differences(found),
         _trigger(found),
         _places(found),
-        _errors(found),
+        _errors(found) if found.steps_compared is None else _rounding_by_stage(found),
         _layers(found),
         [_time(timing) for timing in found.timings[:_PLACES]],
-        [*remarks, *_coverage(found)],
+        [*remarks, *filter(None, [other_packages(found.packages)]), *_coverage(found)],
         [advice(found, provisos=False)],
     ]
     return "\n\n".join("\n".join(part) for part in parts if part)
+
+
+def _further_differences(found: Difference) -> list[str]:
+    if not found.differences:
+        return []
+    lines = [f"  {one}" for one in found.differences[1:]]
+    steps = f"{found.steps_compared:,} step{'s' * (found.steps_compared != 1)}"
+    heading = f"Given the baseline's values from there on, in {steps} they also differ in these:"
+    alone = f"Given the baseline's values from there on, no other kind of difference was found in {steps}."
+    lines = [heading, *lines] if lines else [alone] * bool(found.steps_compared)
+    return [*lines, "Where there are two values, the variant's comes first."]
+
+
+def _rounding_by_stage(found: Difference) -> list[str]:
+    rows = [
+        (
+            m.quantity,
+            _figure(m.relative),
+            _figure(found.floors[m.quantity]) if m.quantity in found.floors else "",
+        )
+        for m in found.measurements
+        if m.relative and m.place is None
+    ]
+    heading = ("Put down to rounding", "largest relative error", "measured floor")
+    return _table([heading, *rows]) if rows else []
 
 
 def _whole_run(found: Difference) -> Iterator[str]:
@@ -144,7 +185,7 @@ def _errors(found: Difference) -> list[str]:
 
 
 def _layers(found: Difference) -> list[str]:
-    if not (layers := found.layers):
+    if not (layers := found.layers) or found.differences:
         return []
     shown = dict.fromkeys((*layers[:: -(-len(layers) // (_LAYERS - 1))], layers[-1]))
     rows = [(layer.name, _figure(layer.relative)) for layer in shown]
@@ -165,7 +206,7 @@ def _time(timing: Timing) -> str:
 
 
 def _coverage(found: Difference) -> Iterator[str]:
-    if found.kind.rank < 2 and found.covered:
+    if (found.kind.rank < 2 or found.differences) and found.covered:
         yield f"Covered: {', '.join(found.covered)}."
     if found.not_covered:
         yield f"Not covered: {'; '.join(found.not_covered)}."

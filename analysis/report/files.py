@@ -6,6 +6,9 @@ from pathlib import Path
 
 import jinja2
 
+from ..numerics import wording as diff_wording
+from ..numerics.difference import Difference
+from ..numerics.steps import Ledger
 from ..outputs import wording as output_wording
 from ..statistics import wording
 from . import text
@@ -23,7 +26,7 @@ def render(findings: Findings, pictures: dict[str, bytes] | None = None) -> dict
         "verdict.json": json.dumps(findings.to_dict(), indent=2, allow_nan=False).encode(),
         "scores.csv": scores_csv(findings.rows) if findings.rows else items_csv(findings.evidence),
         "summary.md": text.as_markdown(findings).encode(errors="backslashreplace"),
-        "report.html": _page(findings, pictures).encode(errors="backslashreplace"),
+        "report.html": _page("report.html", pictures, findings=findings),
         **{f"{name}.png": picture for name, picture in pictures.items()},
     }
 
@@ -43,7 +46,19 @@ def _pictures(findings: Findings) -> dict[str, bytes]:
     return {name: picture for name, picture in drawn.items() if picture}
 
 
-def _page(findings: Findings, pictures: dict[str, bytes]) -> str:
+def render_steps(found: Difference, ledger: Ledger, title: str, command: str) -> dict[str, bytes]:
+    """The report on two runs in lockstep."""
+    from . import plots, step_plots
+
+    drawn = {"steps": step_plots.steps(ledger), "items": step_plots.items(ledger.items)}
+    pictures = {name: picture for name, picture in drawn.items() if picture}
+    layers = {"layers": picture} if (picture := plots.by_layer(found.layers)) else {}
+    values = {"found": found, "items": ledger.items, "title": title, "command": command}
+    page = _page("steps.html", pictures | layers, diff_wording=diff_wording, **values)
+    return {"report.html": page} | {f"{name}.png": picture for name, picture in pictures.items()}
+
+
+def _page(template: str, pictures: dict[str, bytes], **values: object) -> bytes:
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -54,12 +69,13 @@ def _page(findings: Findings, pictures: dict[str, bytes]) -> str:
     templates.filters["figure"] = lambda value, digits=3: (
         "none" if value is None else f"{value:.{digits}g}"
     )
-    return templates.get_template("report.html").render(
-        findings=findings,
+    page = templates.get_template(template).render(
         pictures={name: base64.b64encode(picture).decode() for name, picture in pictures.items()},
         colours=text.COLOURS,
         max_failures=_MAX_FAILURES_SHOWN,
         text=text,
         wording=wording,
         output_wording=output_wording,
+        **values,
     )
+    return page.encode(errors="backslashreplace")

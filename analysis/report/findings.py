@@ -128,5 +128,8 @@ def _costs(costs: tuple[Cost, Cost] | None) -> dict[str, Any] | None:
     return {"baseline": vars(costs[0]), "variant": vars(costs[1])} if costs else None
 
 
-def _brief(diff: Difference | None) -> dict[str, str] | None:
-    return {"class": diff.kind.value, "cause": diff.cause} if diff else None
+def _brief(diff: Difference | None) -> dict[str, Any] | None:
+    if not diff:
+        return None
+    in_lockstep = () if diff.steps_compared is None else ("steps_compared", "differences")
+    return {name: diff.to_dict()[name] for name in ("class", "cause", *in_lockstep)}

@@ -20,8 +20,8 @@ from .example import Example
 from .findings import Curve, Evidence
 from .text import COLOURS
 
-_BASELINE, _VARIANT, _BAND = "#555555", "#d9730d", "#dfe9f5"
-_STYLE: Any = {
+BASELINE, VARIANT, _BAND = "#555555", "#d9730d", "#dfe9f5"
+STYLE: Any = {
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -32,15 +32,15 @@ _STYLE: Any = {
     "axes.formatter.limits": (-5, 6),
     "axes.formatter.useoffset": False,
 }
-_WIDTH_INCHES = 9.6
+WIDTH_INCHES = 9.6
 _MOST_CURVES = 50
 
 
-@rc_context(_STYLE)
+@rc_context(STYLE)
 def interval(c: Comparison) -> bytes | None:
     if c.interval is None or c.gap is None:
         return None
-    figure = Figure((_WIDTH_INCHES, 1.3))
+    figure = Figure((WIDTH_INCHES, 1.3))
     axes = figure.add_axes((0.03, 0.36, 0.94, 0.46), yticks=[], ylim=(-1, 1))
     axes.spines["left"].set_visible(False)
     if c.margin:
@@ -53,14 +53,14 @@ def interval(c: Comparison) -> bytes | None:
         f"\u2190 variant {left}        gap: variant minus baseline        variant {right} \u2192"
     )
     axes.set_title("The gap and its interval" + (", with the margin shaded" if c.margin else ""))
-    return _png(figure)
+    return png(figure)
 
 
-@rc_context(_STYLE)
+@rc_context(STYLE)
 def forest(comparisons: Sequence[Comparison]) -> bytes:
     """Metrics and spreads differ, so every gap is drawn in units of its own margin."""
     height = 1.0 + 0.3 * len(comparisons)
-    figure = Figure((_WIDTH_INCHES, height))
+    figure = Figure((WIDTH_INCHES, height))
     axes = figure.add_axes((0.32, 0.6 / height, 0.66, 1 - 0.75 / height))
     axes.axvspan(-1, 1, color=_BAND, lw=0)
     axes.axvline(0, color="black", lw=0.8)
@@ -73,7 +73,7 @@ def forest(comparisons: Sequence[Comparison]) -> bytes:
             axes.plot(c.gap * scale, row, "o", color=colour, ms=6, mec="white")
             reach = max(reach, 1.15 * np.abs(ends).max())
         else:
-            axes.text(0.05, row, "no interval or no margin", va="center", color=_BASELINE)
+            axes.text(0.05, row, "no interval or no margin", va="center", color=BASELINE)
     axes.set_xscale("symlog", linthresh=1, linscale=1.5)
     ticks = [t for size in (0, 0.5, 1, 3, 10, 100, 1000) for t in {size, -size} if size <= reach]
     axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
@@ -87,10 +87,10 @@ def forest(comparisons: Sequence[Comparison]) -> bytes:
     axes.set_xlabel(
         "\u2190 variant worse     gap in margins (log scale beyond 1)     variant better \u2192"
     )
-    return _png(figure)
+    return png(figure)
 
 
-@rc_context(_STYLE)
+@rc_context(STYLE)
 def evidence(found: Evidence) -> bytes | None:
     finite = np.isfinite(found.baseline), np.isfinite(found.variant)
     if found.comparison.is_of_one_set or not (finite[0].any() and finite[1].any()):
@@ -104,7 +104,7 @@ def evidence(found: Evidence) -> bytes | None:
     if any(map(all, zip(*found.score_curves, strict=True))):
         panels += [_score_curves, _score_gaps]
     rows = -(-len(panels) // 2)
-    figure = Figure((_WIDTH_INCHES, 3.0 * rows))
+    figure = Figure((WIDTH_INCHES, 3.0 * rows))
     grid = figure.add_gridspec(
         rows,
         2,
@@ -117,7 +117,7 @@ def evidence(found: Evidence) -> bytes | None:
     )
     for place, draw in enumerate(panels):
         draw(figure.add_subplot(grid[place]), found)
-    return _png(figure)
+    return png(figure)
 
 
 def _items(found: Evidence) -> bytes | None:
@@ -125,7 +125,7 @@ def _items(found: Evidence) -> bytes | None:
     changes = found.comparison.items
     if not changes or not changes.changed or changes.inferred:
         return None
-    figure = Figure((_WIDTH_INCHES, 1.5 if changes.lost is not None else 2.6), layout="constrained")
+    figure = Figure((WIDTH_INCHES, 1.5 if changes.lost is not None else 2.6), layout="constrained")
     axes = figure.add_subplot()
     if changes.lost is not None and changes.gained is not None:
         colours = COLOURS["better"], COLOURS["worse"]
@@ -135,12 +135,12 @@ def _items(found: Evidence) -> bytes | None:
     else:
         gaps = _finite_gaps(found)
         reach = np.abs(gaps).max()
-        axes.hist(gaps[gaps != 0], 41, range=(-reach, reach), color=_VARIANT)
+        axes.hist(gaps[gaps != 0], 41, range=(-reach, reach), color=VARIANT)
         axes.axvline(0, color="black", lw=0.8)
         axes.yaxis.set_major_locator(MaxNLocator(integer=True))
         axes.set(xlabel="variant minus baseline", ylabel="items")
     axes.set_title(f"The {changes.changed} of {found.comparison.seeds} items that changed")
-    return _png(figure)
+    return png(figure)
 
 
 def _scores(axes: Axes, found: Evidence) -> None:
@@ -148,7 +148,7 @@ def _scores(axes: Axes, found: Evidence) -> None:
     if c.paired:
         pairs = np.stack([found.baseline, found.variant])
         axes.vlines(np.arange(pairs.shape[1]), *pairs, color="#bbbbbb", lw=0.8)
-    for name, colour in (("baseline", _BASELINE), ("variant", _VARIANT)):
+    for name, colour in (("baseline", BASELINE), ("variant", VARIANT)):
         axes.plot(getattr(found, name), "o", ms=3.5, color=colour, label=name, alpha=0.85)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     if c.paired and all(seed.isascii() and len(seed) < 7 for seed in found.seeds):
@@ -163,7 +163,7 @@ def _gaps(axes: Axes, found: Evidence) -> None:
     gaps = _finite_gaps(found)
     spread = np.ptp(gaps) > 1e-9 * np.abs(gaps).max()
     half = found.comparison.margin or abs(gaps[0]) or 1
-    axes.hist(gaps, 15, range=None if spread else (gaps[0] - half, gaps[0] + half), color=_VARIANT)
+    axes.hist(gaps, 15, range=None if spread else (gaps[0] - half, gaps[0] + half), color=VARIANT)
     axes.axvline(0, color="black", lw=0.8)
     axes.xaxis.set_major_locator(MaxNLocator(5))
     axes.yaxis.set_major_locator(MaxNLocator(integer=True))
@@ -199,7 +199,7 @@ def _accrual(axes: Axes, found: Evidence) -> None:
 
 def _curves(axes: Axes, found: Evidence) -> None:
     for curves, name, colour in zip(
-        found.curves, ("baseline", "variant"), (_BASELINE, _VARIANT), strict=True
+        found.curves, ("baseline", "variant"), (BASELINE, VARIANT), strict=True
     ):
         if whole := _whole(curves):
             steps, losses = np.array(whole)[0, :, 0], np.array(whole)[:, :, 1]
@@ -212,7 +212,7 @@ def _curves(axes: Axes, found: Evidence) -> None:
 
 def _score_curves(axes: Axes, found: Evidence) -> None:
     for curves, name, colour in zip(
-        found.score_curves, ("baseline", "variant"), (_BASELINE, _VARIANT), strict=True
+        found.score_curves, ("baseline", "variant"), (BASELINE, VARIANT), strict=True
     ):
         _fan(axes, [np.array(curve) for curve in curves if curve], colour, name)
     axes.set(title="The score during training", ylabel="each seed, and the median")
@@ -222,7 +222,7 @@ def _score_curves(axes: Axes, found: Evidence) -> None:
 def _score_gaps(axes: Axes, found: Evidence) -> None:
     pairs = [(old, new) for old, new in zip(*found.score_curves, strict=True) if old and new]
     axes.axhline(0, color="black", lw=0.8)
-    _fan(axes, [np.subtract(new[: len(old)], old[: len(new)]) for old, new in pairs], _VARIANT)
+    _fan(axes, [np.subtract(new[: len(old)], old[: len(new)]) for old, new in pairs], VARIANT)
     axes.set(title="The gap during training", ylabel="variant minus baseline")
 
 
@@ -255,7 +255,7 @@ def _legend(axes: Axes) -> None:
     )
 
 
-@rc_context(_STYLE)
+@rc_context(STYLE)
 def examples(rows: Sequence[Example]) -> bytes:
     """One picture for all of them, since each set of axes costs more than its pixels."""
     palette = (255 * colormaps["tab10"](np.arange(256) % 10)[:, :3]).astype(np.uint8)
@@ -277,15 +277,15 @@ def examples(rows: Sequence[Example]) -> bytes:
     axes.set_axis_off()
     for column, name in enumerate(("image", "truth", "baseline", "variant", "where they disagree")):
         axes.text(column * pitch + side / 2, -0.05 * side, name, ha="center")
-    return _png(figure)
+    return png(figure)
 
 
-@rc_context(_STYLE)
+@rc_context(STYLE)
 def error(diff: Difference) -> bytes | None:
     """A slice of the difference where it begins, and how it grows from layer to layer."""
     if not (diff.picture or diff.layers):
         return None
-    figure = Figure((_WIDTH_INCHES, 3.0))
+    figure = Figure((WIDTH_INCHES, 3.0))
     if picture := diff.picture:
         axes = figure.add_axes((0.05, 0.1, 0.38, 0.78))
         values = np.array(picture["values"], float)
@@ -299,23 +299,23 @@ def error(diff: Difference) -> bytes | None:
             axis.set_major_locator(MaxNLocator(5, integer=True))
     if len(diff.layers) > 1 or not picture:
         _growth(figure.add_axes((0.58, 0.17, 0.4, 0.71)), diff.layers)
-    return _png(figure)
+    return png(figure)
 
 
-@rc_context(_STYLE)
+@rc_context(STYLE)
 def by_layer(layers: Sequence[Layer]) -> bytes | None:
     differing = list(dropwhile(lambda layer: layer.relative == 0, layers))
     if len(differing) < 2:
         return None
-    figure = Figure((_WIDTH_INCHES, 2.8), layout="constrained")
+    figure = Figure((WIDTH_INCHES, 2.8), layout="constrained")
     _growth(figure.add_subplot(), differing)
-    return _png(figure)
+    return png(figure)
 
 
 def _growth(axes: Axes, layers: Sequence[Layer]) -> None:
     numbers = np.arange(1, len(layers) + 1)
     errors = np.log10([layer.relative or np.nan for layer in layers])
-    axes.plot(numbers, errors, "o-", ms=3, color=_VARIANT)
+    axes.plot(numbers, errors, "o-", ms=3, color=VARIANT)
     lost = numbers[[layer.relative is None for layer in layers]]
     if len(lost):
         top = axes.get_xaxis_transform()
@@ -333,7 +333,7 @@ def _growth(axes: Axes, layers: Sequence[Layer]) -> None:
     )
 
 
-def _png(figure: Figure) -> bytes:
+def png(figure: Figure) -> bytes:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=130, metadata={"Software": None})
     return buffer.getvalue()

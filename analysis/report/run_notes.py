@@ -52,6 +52,7 @@ WORDING = {
         "stop now: the trial would be refused."
     ),
     # How the code ran
+    "compiled_the_model": "{} calls the model, so the model was compiled, and not all of that.",
     "compile_off": "torch.compile was turned off: it may undo the op under test.",
     "mixed_precision": "The code asks for mixed precision, which may drown the rewrite.",
     "tf32": (

@@ -3,6 +3,8 @@
 import re
 from collections import Counter
 
+from ..numerics.difference import Difference
+from ..numerics.wording import headline as diff_headline
 from ..statistics import wording
 from ..statistics.comparison import Comparison, Requirement
 from .findings import Findings
@@ -56,12 +58,13 @@ def as_text(
     findings: Findings, requirement: Requirement | None, max_changed: float | None = None
 ) -> str:
     lines, shared = [], shared_notes(findings)
-    for c in findings.comparisons:
+    for c, diff in ((found.comparison, found.diff) for found in findings.evidence):
         lines += [
             "",
             f"{label(c)}: {c.verdict}{' (partial)' if c.missing_runs else ''}",
             f"  {c}",
         ]
+        lines += [f"  {line}" for line in _first_difference(diff)]
         lines += [f"  Warning: {warning}" for warning in c.warnings]
         lines += [f"  {note}" for note in c.notes if note not in shared]
     for name, why in findings.refused.items():
@@ -82,6 +85,14 @@ def as_text(
         outcome = f"not met by {'; '.join(unmet)}" if unmet else "met"
         lines += [*([] if requirement else [""]), f"max_changed={max_changed:g} is {outcome}."]
     return "\n".join(lines[1:])
+
+
+def _first_difference(diff: Difference | None) -> list[str]:
+    if not diff or diff.steps_compared is None:
+        return []
+    if diff.differences:
+        return [f"First difference: {diff.differences[0]}"]
+    return [f"Compared step by step on one seed: {diff_headline(diff)}"]
 
 
 def _changed(c: Comparison) -> str:
@@ -105,7 +116,8 @@ def as_markdown(findings: Findings) -> str:
     if len(findings.comparisons) == 1:
         [c] = findings.comparisons
         lines += [f"Verdict: **{c.verdict}**. {_plain(str(c))}", ""]
-        lines += [f"- {_plain(text)}" for text in (*c.warnings, *c.notes)]
+        remarks = (*_first_difference(findings.evidence[0].diff), *c.warnings, *c.notes)
+        lines += [f"- {_plain(text)}" for text in remarks]
     else:
         level = f"{100 * findings.comparisons[0].confidence_level:.4g}%"
         lines += [

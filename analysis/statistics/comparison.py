@@ -148,6 +148,8 @@ class Comparison:
     caveats: tuple[str, ...] = ()
     """Sentences that the verdict must never be read without."""
     warnings: tuple[str, ...] = ()
+    packages: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    """The baseline's and the variant's version of each loaded package in which they differ."""
     coverage: Coverage = field(default_factory=Coverage)
     """Beyond the scores themselves, which `to_dict` adds."""
 
@@ -181,6 +183,22 @@ class Comparison:
 
     def warned(self, *warnings: str) -> "Comparison":
         return dataclasses.replace(self, warnings=(*self.warnings, *warnings))
+
+    def trained_alike(self) -> "Comparison":
+        """The arms ran other code, and got the same weights and scores, so no rule is needed."""
+        return dataclasses.replace(
+            self,
+            verdict=Verdict.EQUIVALENT,
+            beyond_noise=False,
+            not_worse=True,
+            method=wording.TRAINED_ALIKE,
+            guards=(),
+            warnings=(),
+            seeds_needed=None,
+            gap=0.0,
+            interval=None,
+            pvalue=None,
+        )
 
     def withheld(self, why: str) -> "Comparison":
         return dataclasses.replace(

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from ..coverage import Coverage
+from ..coverage import Coverage, other_packages
 from ..outputs import wording as output_wording
 
 if TYPE_CHECKING:
@@ -17,6 +17,7 @@ HOW_TO_GET_AN_INTERVAL = (
     "the score is the accuracy of the largest logit, or task.items=FILE for scores by item."
 )
 _METRICS = {"miou": "mIoU"}
+TRAINED_ALIKE = "the same weights and scores, bit for bit"
 
 
 def metric_name(metric: str) -> str:
@@ -70,6 +71,8 @@ def _finding(c: Comparison) -> str:
     if "withheld" in c.guards:
         gap = "" if c.gap is None else f" on the gap ({number(c.gap, signed=True)} {metric})"
         return f"the verdict{gap} is withheld"
+    if c.method == TRAINED_ALIKE:
+        return f"the changed code or packages ran, and on {c.seeds} whole seeds the weights and the scores are the same, bit for bit"
     if c.is_of_one_set:
         return _finding_on_a_set(c)
     if "mixed_settings" in c.guards:
@@ -157,7 +160,8 @@ def coverage(c: Comparison) -> Coverage:
 
 
 def notes(c: Comparison) -> Iterator[str]:
-    yield from _on_the_scores(c)
+    yield from _on_the_scores(c) if c.method != TRAINED_ALIKE else ()
+    yield from filter(None, [other_packages(c.packages)])
     if c.coverage.left_out:
         yield f"Not covered: {'; '.join(c.coverage.left_out)}."
 

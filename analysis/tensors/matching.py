@@ -1,4 +1,4 @@
-"""Which weight or buffer of one model is which of another's. Each gives the second's names."""
+"""Which weight or buffer of one model is which of another's."""
 
 from collections.abc import Mapping
 
@@ -19,13 +19,4 @@ def match_by_value(own: Tensors, others: Tensors) -> dict[str, str]:
         # Gains all start at one: several equal ones are matched only by their name and order.
         if same_role or (len(alike) == 1 and dense(own[name]).unique().numel() > 1):
             matches[name] = (same_role or alike)[0]
-    return matches
-
-
-def match_by_shape(own: Tensors, others: Tensors) -> dict[str, str]:
-    """Those with one name and shape; and the rest in order, if all their shapes fit."""
-    matches = {n: n for n in own if n in others and own[n].shape == others[n].shape}
-    ours, theirs = ([name for name in side if name not in matches] for side in (own, others))
-    if [own[name].shape for name in ours] == [others[name].shape for name in theirs]:
-        matches |= zip(ours, theirs, strict=True)
     return matches

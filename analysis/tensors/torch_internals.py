@@ -303,11 +303,23 @@ def as_python(size_expression: Any) -> str:
     return str(PythonPrinter().doprint(size_expression))
 
 
+def compile_in_place(module: nn.Module, compiled: Callable[[Any], Any]) -> None:
+    """As `Module.compile` does, so that the module is still called as it was."""
+    module._compiled_call_impl = compiled(module._call_impl)
+
+
+def compile_in_one_thread() -> None:
+    """The compiler's helpers would be taken for processes of the run."""
+    from torch._inductor import config
+
+    config.compile_threads = 1
+
+
 def configure_compiler(*, most_forms: int) -> None:
     require_torch("2.7", "variant=torch_compile")
     from torch._inductor import config
 
-    config.compile_threads = 1  # its helpers would be taken for processes of the run
+    compile_in_one_thread()
     config.fallback_random = True  # so that both arms drop out the same units
     torch._dynamo.config.recompile_limit = most_forms
     torch._dynamo.config.fail_on_recompile_limit_hit = True  # or it goes on uncompiled

@@ -11,6 +11,7 @@ task:
   inputs: null          # globs for its data, which let other trials reuse its runs
   override_seed: false  # mix the seeds that it hard-codes with the run's
   gpus: null            # for each run: a number, or all; null follows --nproc_per_node
+  compile: false        # leave its torch.compile on; set for you where the arms differ in that
   same_items: true      # false if the arms are meant to be scored on other items
   # For evaluate.
   items: null           # top1, or a file of scores by item that it writes

@@ -8,6 +8,7 @@ task:
   inputs: null
   override_seed: false
   gpus: null
+  compile: false
   same_items: true
   items: null
   item_score: null

@@ -13,6 +13,8 @@ task:
   inputs: null
   override_seed: false
   gpus: null
+  compile: false
+  same_items: true
   items: null
   item_score: null
   item_id: null

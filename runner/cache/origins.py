@@ -34,6 +34,18 @@ def loaded_packages() -> dict[Package, str]:
     return {package: _as_loaded(package) for package in packages}
 
 
+def package_versions() -> dict[str, str]:
+    """Of Python, and of each installed package that this process has imported."""
+    found = {"Python": ".".join(map(str, sys.version_info[:3]))}
+    for name, module in list(sys.modules.items()):
+        if "." not in name and name not in sys.stdlib_module_names and name != "runner":
+            if isinstance(version := getattr(module, "__dict__", {}).get("__version__"), str):
+                found[name] = str(version)
+            elif package := _installed().get(name):
+                found[name] = package.record.parent.stem.partition("-")[2]
+    return found
+
+
 def local_modules() -> dict[str, ModuleType]:
     found, foreign = {}, _foreign(os.getcwd())
     for name, module in list(sys.modules.items()):

@@ -1,9 +1,9 @@
-"""Say how a rewrite's numbers differ, forward and backward, without training."""
+"""Say how a rewrite's numbers differ, or at which step and stage two runs part."""
 
+import argparse
 import os
+import shlex
 import sys
-import tempfile
-import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -16,10 +16,12 @@ from runner.analysis.numerics.difference import MODES, Difference, Kind
 from runner.cli.console import Exit, answer, answer_json, say
 from runner.cli.inspection import heading, names, parse_with_command
 from runner.cli.parser import Parser
+from runner.cli.step_reports import StepReports
 from runner.config.plan import ArmPair, plan_for
 from runner.execution.inspecting import Inspect, WatchRun
+from runner.execution.lockstep import DEFAULT_STEPS, Compared, InLockstep
 from runner.execution.requests import Request
-from runner.inspection.questions import AgainstRecord, DiffOptions, DiffQuestion, RecordBaseline
+from runner.inspection.questions import DiffOptions, DiffQuestion
 from runner.store.files import write_whole
 from runner.tasks.interface import Arm
 from runner.trial.inspecting import inspect_pairs
@@ -35,28 +37,37 @@ def main(arguments: Sequence[str]) -> Exit:
     )
     parser.add_argument("--mode", choices=[*MODES, "both"], help="the mode that decides the class")
     parser.add_argument("--fixed-shapes", action="store_true", help="try no other shape or layout")
-    parser.add_argument("--whole-run", action="store_true", help="compare along a baseline's run")
+    parser.add_argument("--whole-run", action="store_true", help="compare along the whole run")
+    parser.add_argument(
+        "--steps",
+        type=_steps,
+        metavar="N",
+        help=f"compare two runs for so many optimizer steps, or all ({DEFAULT_STEPS})",
+    )
     parser.add_argument("--plot", type=Path, metavar="PNG", help="draw the error of every layer")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     options = parse_with_command(parser, arguments)
-    if not (options.what or options.swap or options.against):
-        parser.error("name a pair file, variant=NAME or --swap OLD=NEW")
+    if not (options.what or options.names_a_change):
+        parser.error(
+            "name a pair file, variant=NAME, --swap, --against, --against-command or --extra-args"
+        )
     first, *rest = options.what or ["="]
     modes = options.mode and (MODES if options.mode == "both" else (options.mode,))
     asked = DiffOptions(modes, options.fixed_shapes)
     if options.plot and (options.plot.suffix != ".png" or not options.plot.parent.is_dir()):
         raise InputError(f"--plot {options.plot} must be a .png file in a folder that exists.")
     found: Sequence[tuple[ArmPair | None, Difference]]
-    refused = False
+    refused, in_lockstep = False, []
     if "=" not in first or Path(first).is_file():
-        if options.whole_run:
-            raise InputError("--whole-run is for a variant or a swap: a pair file has no run.")
+        if options.whole_run or options.steps:
+            raise InputError("--whole-run and --steps are not for this: a pair file has no run.")
         found = [(None, _pair_file(Path(first), [*rest, *options.rest], asked))]
     else:
-        plan = plan_for([*options.what, *options.rest])
-        with tempfile.TemporaryDirectory() as folder:
-            requests = partial(_requests, asked, options.whole_run, Path(folder))
-            found, refused = inspect_pairs(plan, requests, say)
+        plan = plan_for([*options.what, *options.rest], may_change_nothing=True)
+        reports = StepReports(plan, f"seedtrial diff {shlex.join(arguments)}")
+        answers, refused = inspect_pairs(plan, partial(_request, options, asked, reports), say)
+        in_lockstep = [(pair, one) for pair, one in answers if isinstance(one, Compared)]
+        found = [(p, one.difference if isinstance(one, Compared) else one) for p, one in answers]
     worst = max(range(len(found)), key=lambda number: found[number][1].kind.rank)
     if options.json:
         entries = [(names(pair) if pair else {}) | one.to_dict() for pair, one in found]
@@ -65,30 +76,51 @@ def main(arguments: Sequence[str]) -> Exit:
         answer("\n\n\n".join(f"{heading(p)}\n{one}" if p else str(one) for p, one in found))
     if options.plot:
         _plot(found[worst][1], options.plot)
+    for pair, compared in in_lockstep:
+        reports.write(pair, compared)
     if refused:
         return Exit.BAD_INPUT
+    if any(compared.failure for _, compared in in_lockstep):
+        return Exit.FAILED
     met = (one.meets(options.require) for _, one in found)
     return Exit.NOT_MET if options.require and not all(met) else Exit.DONE
 
 
-def _requests(
-    options: DiffOptions, whole_run: bool, folder: Path, baseline: Arm, variant: Arm, seed: int
+def _steps(text: str) -> int | str:
+    if text != "all" and not (text.isdecimal() and int(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a number above 0 nor all")
+    return text if text == "all" else int(text)
+
+
+def _request(
+    options: argparse.Namespace,
+    asked: DiffOptions,
+    reports: StepReports,
+    baseline: Arm,
+    variant: Arm,
+    seed: int,
 ) -> list[Request[Any]]:
-    question = DiffQuestion.of(baseline, variant, options)
-    if whole_run:
+    question = DiffQuestion.of(baseline, variant, asked)
+    if options.steps or not variant.task.shares_a_process_with(baseline.task):
+        if not question.trains or variant.needs.stack > 1:
+            raise InputError(
+                "--steps compares two runs as they train, with no apply, weights or stack."
+            )
+        steps = options.steps or ("all" if options.whole_run else DEFAULT_STEPS)
+        logs = reports.folder_for(variant)
+        return [
+            InLockstep(
+                baseline, variant, seed, None if steps == "all" else steps, asked.modes, logs
+            )
+        ]
+    if options.whole_run:
         if question.baseline or not question.variant or not question.trains:
             raise InputError(
                 "--whole-run compares a variant's rewrites with the code as it is written, while "
-                "that runs. It takes no revision, other baseline, apply=inference or weights."
+                "that runs. It takes no other baseline, apply=inference or weights."
             )
         return [WatchRun(baseline, seed, question.shadow)]
-    if variant.task.shares_a_process_with(baseline.task):
-        return [Inspect(baseline, variant, seed, question, echo=True, follow=True)]
-    path = folder / uuid.uuid4().hex
-    return [
-        Inspect(arm, arm, seed, ask(question, path), echo=True, follow=True, methods=True)
-        for arm, ask in ((baseline, RecordBaseline), (variant, AgainstRecord))
-    ]
+    return [Inspect(baseline, variant, seed, question, echo=True, follow=True)]
 
 
 def _plot(difference: Difference, path: Path) -> None:

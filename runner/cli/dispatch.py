@@ -26,6 +26,8 @@ Each trains your unedited command with and without the change, on many seeds, an
 In the command, {seed} is the run's seed and {run_dir} a new folder for it.
   --swap OLD=NEW[@WHERE]   replace a function, method or module class; several make one variant
   --against REV            compare the working tree with a git revision
+  --against-command CMD    the baseline is that command, which may have another Python or launcher
+  --extra-args ARGS        the variant adds these arguments; several make several variants
   task.metric              the score's name, as it is printed or as task.score_file has it
   task.direction           max or min, where the name does not tell
   task.override_seed       true, if the code hard-codes its seed
@@ -33,6 +35,7 @@ In the command, {seed} is the run's seed and {run_dir} a new folder for it.
 
   seedtrial variant=chained_interp seed='range(50)'    the same, on a built-in model
   seedtrial diff variant=chained_interp | diff PAIR.py   what the rewrite changes, in seconds
+  seedtrial diff --against-command CMD -- COMMAND      at which step do two runs part, and why?
   seedtrial evaluate --swap OLD=NEW -- python eval.py  does the trained model still work?
   seedtrial blame --swap OLD=NEW -- python eval.py     which rewrite is at fault, and where?
   seedtrial port --target FILE -- python eval.py       rewrite it for a target, and export it
@@ -67,7 +70,7 @@ Does the trained model still work? Your unedited evaluation runs once for each a
   seedtrial evaluate variant=onnxruntime margin=0.01 task.items=top1 -- python eval.py
 
 It gives both scores, the predictions that changed, the error of the outputs and a verdict.
-  --swap, --against, variant, --config-dir    the change, as in a trial
+  --swap, --against, --against-command, --extra-args, variant    the change, as in a trial
   variant=onnxruntime | torch_compile | float16 | bfloat16    another runtime
   variant=onnxruntime variant.file=model.onnx                 your own ONNX file
   task.metric      the score's name, if the code prints several numbers

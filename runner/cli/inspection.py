@@ -18,11 +18,26 @@ def parse_with_command(parser: Parser, arguments: Sequence[str]) -> Namespace:
     parser.add_argument("--config-dir", help="a folder with your own variants")
     parser.add_argument("--swap", action="append", default=[], metavar="OLD=NEW", help="a rewrite")
     parser.add_argument("--against", metavar="REV", help="for diff, a git revision to compare with")
+    parser.add_argument("--against-command", metavar="CMD", help="for diff, the baseline's command")
+    parser.add_argument(
+        "--extra-args",
+        action="append",
+        default=[],
+        metavar="ARGS",
+        help="for diff, arguments that the variant adds",
+    )
     parser.epilog = "Your own command goes last, after --."
     ours, command = split_command(arguments)
+    while "--extra-args" in ours[:-1]:  # argparse would take its value for a flag
+        at = ours.index("--extra-args")
+        ours[at : at + 2] = ["=".join(ours[at : at + 2])]
     options = parser.parse_intermixed_args(ours)
     options.rest = [f"--swap={swap}" for swap in options.swap]
     options.rest += [f"--against={options.against}"] if options.against else []
+    options.rest += [f"--extra-args={args}" for args in options.extra_args]
+    if options.against_command is not None:
+        options.rest.append(f"--against-command={options.against_command}")
+    options.names_a_change = bool(options.rest)
     options.rest += ["--config-dir", options.config_dir] if options.config_dir else []
     options.rest += [] if command is None else ["--", *command]
     return options

@@ -14,7 +14,7 @@ from runner.analysis.report.text import as_text
 from runner.cli.console import Exit, answer, deferred_interrupts, say
 from runner.config.inline import split_command
 from runner.config.plan import Plan, plan_for
-from runner.tasks.interface import TrainsNothingError
+from runner.tasks.interface import CompilesOtherwiseError, TrainsNothingError
 from runner.trial.engine import run_trial
 from runner.trial.executor import Listener
 
@@ -33,6 +33,10 @@ def main(arguments: Sequence[str], *, evaluates: bool = False) -> Exit:
     except TrainsNothingError as reason:
         say(f"{reason} So it is evaluated once for each arm, as seedtrial evaluate would at once.")
         return main([a for a in arguments if a != "apply=training"], evaluates=True)
+    except CompilesOtherwiseError as reason:
+        say(f"{reason} So the runs are made again with it on, as task.compile=true would at once.")
+        others = [a for a in arguments if a != "task.compile=false"]
+        return main(["task.compile=true", *others], evaluates=evaluates)
     for line in _next_steps(plan, findings, arguments):
         say(line)
     return status

@@ -33,7 +33,14 @@ def for_hydra(arguments: Sequence[str]) -> list[str]:
         elif argument.split("=")[0] in _FLAGS + _FLAGS_WITH_VALUE:
             flags.append(argument)
         elif argument.startswith("-"):
-            known = (*_FLAGS, *_FLAGS_WITH_VALUE, "--swap", "--against")
+            known = (
+                *_FLAGS,
+                *_FLAGS_WITH_VALUE,
+                "--swap",
+                "--against",
+                "--against-command",
+                "--extra-args",
+            )
             hint = suggest(argument, (flag for flag in known if flag.startswith("--")))
             raise InputError(f"There is no flag {argument}. Settings are written key=value. {hint}")
         else:
@@ -56,8 +63,11 @@ def _for_users_model(overrides: list[str]) -> list[str]:
 
 def literal(text: str) -> str:
     """`text` as an override's value, safe from Hydra's grammar and from interpolation."""
-    escaped = re.sub(r"(\\*)\$\{", lambda match: 2 * match[1] + r"\${", text)
-    return QuotedString(escaped, Quote.single).with_quotes()
+    return QuotedString(not_interpolated(text), Quote.single).with_quotes()
+
+
+def not_interpolated(text: str) -> str:
+    return re.sub(r"(\\*)\$\{", lambda match: 2 * match[1] + r"\${", text)
 
 
 def _override(argument: str) -> str:

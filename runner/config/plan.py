@@ -5,7 +5,7 @@ import math
 import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -98,11 +98,16 @@ def refuse_skips(skips: Sequence[Skip], pairs: Sequence[ArmPair]) -> None:
 
 
 def plan_for(
-    arguments: Sequence[str], *, baseline_alone: bool = False, evaluates: bool = False
+    arguments: Sequence[str],
+    *,
+    baseline_alone: bool = False,
+    evaluates: bool = False,
+    may_change_nothing: bool = False,
 ) -> Plan:
     """With `baseline_alone`, naming no variant pairs the baseline with itself."""
     command = f"python -m runner {'evaluate ' if evaluates else ''}{shlex.join(arguments)}".strip()
     overrides, inline = split_inline(arguments)
+    inline = replace(inline, may_change_nothing=may_change_nothing and bool(inline.command))
     if evaluates:
         if any(text.startswith("apply=") for text in overrides):
             raise InputError("apply= is for a trial, and evaluate trains nothing. Leave it out.")
@@ -146,13 +151,15 @@ def _make_plan(
             raise InputError(
                 "A glob leaves the runtimes and the catalogue out. Name them: see seedtrial list"
             )
-    if variants and inline.rewrites:
+    if variants and (inline.rewrites or inline.extra_args):
+        flag = "--swap" if inline.rewrites else "--extra-args"
         raise InputError(
-            f"--swap makes a variant, and variant={variants[0]} names another. Give one."
+            f"{flag} makes a variant, and variant={variants[0]} names another. Give one."
         )
-    if not (variants or inline.variant_name or baseline_alone):
+    if not (variants or inline.variants or baseline_alone):
         raise InputError(
             f"Name a variant to compare with {settings.baseline}: --swap OLD=NEW, --against REV, "
+            "--against-command CMD, --extra-args ARGS, "
             "or a file such as variant=chained_interp. See: seedtrial list"
         )
     variants = variants or [settings.baseline]
@@ -219,17 +226,19 @@ def _pairs(
                 inline.against or baseline_name,
                 inline.variant_file(is_baseline=True),
             )
-        if name == baseline_name:  # the flags change the baseline's own file
-            name = inline.variant_name or name
-        try:
-            variant = build_arm(composed, name, inline.variant_file(is_baseline=False))
-            pair = ArmPair(baselines[kind], variant, swept, globbed and own not in (None, kind))
-            if name != baseline_name:
-                _refuse_no_change(pair)
-        except NotApplicableError as error:
-            yield Skip(name, kind, str(error), globbed)
-        else:
-            yield pair
+        # The flags change the baseline's own file.
+        made = inline.variants if name == baseline_name and inline.variants else {name: None}
+        for own_name, args in made.items():
+            try:
+                added = inline.variant_file(is_baseline=False, args=args)
+                variant = build_arm(composed, own_name, added)
+                pair = ArmPair(baselines[kind], variant, swept, globbed and own not in (None, kind))
+                if own_name != baseline_name and not inline.may_change_nothing:
+                    _refuse_no_change(pair)
+            except NotApplicableError as error:
+                yield Skip(own_name, kind, str(error), globbed)
+            else:
+                yield pair
 
 
 def edited_arms(plan: Plan) -> list[Arm]:
@@ -315,7 +324,10 @@ def _variants(override: Override | None, default: str, settings: Settings) -> li
 
 def _refuse_no_change(pair: ArmPair) -> None:
     old, new, name = pair.baseline.settings(), pair.variant.settings(), pair.variant.variant.name
-    changed = {key for key in old | new if old.get(key) != new.get(key)} - {"variant.name"}
+    changed = {key for key in old | new if old.get(key) != new.get(key)} - {
+        "variant.name",
+        "task.own_command",
+    }
     if not changed:
         raise InputError(
             f"variant={name} changes nothing: it has the same rewrites and settings as "

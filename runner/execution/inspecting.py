@@ -35,13 +35,12 @@ class Inspect(Request[T]):
     """Pass on what the user's code prints."""
     follow: bool = False
     wanted: Wanted | None = None
-    methods: bool = False
 
     def answers(self, worker: Worker) -> Iterator[T]:
         arm, placement = self.variant, worker.place(self.variant)
         run = scratch_run(arm, self.seed, placement, {}, worker)
         run = replace(run, baseline=self.baseline, follow=self.follow, wanted=self.wanted)
-        run = replace(run, methods=self.methods or self.wanted is not None)
+        run = replace(run, methods=self.wanted is not None)
         seconds = arm.resources.timeout + _SECONDS_TO_INSPECT
         with in_folder(run, worker, own_process=True) as run:
             reply = worker.call(partial(self._ask, run), run, placement, seconds)

@@ -12,6 +12,8 @@ from multiprocessing.connection import Connection, Pipe, wait
 from multiprocessing.reduction import send_handle
 from typing import TypeVar
 
+import psutil
+
 from runner.cache.code import PACKAGE
 from runner.execution.messages import Reply, Setup
 from runner.instrument.run_failures import Cause, Failure
@@ -111,14 +113,25 @@ class RunProcess:
             if self._pid:
                 os.killpg(self._pid, signal.SIGKILL)
 
+    def print_its_stack(self) -> None:
+        with suppress(OSError):
+            if self._pid:
+                os.kill(self._pid, signal.SIGURG)
+        time.sleep(0.3)
+
+    def processor_seconds(self) -> float:
+        seconds = 0.0
+        with suppress(psutil.Error):
+            first = [psutil.Process(self._pid)] if self._pid else []
+            for process in (*first, *(child for one in first for child in one.children(True))):
+                seconds += sum(process.cpu_times()[:4])
+        return seconds
+
     def _wait_for_exit(self, deadline: float, seconds: float, *, replied: bool) -> Failure | None:
         if not self._wait([self._status], deadline):
             if self._answered():
                 return None
-            with suppress(OSError):
-                if self._pid:
-                    os.kill(self._pid, signal.SIGURG)
-            time.sleep(0.3)  # for its traceback
+            self.print_its_stack()
             how = f"It was still running after timeout={seconds:g} seconds"
             if replied:
                 how += ", though its main code had ended: it left a thread or a process running"

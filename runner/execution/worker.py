@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import ClassVar, TypeVar
 
 from runner.cache.fingerprints import FileHashes
@@ -113,6 +114,20 @@ class Worker:
         self._process: RunProcess | None = None
         self.say: Callable[[str], None] = lambda _: None
 
+    def twin(self) -> "Worker":
+        """For a run that goes on beside this worker's, on the same GPUs."""
+        other = Worker(self.context, self._number, self._gpus)
+        other.say = self.say
+        return other
+
+    def processor_seconds(self) -> float:
+        """That the run's processes have used."""
+        return self._process.processor_seconds() if self._process else 0.0
+
+    def print_its_stack(self) -> None:
+        if self._process:
+            self._process.print_its_stack()
+
     def place(self, arm: Arm, kind: str | None = None) -> Placement:
         visible = "" if arm.resources.device == "cpu" else self._gpus
         key = visible, arm.task.other_python()
@@ -182,12 +197,14 @@ class Worker:
         seconds: float,
         *,
         trains: bool = False,
+        log: Path | None = None,
     ) -> Reply[T]:
         """Call `function` in a run process. Unless the run has a folder, that is kept for more.
 
-        Only a run that `trains` leaves anything in the results folder.
+        Only a run that `trains` leaves anything in the results folder. What another prints goes
+        to `log`.
         """
-        preload = run.arm.task.imports if trains else ()
+        preload = run.arm.task.imports if trains or run.lockstep else ()
         arm, folder, context = run.arm, run.shared, self.context
         gpus = placement.gpu if run.survey else placement.gpu or ""
         setup = Setup(context, arm.resources.threads, gpus)
@@ -195,7 +212,8 @@ class Worker:
             return self._call(function, setup, seconds, preload)
         inputs, started, said = arm.task.input_globs, time.time_ns(), set[str]()
         writer = Writer(f"{arm.variant.name}, seed {run.seeds[0]}", arm.needs.source)
-        written = WrittenFiles(context.results if trains else folder.path, folder, writer, inputs)
+        lists = run.lockstep.folder if run.lockstep else context.results if trains else folder.path
+        written = WrittenFiles(lists, folder, writer, inputs)
 
         def answered() -> bool:
             written.touch()
@@ -214,7 +232,7 @@ class Worker:
             setup = replace(setup, folder=folder, whole_program=arm.needs.whole_program)
             value = self._call(function, setup, seconds, preload, answered).value
             end_processes(VARIABLE, str(folder.path))
-            keep = run.folders[0] / OUTPUT if trains else None
+            keep = run.folders[0] / OUTPUT if trains else log
             printed = read_output(output, folder, arm.task.score_query, keep)
         if answered():
             value = pickle.loads(folder.answer.read_bytes())

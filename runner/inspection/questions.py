@@ -7,14 +7,12 @@ another Python, so this file needs only the standard library.
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner.analysis.coverage import Coverage
 from runner.analysis.errors import InputError
 from runner.analysis.numerics.difference import Difference, after_comma
 from runner.analysis.numerics.target import Target
-from runner.analysis.numerics.wording import OTHER_CODE
 from runner.inspection.every_rank import RankQuestion
 from runner.inspection.folder_report import FolderReport
 from runner.instrument.model_calls import Sample
@@ -120,7 +118,7 @@ class DiffQuestion(RankQuestion[Difference]):
             options = replace(options, modes=options.modes or ("eval",))
         old, new = baseline.settings(), variant.settings()
         changed = tuple(
-            OTHER_CODE if key in ("task.checkout", "variant.args") else key
+            key
             for key in old | new
             if old.get(key) != new.get(key)
             and not key.startswith(
@@ -152,38 +150,6 @@ def worst_rank(answers: Mapping[int, Difference]) -> Difference:
     if len(answers) > 1 and not found.within("rounding"):
         found = replace(found, cause=f"On rank {rank}, {after_comma(found.cause)}")
     return found.covering(Coverage(unseen=sum((one.unseen for one in answers.values()), ())))
-
-
-@dataclass(frozen=True)
-class RecordBaseline(RankQuestion[None]):
-    """For `diff`, where the arms cannot share a process: the baseline's part."""
-
-    question: DiffQuestion
-    path: Path
-
-    def __call__(self, sample: Sample) -> None:
-        from runner.inspection.two_processes import record
-
-        record(sample, self.question, self.path)
-
-    def worst(self, answers: Mapping[int, None], ranks: Coverage) -> None:
-        return None
-
-
-@dataclass(frozen=True)
-class AgainstRecord(RankQuestion[Difference]):
-    """And the variant's."""
-
-    question: DiffQuestion
-    path: Path
-
-    def __call__(self, sample: Sample) -> Difference:
-        from runner.inspection.two_processes import against
-
-        return against(sample, self.question, self.path)
-
-    def worst(self, answers: Mapping[int, Difference], ranks: Coverage) -> Difference:
-        return self.question.worst(answers, ranks)
 
 
 @dataclass(frozen=True)

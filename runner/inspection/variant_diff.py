@@ -21,7 +21,6 @@ from runner.analysis.numerics.difference import MODES, ROOT, Difference, Kind, L
 from runner.analysis.numerics.observe import BUFFER, OUTPUT
 from runner.analysis.numerics.pair import Pair
 from runner.analysis.numerics.timing import timed
-from runner.analysis.numerics.wording import OTHER_CODE
 from runner.inspection.call_findings import (
     REAL_ACTIVATIONS,
     CallClassifier,
@@ -81,7 +80,7 @@ def variant_diff(sample: Sample, question: DiffQuestion) -> Difference:
 
 def of_the_sample(found: Difference, sample: Sample, question: DiffQuestion) -> Difference:
     """With what the sample covers, and the changes that no call of a model can show."""
-    settings = [key for key in question.also_changes if not key.startswith(("model.", OTHER_CODE))]
+    settings = [key for key in question.also_changes if not key.startswith("model.")]
     unseen = (f"the change to {listed(settings, 3)}",) if settings else ()
     found = replace(found, also_changes=question.also_changes)
     found = found.covering(sample.coverage + Coverage(unseen=unseen))

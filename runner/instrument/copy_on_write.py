@@ -1,4 +1,4 @@
-"""Keeping a baseline that runs in a checkout from changing the files of the working tree."""
+"""Keeping a run in a checkout, or in a copy of its folder, from changing the user's files."""
 
 import os
 import shutil
@@ -88,7 +88,7 @@ class CopyOnWrite:
     def _refuse(self, real: Path) -> NoReturn:
         def refusal() -> NoReturn:
             raise InputError(
-                f"The baseline was about to replace or remove {real}, which is in your working "
+                f"The run was about to replace or remove {real}, which is in your working "
                 "tree. Have the code name it by a relative path, or move it away."
             )
 

@@ -49,7 +49,7 @@ class Observer:
     @classmethod
     def is_wanted(cls, spec: RunSpec) -> bool:
         """By default in every run that goes on to its end."""
-        return not spec.sampling
+        return not (spec.sampling or spec.lockstep)
 
     def start(self) -> None:
         """The script has imported torch."""
@@ -60,8 +60,11 @@ class Observer:
     def before_call(self, call: Call) -> None:
         """`tap.calls` counts this one already."""
 
-    def around_call(self, call: Call, compute: Callable[[], Any]) -> Any:
-        """Must return `compute()`. Here modes are on, and the first observer is the outermost."""
+    def around_call(self, call: Call, compute: Callable[..., Any]) -> Any:
+        """Must return `compute()`. Here modes are on, and the first observer is the outermost.
+
+        The innermost may give `compute` other arguments and keyword arguments.
+        """
         return compute()
 
     def after_call(self, call: Call, outputs: Sequence[Tensor]) -> None:

@@ -8,6 +8,8 @@ from runner.analysis.errors import InputError
 from runner.analysis.tensors.torch_internals import check_version
 from runner.instrument import ranks
 from runner.instrument.events import Observer
+from runner.instrument.lockstep.baseline import Baseline
+from runner.instrument.lockstep.variant import Variant
 from runner.instrument.spec import RunSpec
 from runner.instrument.tap import Tap
 
@@ -24,6 +26,7 @@ _OBSERVERS = (
     "first_steps:FirstSteps",
     "sources:LoadedSources",
     "conditions:Conditions",
+    "code_run:CodeRun",
 )
 OBSERVERS: list[type[Observer]] = [
     resolve_name(f"runner.instrument.observers.{name}") for name in _OBSERVERS
@@ -36,7 +39,10 @@ def install(spec: RunSpec) -> Tap:
     except InputError as error:
         spec.refuse(error)
     torch.backends.cudnn.deterministic = True
-    ranks.take_turns_on_ports(spec.folder)
+    if spec.lockstep and not spec.lockstep.is_baseline:
+        ranks.move_to_free_ports(spec.folder)
+    else:
+        ranks.take_turns_on_ports(spec.folder)
     tap = Tap(spec)
-    tap.install(OBSERVERS)
+    tap.install([*OBSERVERS, Baseline, Variant])
     return tap

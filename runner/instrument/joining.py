@@ -82,7 +82,7 @@ def _install_tap(folder: RunFolder) -> None:
     try:
         if sys.modules["torch"].__version__ < _OLDEST_TORCH:  # it compares as a version does
             raise ImportError(f"its torch is {sys.modules['torch'].__version__}")
-        with unrecorded(), _our_modules():
+        with unrecorded(), our_modules():
             spec = pickle.loads((folder.path / _SPEC).read_bytes())
             if spec.survey:
                 spec.end(spec.survey)
@@ -96,7 +96,8 @@ def _install_tap(folder: RunFolder) -> None:
 
 
 @contextmanager
-def _our_modules() -> Iterator[None]:
+def our_modules() -> Iterator[None]:
+    """Imports and pickles find seedtrial here, though the user has a module called runner."""
     released = sys.modules.get("runner") is not _ours["runner"]
     theirs = _take_modules() if released else {}
     sys.modules.update(_ours if released else {})

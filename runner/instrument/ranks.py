@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import sys
 import time
 from contextlib import suppress
@@ -84,6 +85,32 @@ def take_turns_on_ports(folder: RunFolder) -> None:
         native(store, *args, **kwargs)
 
     patch("torch.distributed:TCPStore.__init__", connect_in_turn)
+
+
+def move_to_free_ports(folder: RunFolder) -> None:
+    """For a run that goes on beside another, and so cannot wait for its port."""
+
+    def moved(port: int, to: int) -> int:
+        link = folder.path / f"port-{port}"
+        with unrecorded():
+            with suppress(FileExistsError):
+                link.symlink_to(str(to))
+            return int(link.readlink().name)
+
+    def connect(native: Any, store: Any, /, *args: Any, **kwargs: Any) -> None:
+        if port := args[1] if len(args) > 1 else kwargs.get("port"):
+            with socket.create_server(("127.0.0.1", 0)) as unused:
+                free = unused.getsockname()[1]
+            port = moved(port, free)
+            args, kwargs = (
+                ((args[0], port, *args[2:]), kwargs)
+                if args[1:]
+                else (args, kwargs | {"port": port})
+            )
+        native(store, *args, **kwargs)
+        moved(store.port, store.port)  # a launcher tells its workers this one
+
+    patch("torch.distributed:TCPStore.__init__", connect)
 
 
 def _wait_for_port(folder: RunFolder, port: int) -> None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from runner.analysis.errors import InputError
 from runner.cache.run_folder import RunFolder
+from runner.instrument.lockstep.settings import Lockstep
 from runner.instrument.model_calls import Sample, Wanted
 from runner.rewriting.rewrite import Rewrite
 
@@ -103,6 +104,13 @@ class RunSpec:
     evaluation: Evaluation | None = None
     survey: Callable[[], object] | None = None
     """The run ends with what this returns, as soon as the script has imported torch."""
+    lockstep: Lockstep | None = None
+    compiles: bool = False
+    """`torch.compile` stays on."""
+
+    @property
+    def methods_are_calls(self) -> bool:
+        return bool(self.lockstep or (self.sampling and self.sampling.methods))
 
     def refuse(self, error: InputError | str) -> NoReturn:
         """Ends the whole run. An exception might be caught, or be lost in another process."""

@@ -31,6 +31,7 @@ from runner.cache.run_folder import REPORT
 from runner.instrument import ranks
 from runner.instrument.arm_runtime import ArmRuntime
 from runner.instrument.changed_weights import weights_before_swaps
+from runner.instrument.compiling import Compiling
 from runner.instrument.data_parallel import SplitCalls
 from runner.instrument.events import Call, Observer
 from runner.instrument.methods import computes_outputs, intercept_methods, running_owner
@@ -74,8 +75,10 @@ class Tap:
         self._split_calls = SplitCalls(self)
         self._capture: _Capture | None = None
         self._notes: dict[Note, None] = {}
-        self._error: str | None = None
-        self.rank, self._world = ranks.rank_and_world()
+        self.error: str | None = None
+        self.rank, self.world = ranks.rank_and_world()
+        self._compiling = Compiling(self)
+        self.compile_calls = self._compiling.calls
         self._path, self._first_pid = spec.folder.new_file(REPORT), os.getpid()
         self._undo: list[Undo] = []
 
@@ -93,9 +96,9 @@ class Tap:
         if torch.distributed.is_available():
             group = "torch.distributed.distributed_c10d:_update_default_pg"
             self._undo.append(patch(group, self._join_group))
-        if self.swaps.all or (self.spec.sampling and self.spec.sampling.methods):
+        if self.swaps.all or self.spec.methods_are_calls:
             self._undo.append(patch("torch.nn:Module.__init__", intercept_methods(self._method)))
-        patch("torch:compile", self._compile_nothing)
+        patch("torch:compile", self._compiling.compile)
         os.register_at_fork(after_in_child=self._forked)
         assert ReadRecorder.current
         ReadRecorder.current.at_exit.append(self._exit)
@@ -122,24 +125,28 @@ class Tap:
         """A warning for the verdict. `report/run_notes.py` has the codes."""
         self._notes[Note(code, values)] = None
 
+    @property
+    def notes(self) -> list[Note]:
+        return [*self.swaps.notes, *self._notes]
+
     def report(self, *, ended: bool = False) -> dict[str, Any]:
         """All that the tap and the observers know of this process."""
         found: dict[str, Any] = {}
         with unrecorded(), modes_off(), untraced():
             for observer in self._observers:
                 found |= observer.report(ended=ended)
-        notes = [*self.swaps.notes, *self._notes]
         return found | {
             "pid": os.getpid(),
             "rank": self.rank,
-            "world": self._world,
+            "world": self.world,
             "calls": self.calls,
             "steps": self.steps,
             "first_call": self.first_call,
             "ended": ended,
-            "error": self._error,
+            "error": self.error,
             "fired": self.swaps.fired,
-            "notes": [vars(note) for note in notes],
+            "compile_calls": self.compile_calls,
+            "notes": [vars(note) for note in self.notes],
         }
 
     def _write(self, report: dict[str, Any]) -> None:
@@ -163,7 +170,7 @@ class Tap:
         if (thread.in_model and swapper.is_ordinary_layer(module)) or self.swaps.paused:
             return native(module, *args, **kwargs)
         if not self._begins_a_call(module):
-            return swapper.call_layer(native, module, args, kwargs, in_a_model=self._in_a_model())
+            return swapper.call_layer(native, module, args, kwargs, in_a_model=self.in_a_model())
         thread.in_model = True
         try:
             if is_replica(module):
@@ -174,18 +181,29 @@ class Tap:
         finally:
             thread.in_model = False
 
-    def _in_a_model(self) -> bool:
+    @contextmanager
+    def within_a_model(self) -> Iterator[None]:
+        """For an observer that repeats a call. Its layers are then no calls of their own."""
+        before, self._thread.in_model = self._thread.in_model, True
+        try:
+            yield
+        finally:
+            self._thread.in_model = before
+
+    def in_a_model(self) -> bool:
         return self._thread.in_model or (not self._thread.in_method and active() is not None)
 
     def _begins_a_call(self, module: nn.Module) -> bool:
-        is_within = self._in_a_model() or self.swapper.in_stand_in
+        is_within = self.in_a_model() or self.swapper.in_stand_in
         return not is_within and self._models.is_model(module)
 
     def call_split(self, model: nn.Module, split: Callable[[], Any], args: Any, kwargs: Any) -> Any:
         """For a call that `split` has replicas compute."""
         if self.swaps.paused or in_backward() or not self._begins_a_call(model):
             return split()
-        return self._observed(self._new_call(model, args, kwargs, is_split=True), split)
+        return self._observed(
+            self._new_call(model, args, kwargs, is_split=True), lambda *_: split()
+        )
 
     def _method(self, original: FunctionType, args: Any, kwargs: Any) -> Any:
         """Takes each call of a method of the user's own module classes."""
@@ -200,7 +218,11 @@ class Tap:
             return original(*args, **kwargs)
         has_tensors = bool(tensors_in((args[1:], kwargs)))
         try:
-            if self.spec.sampling and has_tensors and computes_outputs(original):
+            if (
+                (self.spec.sampling or self.spec.lockstep)
+                and has_tensors
+                and computes_outputs(original)
+            ):
                 thread.in_model = True
                 return self._call_model(original, args[0], args[1:], kwargs, original.__name__)
             if swapper.reaches(original, args[0], has_tensors=has_tensors):
@@ -237,7 +259,11 @@ class Tap:
     ) -> Any:
         call = self._new_call(called, args, kwargs, method)
         forward = partial(self.swapper.call_model, native, call.module)
-        return self._observed(call, partial(self._runtime.run, call.module, forward, args, kwargs))
+
+        def compute(args: Any = args, kwargs: Any = kwargs) -> Any:
+            return self._runtime.run(call.module, forward, args, kwargs)
+
+        return self._observed(call, compute)
 
     def _new_call(
         self, called: nn.Module, args: Any, kwargs: Any, method: str = "", *, is_split: bool = False
@@ -252,7 +278,7 @@ class Tap:
         inputs = _plain((args, kwargs))
         return Call(module, model, part, name, args, kwargs, inputs, method, is_split)
 
-    def _observed(self, call: Call, compute: Callable[[], Any]) -> Any:
+    def _observed(self, call: Call, compute: Callable[..., Any]) -> Any:
         self._tell("before_call", call)
         for around in reversed(self._handlers("around_call")):
             compute = partial(around, call, compute)
@@ -264,7 +290,7 @@ class Tap:
 
     def _add_model(self, called: nn.Module) -> tuple[nn.Module, str, str]:
         if not self.calls:
-            self.first_call, (self.rank, self._world) = time.time(), ranks.rank_and_world()
+            self.first_call, (self.rank, self.world) = time.time(), ranks.rank_and_world()
             self._mark_computing()
             ranks.separate_output(self.spec.folder)
             ranks.report_when_terminated()
@@ -292,7 +318,12 @@ class Tap:
     @property
     def shows_layers(self) -> bool:
         """Whether the arm's runtime still calls a model's modules one by one."""
-        return self._runtime.shows_layers
+        return self._runtime.shows_layers and not self.is_compiling
+
+    @property
+    def is_compiling(self) -> bool:
+        """The script has called `torch.compile`, and that was left on."""
+        return self.spec.compiles and bool(self.compile_calls)
 
     def _mark_computing(self) -> None:
         if not self.spec.sampling:
@@ -347,20 +378,11 @@ class Tap:
             time.sleep(0.1)
             return
         ranks.separate_output(self.spec.folder)
-        self.rank, self._world = ranks.rank_and_world()
+        self.rank, self.world = ranks.rank_and_world()
         self._write(self.report())
 
-    def _compile_nothing(self, native: Any, /, model: Any = None, **options: Any) -> Any:
-        """A module still gets its wrapper, since the keys of its state dict depend on that."""
-        if options.get("disable"):
-            return native(model, **options)
-        if model is None:
-            return partial(self._compile_nothing, native, **options)
-        self.note("compile_off")
-        return torch.compiler.disable(model) if isinstance(model, nn.Module) else model
-
     def _report_error(self, native: Any, kind: Any, error: Any, trace: Any) -> None:
-        self._error = traceback.format_exception_only(kind, error)[-1].strip()
+        self.error = traceback.format_exception_only(kind, error)[-1].strip()
         native(kind, error, trace)
 
     def _forked(self) -> None:

@@ -16,6 +16,7 @@ from runner.analysis.report.example import Example
 from runner.cache.fingerprints import FileHashes
 from runner.cache.run_folder import RunFolder
 from runner.changes import Variant
+from runner.instrument.lockstep.settings import Lockstep
 from runner.instrument.model_calls import Sample, Wanted
 from runner.instrument.spec import Ending
 from runner.modes import Mode
@@ -178,6 +179,8 @@ class Needs:
     """Why one trial's runs cannot serve another."""
     gpus: int = 1
     """For each run, where there are any. 0 is all of them."""
+    compiles: bool = False
+    """The code's own calls of `torch.compile` stay on."""
     source: str = ""
     """Which form of the user's code runs, where the arms have different ones."""
 
@@ -230,6 +233,8 @@ class Run:
     """In a sample, a method such as `decode` is one call."""
     shadow: "Callable[..., Swaps] | None" = None
     """Makes swaps that only look on, to use in place of the arm's own. It takes `look_up`."""
+    lockstep: Lockstep | None = None
+    """It goes on beside the other arm's, in a copy of the user's folder, and gives no score."""
     survey: Callable[[], object] | None = None
     """The run only calls this, in the first of its Pythons to import torch, and ends with that."""
 
@@ -297,6 +302,10 @@ class Review:
     coverage: Coverage = field(default_factory=Coverage)
     same_items: bool | None = None
     """Whether the arms are meant to be scored on the same items. None if they cannot differ."""
+    trains_alike: bool = False
+    """Changed code or packages ran, and two seeds gave the same weights and scores, bit for bit."""
+    packages: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    """Each arm's version of the loaded packages in which they differ."""
     whole_set: "Callable[[Mapping[str, Path]], ItemSet | None] | None" = None
     """Reads each arm's attachments, if the score is a statistic of the whole set of items."""
 
@@ -307,3 +316,7 @@ class ContaminatedError(InputError):
 
 class TrainsNothingError(InputError):
     """Seeds are no evidence, since the code only evaluates a fixed model."""
+
+
+class CompilesOtherwiseError(InputError):
+    """The arms differ in their calls of `torch.compile`, which was turned off."""

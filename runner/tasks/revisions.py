@@ -61,9 +61,10 @@ def untracked_settings(root: Path) -> list[str]:
     return [name for name in _others(root, "--exclude-standard") if name.endswith(_SETTINGS)]
 
 
-def check_out(commit: str, root: Path, into: Path, data: Untracked) -> Path:
+def check_out(commit: str | None, root: Path, into: Path, data: Untracked) -> Path:
     """The commit's files, with the data that git does not track. Returns their folder.
 
+    Without a commit they are the files as they are, and `root` need be no repository.
     The folders above it have links to the repository's neighbours, so that ../data is there.
     """
     checkout = into / root.relative_to(root.anchor)
@@ -72,7 +73,12 @@ def check_out(commit: str, root: Path, into: Path, data: Untracked) -> Path:
         for entry in entries_of(real)[:MOST_IN_A_FOLDER]:
             if not os.path.lexists(copy / entry.name):
                 (copy / entry.name).symlink_to(entry)
-    _write_files(commit, root, checkout, data)
+    if commit:
+        _write_files(commit, root, checkout, data)
+    else:
+        data.add((p for p in entries_of(root) if p.name != ".git"), root, checkout, ignored=True)
+        if (root / ".git").exists():
+            data.add_file(root / ".git", checkout / ".git")
     data.bring(root, checkout)
     return checkout
 

@@ -84,6 +84,7 @@ class Executor:
             )
         for seeds in range(2, 1 + max(c.arm.needs.opening_seeds for c in table.arms.values())):
             self._run_and_review(seeds)
+            self._take_looks()
 
     def _run_and_review(self, seeds: int, *, every_arm: bool = False) -> None:
         working = self._table.working

@@ -7,11 +7,13 @@ from runner.analysis.numerics.difference import Difference
 from runner.cache.code import PACKAGE
 from runner.cache.fingerprints import file_fingerprint, fingerprint
 from runner.execution.inspecting import Inspect
+from runner.execution.lockstep import Compared, InLockstep
 from runner.execution.pool import Pool
 from runner.execution.requests import FindEdits, Request
 from runner.inspection.questions import DiffOptions, DiffQuestion
 from runner.instrument.run_failures import Cause, Failure
 from runner.store import files
+from runner.tasks.interface import Arm
 from runner.trial.executor import StoppedError
 from runner.trial.runs import RunTable
 
@@ -29,7 +31,9 @@ _DIFF_CODE = (
     "analysis/numerics/*",
     "analysis/tensors/*",
     "analysis/report/run_notes",
+    "analysis/report/step_wording",
     "inspection/*",
+    "instrument/lockstep/*",
 )
 """A diff is stored in words, so even a reworded message makes it anew."""
 
@@ -48,8 +52,7 @@ def final_checks(table: RunTable, pool: Pool) -> tuple[Diffs, dict[str, list[str
             try:
                 diffs[pair.keys] = files.load(path, StoredDiff)
             except files.DamagedFileError:
-                question = DiffQuestion.of(*runs.arms, DiffOptions(brief=True))
-                lacking[pair.keys] = path, Inspect(*runs.arms, new.seed, question, follow=True)
+                lacking[pair.keys] = path, _request(*runs.arms, new.seed)
     arms = table.arms if table.new else {}
     requests: list[Request[Any]] = [request for _, request in lacking.values()]
     requests += map(FindEdits, arms.values())
@@ -63,7 +66,9 @@ def final_checks(table: RunTable, pool: Pool) -> tuple[Diffs, dict[str, list[str
         if isinstance(answer, Failure):
             diffs[keys] = StoredDiff(why_not=answer.message)
         else:
-            diffs[keys] = StoredDiff(difference=answer)
+            diffs[keys] = StoredDiff(
+                difference=answer.difference if isinstance(answer, Compared) else answer
+            )
         if not isinstance(answer, Failure) or answer.refused:
             files.save(path, diffs[keys])
     for key, answer in zip(arms, answers, strict=True):
@@ -71,3 +76,10 @@ def final_checks(table: RunTable, pool: Pool) -> tuple[Diffs, dict[str, list[str
             raise StoppedError(f"The inputs could not be checked for edits. {answer.message}")
         edits[key] = [answer.message] if isinstance(answer, Failure) else answer
     return diffs, edits
+
+
+def _request(baseline: Arm, variant: Arm, seed: int) -> Request[Any]:
+    if not variant.task.shares_a_process_with(baseline.task):
+        return InLockstep(baseline, variant, seed)
+    question = DiffQuestion.of(baseline, variant, DiffOptions(brief=True))
+    return Inspect(baseline, variant, seed, question, follow=True)

@@ -59,6 +59,9 @@ class Procedure(ABC):
     ) -> Judged:
         """The verdict, held to what the runs covered. `known` is from one on these very runs."""
         comparison, scores = self.judge(runs, found, design, labels, known)
+        if found.trains_alike and not design.missing_runs:
+            comparison = comparison.trained_alike()
+        comparison = replace(comparison, packages=dict(found.packages))
         if items := self.item_match(runs, found):
             comparison = with_item_match(comparison, items, required=bool(found.same_items))
         return comparison.covering(found.coverage), scores

@@ -13,7 +13,12 @@ from runner.cache.reads import ChangeDetector
 from runner.cache.written import written_since
 from runner.execution.requests import CheckedArm
 from runner.store.results import Result, Results, Status
-from runner.tasks.interface import ContaminatedError, PairedRuns, TrainsNothingError
+from runner.tasks.interface import (
+    CompilesOtherwiseError,
+    ContaminatedError,
+    PairedRuns,
+    TrainsNothingError,
+)
 from runner.trial.pairs import CheckedPair
 
 RunId = tuple[str, int]
@@ -112,7 +117,8 @@ class RunTable:
         try:
             yield
         except InputError as error:
-            if self.pairs == [pair] or isinstance(error, ContaminatedError | TrainsNothingError):
+            of_all = ContaminatedError | TrainsNothingError | CompilesOtherwiseError
+            if self.pairs == [pair] or isinstance(error, of_all):
                 others = [why for why in self.refused.values() if why != str(error)]
                 error.args = ("\n".join([*dict.fromkeys(others), str(error)]),)
                 raise

@@ -28,22 +28,33 @@ class Schedule:
         self._looks = looks(len(table.seeds), level) if early else ()
         self._passed = {pair.keys: 0 for pair in table.pairs}
         self._stopped: set[tuple[str, str]] = set()
+        self._alike: dict[tuple[str, str], int] = {}
+        """The pairs that train alike bit for bit, with the seeds that showed it."""
 
     def look(self, pair: CheckedPair) -> Look | None:
         """The look at which the pair stopped, or else its next one."""
-        return self._looks[self._passed[pair.keys]] if self._looks else None
+        has_looks = self._looks and pair.keys not in self._alike
+        return self._looks[self._passed[pair.keys]] if has_looks else None
 
     def stopped(self, pair: CheckedPair) -> bool:
         return pair.keys in self._stopped
 
     def seeds(self, pair: CheckedPair) -> Sequence[int]:
         """The seeds that the pair's verdict rests on."""
+        if pair.keys in self._alike:
+            return self._table.seeds[: self._alike[pair.keys]]
         look = self.look(pair)
         return self._table.seeds[: look.seeds if look and self.stopped(pair) else None]
 
     def take_looks(self) -> Iterator[CheckedPair]:
         """Gives each pair that stops. Looks go by planned order, so workers cannot sway them."""
         for pair in self._undecided():
+            opening = pair.variant.arm.needs.opening_seeds
+            runs, missing = self._table.paired(pair, self._table.seeds[:opening])
+            if opening > 1 and not missing and pair.baseline.arm.task.review(runs).trains_alike:
+                self._alike[pair.keys] = opening
+                yield pair
+                continue
             for look in self._looks[self._passed[pair.keys] : -1]:
                 runs, missing = self._table.paired(pair, self._table.seeds[: look.seeds])
                 if missing:
@@ -85,7 +96,11 @@ class Schedule:
         return [
             pair
             for pair in self._table.pairs
-            if not (self.stopped(pair) or any(map(self._table.always_crashes, pair.keys)))
+            if not (
+                self.stopped(pair)
+                or pair.keys in self._alike
+                or any(map(self._table.always_crashes, pair.keys))
+            )
         ]
 
     def _requests(self, seeds: Sequence[int]) -> Iterator[RunSeeds]:

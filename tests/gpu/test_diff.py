@@ -101,7 +101,8 @@ def test_probes_outside_an_ops_domain_never_reach_the_gpu(reference, candidate, 
 def test_with_no_cpu_form_to_try_first_the_answer_says_what_was_left_out():
     table, tokens = torch.randn(9, 4, device="cuda"), torch.arange(9, device="cuda")
     found = runner.diff(lambda i: F.embedding(i, table), lambda i: table[i], (tokens,))
-    assert found.within("rounding") and "ordinary inputs alone" in str(found)
+    assert found.within("rounding") and not found.meets("rounding")
+    assert "Not compared: unusual inputs" in str(found)
 
 
 def test_two_modules():

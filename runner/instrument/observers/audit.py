@@ -27,7 +27,7 @@ _CALLS_FOLLOWED, _OPS_FOLLOWED = 4, 2000
 class SwapAudit(Observer):
     @classmethod
     def is_wanted(cls, spec: RunSpec) -> bool:
-        return bool(spec.rewrites or spec.shadow) and not spec.sampling
+        return bool(spec.rewrites or spec.shadow) and not (spec.sampling or spec.lockstep)
 
     def start(self) -> None:
         self._swaps, self._holders = self.tap.swaps, self.tap.swapper.holders

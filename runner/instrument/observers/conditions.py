@@ -35,7 +35,7 @@ class Conditions(Observer):
             return
         if torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
             self.tap.note("mixed_precision")
-        may_listen = not (self.spec.runtime or is_making_a_graph())
+        may_listen = not (self.spec.runtime or self.tap.is_compiling or is_making_a_graph())
         is_off = os.environ.get("NVIDIA_TF32_OVERRIDE") == "0" if gpus_in_use() else True
         self.tap.ops.listen(self._look_for_tf32, on=may_listen and not is_off)
 

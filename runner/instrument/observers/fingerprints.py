@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from runner.analysis.tensors.torch_internals import is_making_a_graph, is_plain
+from runner.analysis.tensors.torch_internals import is_making_a_graph, is_plain, modes_off
 from runner.analysis.tensors.values import weights_fingerprint, weights_fingerprints
 from runner.cache.fingerprints import fingerprint
 from runner.instrument.events import Call, Observer
@@ -28,7 +28,8 @@ class Fingerprints(Observer):
         self._start, self._ops = Digest(), Digest()
         self._first: dict[str, str] = {}
         self._modes: set[tuple[bool, bool]] = set()
-        self._ops_traced = 0
+        self._ops_traced = self._updates = 0
+        self._has_early_weights = False
         # Few digits, since a number in a step may have been computed, and so hold rounding noise.
         self._trace_step, self._trace_pass = partial(self._trace, 3), partial(self._trace, 17)
         self.forked()
@@ -65,7 +66,7 @@ class Fingerprints(Observer):
     def around_call(self, call: Call, compute: Callable[[], Any]) -> Any:
         gradients, ops = torch.is_grad_enabled(), self.tap.ops
         # A runtime compiles or exports the model, and jit.trace compares two passes exactly.
-        may_trace = not (self.spec.runtime or is_making_a_graph())
+        may_trace = not (self.spec.runtime or self.tap.is_compiling or is_making_a_graph())
         is_early = self.tap.steps < FIRST_STEPS - 1 and self._ops_traced < _MOST_OPS
         ops.listen(self._trace_step, on=may_trace and gradients and is_early)
         if not may_trace or (mode := (call.module.training, gradients)) in self._modes:
@@ -80,11 +81,15 @@ class Fingerprints(Observer):
             self._ops_traced = traced
 
     def before_backward(self, roots: Sequence[Tensor], *, keeps_graph: bool) -> None:
-        if self.tap.steps == FIRST_STEPS:
+        # Under accumulation, the first backward passes come before any update.
+        is_due = self._updates >= FIRST_STEPS - 1 and not self._has_early_weights
+        if is_due or self.tap.steps == FIRST_STEPS:
+            self._has_early_weights |= is_due
             weights = weights_fingerprints(self.tap.in_use)
             self._first["early_weights"] = fingerprint(weights)
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self._updates += 1
         for group in optimizer.param_groups:
             self._ops.add([v for v in group.values() if isinstance(v, int | float | tuple)])
 
@@ -96,7 +101,9 @@ class Fingerprints(Observer):
                 )
         return self._first | {
             "start": str(self._start),
-            "ops": fingerprint([str(self._ops), self.tap.calls, self.tap.steps]),
+            "ops": fingerprint(
+                [str(self._ops), self.tap.calls, self.tap.steps, self.tap.compile_calls]
+            ),
             "final_weights": fingerprint([last for _, last in self._weights]),
             "trained": any(first != last for first, last in self._weights),
         }
@@ -107,8 +114,8 @@ class Fingerprints(Observer):
             own = self._weights[self._numbers[model]]
             own[:] = [*(own[:1] or [now]), now]
 
-    def _trace(self, digits: int, function: Any, args: Any, kwargs: Any, _: Any) -> None:
-        """Adds an op to the digest, with those of its arguments that are not tensors."""
+    def _trace(self, digits: int, function: Any, args: Any, kwargs: Any, result: Any) -> None:
+        """Adds an op to the digest, with its dtype and those arguments that are not tensors."""
         if self._ops_traced < _MOST_OPS:
             self._ops_traced += 1
             plain = [
@@ -116,7 +123,9 @@ class Fingerprints(Observer):
                 for value in (*args, *kwargs.values())
                 if isinstance(value, int | float | str | torch.dtype)
             ]
-            self._ops.add(f"{getattr(function, '__name__', '')}{plain}")
+            with modes_off():
+                dtype = result.dtype if isinstance(result, Tensor) else ""
+            self._ops.add(f"{getattr(function, '__name__', '')}{plain}{dtype}")
 
 
 class Digest:

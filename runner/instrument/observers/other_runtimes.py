@@ -13,7 +13,7 @@ from runner.patches import patch
 class OtherRuntimes(Observer):
     @classmethod
     def is_wanted(cls, spec: RunSpec) -> bool:
-        return bool(spec.rewrites) and not (spec.sampling or spec.runtime)
+        return bool(spec.rewrites) and not (spec.sampling or spec.runtime or spec.lockstep)
 
     def start(self) -> None:
         self._ran = self._exported = False

@@ -1,11 +1,16 @@
 """What MLflow is told about a run and about a trial."""
 
 import re
+import textwrap
+import time
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import runner
+from runner.analysis.numerics.difference import Difference
+from runner.analysis.numerics.steps import Ledger
+from runner.analysis.numerics.wording import headline
 from runner.cache.fingerprints import fingerprint
 from runner.cache.reads import Reads
 from runner.secrets import redact
@@ -63,6 +68,31 @@ def run_entry(result: Result) -> Entry:
         params=_texts(config) | params,
         metrics=[(name, value, 0) for name, value in metrics.items()]
         + [("loss", loss, step) for step, loss in result.curve],
+    )
+
+
+def diff_entry(title: str, command: str, found: Difference, ledger: Ledger, began: float) -> Entry:
+    first = found.differences[0] if found.differences else None
+    text = "\n".join(f"    {line}" for line in textwrap.wrap(headline(found), 100))
+    tags = {
+        KIND: "diff",
+        "seedtrial.format": str(FORMAT),
+        DESCRIPTION: text,
+        "class": found.kind.value,
+    }
+    metrics = [("steps_compared", float(ledger.steps), 0)]
+    if first:
+        tags["stage"] = first.stage.value
+        metrics.append(("first_differing_step", first.step, 0))
+    for number, column in enumerate(ledger.columns):
+        for name, both in column.curves.items():
+            for arm, value in zip(("baseline", "variant"), both, strict=True):
+                metrics.append(
+                    (_key(f"{name}/{arm}"), _or_nan(value), number * ledger.steps_a_column)
+                )
+    name = redact(f"diff, {found.kind}: {title}")
+    return Entry(
+        name, "FINISHED", began, time.time(), _texts(tags), _texts({"command": command}), metrics
     )
 
 

@@ -79,6 +79,17 @@ class MlflowLogger:
         if self._store_failed:
             self._say("MLflow lacks part of this trial. The next trial, or ui, logs it.")
 
+    def add_report(self, entry: Entry, files: Collection[Path]) -> None:
+        """For an answer that is no trial's. It is logged now or never."""
+        with self._surviving_faults():
+            run = self._client.create_run(
+                self._experiment, _ms(entry.started), entry.tags, entry.name
+            )
+            for path in files:
+                if path.stat().st_size < _MAX_OUTPUT_BYTES:
+                    self._upload(self._client.log_artifact, run.info.run_id, str(path))
+            self._write(run.info.run_id, replace(entry, tags={}))
+
     def refuse(self, record: TrialRecord) -> None:
         """A refused trial is shown only if it had begun to be, and must not stay running."""
         if record.id in self._parents and not self._store_failed:

@@ -1,13 +1,18 @@
 """One run of the built-in loop, in a run process."""
 
 import io
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
 
 import torch
 
 from runner.analysis.outputs.recorder import OutputRecorder
 from runner.cache.fingerprints import fingerprint
 from runner.cache.recording import unrecorded
+from runner.changes import Variant
 from runner.rewriting.restoring import Weights, load_trained
+from runner.rewriting.swaps import Swaps
 from runner.store.files import write_whole
 from runner.store.results import Outcome
 from runner.tasks.builtin.data import cache
@@ -17,6 +22,7 @@ from runner.tasks.builtin.training.loop import Learner, configure, train
 from runner.tasks.builtin.training.network import build_model, load_weights, read_weights
 from runner.tasks.builtin.training.scoring import predict, score
 from runner.tasks.builtin.training.stack import train_stack
+from runner.tasks.command.run_setup import set_up_run
 from runner.tasks.interface import Arm, Run
 
 _DATA_SETS_KEPT = 2
@@ -55,6 +61,28 @@ def train_and_score(run: Run) -> list[Outcome]:
         torch.save(learners[index].model.state_dict(), buffer)
         write_whole(path, buffer.getvalue())
     return outcomes
+
+
+class _LeftToTheTap(Swaps):
+    """The tap makes the arm's changes, as it does in a user's script."""
+
+    def __enter__(self) -> Swaps:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        pass
+
+    def outside_the_model(self) -> Any:
+        return nullcontext()
+
+
+def train_in_lockstep(run: Run) -> None:
+    batches = set_up(run)
+    set_up_run(run)
+    unchanged = replace(run.arm, variant=Variant(run.arm.variant.name))
+    learner = Learner(unchanged, batches, run.seeds[0], swaps=_LeftToTheTap(()))
+    train(learner)
+    predict(learner)
 
 
 def evaluate(run: Run) -> Outcome:

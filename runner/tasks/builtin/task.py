@@ -27,6 +27,9 @@ class LoopTask(LoopSettings, Task):
     def run(self, run: Run) -> list[Outcome]:
         from runner.tasks.builtin import runs
 
+        if run.lockstep:
+            runs.train_in_lockstep(run)
+            return []
         return [runs.evaluate(run)] if run.weights else runs.train_and_score(run)
 
     def check(self, run: Run) -> Preview:

@@ -41,6 +41,11 @@ class Observed(Stored):
     changed_files_loaded: list[str] = Field(default_factory=list)
     changed_python_files: dict[str, str] = Field(default_factory=dict)
     """Under --against, by their names in the repository: their paths from the current folder."""
+    lines_run: str | None = None
+    """A fingerprint of the text of the user's lines that ran. Only an arm's first run has one."""
+    packages: dict[str, str] = Field(default_factory=dict)
+    """The version of each that was loaded."""
+    compile_calls: list[str] = Field(default_factory=list)
     label: str | None = None
     """The words printed before the score, which may tell its direction."""
     precision: float = 0.0

@@ -30,16 +30,28 @@ _IDLE_SECONDS = 5.0
 def set_up_run(
     run: Run,
     *,
-    against: str | None,
-    checkout: bool,
-    override_seed: bool,
-    class_axis: int | str | None,
-    fixed_seed: str,
-    receive: Callable[[Sample], NoReturn] | None,
+    against: str | None = None,
+    checkout: bool = False,
+    override_seed: bool = False,
+    class_axis: int | str | None = None,
+    fixed_seed: str = "",
+    receive: Callable[[Sample], NoReturn] | None = None,
+    in_a_copy: bool = False,
 ) -> Callable[[str], str]:
     """Returns a function that gives a path of the repository in this arm's copy of it."""
     assert ReadRecorder.current and run.shared and run.end
-    sources = _enter_sources(run, against, checkout=checkout) if against else None
+    with unrecorded():
+        root = revisions.repository_root() if against else Path(os.path.realpath(os.curdir))
+        own = (
+            _enter_a_copy(run, root, against if checkout else None)
+            if checkout or in_a_copy
+            else root
+        )
+        places, sources = (str(root), str(own)) if own != root else None, None
+        if against:
+            untracked = tuple(revisions.untracked_settings(root)) if checkout else ()
+            changed = tuple(revisions.changed_files(against, root))
+            sources = Sources(str(own), str(root) if checkout else None, changed, untracked)
     variant = run.arm.variant
     runtime = None if receive else variant.runtime
     label = variant.name + (", on another seed" if run.is_repeat else "")
@@ -57,8 +69,9 @@ def set_up_run(
         sampling=Sampling(receive, run.follow, run.wanted, run.methods) if receive else None,
         evaluation=Evaluation(outputs, label, class_axis, run.is_repeat) if outputs else None,
         survey=run.survey,
+        lockstep=run.lockstep,
+        compiles=run.arm.needs.compiles or bool(run.lockstep and run.lockstep.compiles),
     )
-    places = (sources.other, sources.own) if sources and sources.other else None
     joining = Joining(spec.seed, override_seed, ranks.slurm_step(), places, str(run.results))
     ranks.prepare_environment()
     invite(spec.folder, joining, spec)
@@ -75,16 +88,11 @@ def end_sampling() -> None:
     Sampler.code_ended()
 
 
-@unrecorded()
-def _enter_sources(run: Run, commit: str, *, checkout: bool) -> Sources:
-    """With `checkout`, this process moves to a copy of the repository at that commit."""
+def _enter_a_copy(run: Run, root: Path, commit: str | None) -> Path:
+    """This process moves to a copy of `root`: at that commit, or else as it is."""
     assert run.shared
-    root = revisions.repository_root()
-    changed = tuple(revisions.changed_files(commit, root))
-    if not checkout:
-        return Sources(str(root), None, changed)
     left_out = made_by_runs(run.results) - set(map(os.path.realpath, run.arm.task.input_globs))
-    left_out.add(os.path.realpath(run.results))
+    left_out |= {os.path.realpath(run.results), str(run.shared.path.parent)}
     inputs = set(input_files(run.arm.task.input_globs, run.results))
     copy = revisions.check_out(commit, root, run.shared.copies, Untracked(left_out, inputs))
     here = copy / Path.cwd().relative_to(root)
@@ -94,7 +102,7 @@ def _enter_sources(run: Run, commit: str, *, checkout: bool) -> Sources:
     for name in {"PYTHONPATH", "PATH"} & os.environ.keys():
         paths = (moved(p, str(root), str(copy)) for p in os.environ[name].split(os.pathsep))
         os.environ[name] = os.pathsep.join(paths)
-    return Sources(str(copy), str(root), changed, tuple(revisions.untracked_settings(root)))
+    return copy
 
 
 def _wait_for_ranks(folder: RunFolder, first_process: int) -> None:

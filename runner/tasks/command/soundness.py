@@ -8,7 +8,12 @@ from runner.analysis.report.run_notes import worded
 from runner.instrument.spec import ITEMS_KEPT, trains_its_model
 from runner.store.results import Result, Status
 from runner.tasks.command.details import observed
-from runner.tasks.interface import ContaminatedError, PairedRuns, TrainsNothingError
+from runner.tasks.interface import (
+    CompilesOtherwiseError,
+    ContaminatedError,
+    PairedRuns,
+    TrainsNothingError,
+)
 
 OPENING_SEEDS = 2
 _KERNEL_NOISE = 0.05
@@ -66,8 +71,42 @@ def _changes_nothing(runs: PairedRuns, how: str) -> InputError:
     return InputError(
         f"{variant} changes nothing: both arms ran the same code. It {how} as {baseline}, so "
         "it would be reported as harmless. Check that the command acts on its arguments, "
-        "imports the changed files, and takes the changed path."
+        "imports the changed files, and takes the changed path. To show that it changes nothing, "
+        "use seedtrial diff --require identical."
     )
+
+
+def compiles_otherwise(runs: PairedRuns) -> InputError | None:
+    for old, new in zip(runs.baseline, runs.variant, strict=True):
+        if (
+            observed(old).compile_calls != observed(new).compile_calls
+            and not runs.arms[1].needs.compiles
+        ):
+            return CompilesOtherwiseError("The arms differ in their calls of torch.compile.")
+    return None
+
+
+def other_packages(runs: PairedRuns) -> dict[str, tuple[str, str]]:
+    old, new = (observed(arm[0]).packages if arm else {} for arm in (runs.baseline, runs.variant))
+    return {name: (old[name], new[name]) for name in old if new.get(name, old[name]) != old[name]}
+
+
+def trains_alike(runs: PairedRuns) -> bool:
+    """Arms that differ by a rewrite are left to their seeds, as many as were asked for."""
+    seeds = list(zip(runs.baseline, runs.variant, strict=True))
+    return (
+        len(seeds) >= OPENING_SEEDS
+        and _have_the_same_rewrites(runs)
+        and (_ran_other_code(runs) or not _same_ops(runs))
+        and all(observed(old).trained and old.score is not None for old, _ in seeds)
+        and all(_same_result(old, new) for old, new in seeds)
+    )
+
+
+def _ran_other_code(runs: PairedRuns) -> bool:
+    seeds = zip(runs.baseline, runs.variant, strict=True)
+    lines = ({observed(old).lines_run, observed(new).lines_run} for old, new in seeds)
+    return bool(other_packages(runs)) or any(len(both - {None}) == 2 for both in lines)
 
 
 def _is_idle(result: Result) -> bool:
@@ -76,7 +115,7 @@ def _is_idle(result: Result) -> bool:
 
 
 def doubt(runs: PairedRuns) -> str | None:
-    if runs.variant and _same_ops(runs) and _kernels_are_noisy(runs):
+    if runs.variant and _same_ops(runs) and _kernels_are_noisy(runs) and not _ran_other_code(runs):
         return (
             "The arms ran the same ops as far as could be seen, on kernels that do not repeat bit "
             "for bit. So nothing shows that the change was in force, and it is not called harmless."
@@ -145,7 +184,7 @@ def _only_reorders(results: Sequence[Result]) -> bool:
 
 
 def _same_code(runs: PairedRuns, same_command: bool) -> str | None:
-    if not _same_ops(runs):
+    if not _same_ops(runs) or _ran_other_code(runs):
         return None
     seeds = list(zip(runs.baseline, runs.variant, strict=True))
     if all(_same_result(old, new) for old, new in seeds):
@@ -166,12 +205,16 @@ def _same_code(runs: PairedRuns, same_command: bool) -> str | None:
 
 def _same_ops(runs: PairedRuns) -> bool:
     """A rewrite or a runtime proves itself by running. Other changes must show in the ops."""
-    baseline, variant = (arm.variant for arm in runs.arms)
-    return (baseline.rewrites, baseline.runtime) == (variant.rewrites, variant.runtime) and all(
+    return _have_the_same_rewrites(runs) and all(
         (old.initial_weights, observed(old).ops, old.status)
         == (new.initial_weights, observed(new).ops, new.status)
         for old, new in zip(runs.baseline, runs.variant, strict=True)
     )
+
+
+def _have_the_same_rewrites(runs: PairedRuns) -> bool:
+    baseline, variant = (arm.variant for arm in runs.arms)
+    return (baseline.rewrites, baseline.runtime) == (variant.rewrites, variant.runtime)
 
 
 def _kernels_are_noisy(runs: PairedRuns) -> bool:

@@ -68,6 +68,9 @@ class UsersTask(Task):
     """The commit that the working tree is compared with."""
     checkout: bool = False
     """This arm runs that commit, and not the working tree."""
+    own_command: bool = False
+    """This arm runs the command of --against-command."""
+    compile: bool = False
 
     @abstractmethod
     def start(self, run: Run, place: Callable[[str], str]) -> Outcome:
@@ -111,7 +114,7 @@ class UsersTask(Task):
 
     def sample(self, run: Run, receive: Callable[[Sample], NoReturn]) -> None:
         if run.baseline and not self.shares_a_process_with(run.baseline.task):
-            what = "is a git revision" if self.against else "changes the script's args"
+            what = "is a git revision" if self.against else "has another command line"
             raise InputError(
                 f"The variant {what}, so the two models live in different processes. The diff "
                 "command can compare them."
@@ -171,7 +174,12 @@ class UsersTask(Task):
             opening_seeds=soundness.OPENING_SEEDS,
             no_reuse=None if self.inputs else task_notes.UNDECLARED_DATA,
             gpus=0 if self.gpus == "all" else self.gpus or 1,
-            source=self.against if self.against and self.checkout else "",
+            compiles=self.compile,
+            source=self.against
+            if self.against and self.checkout
+            else "the baseline's command"
+            if self.own_command
+            else "",
         )
 
     def shares_a_process_with(self, other: Task) -> bool:
@@ -215,11 +223,13 @@ class UsersTask(Task):
             precision=precision,
             step=items and 1 / items,
             test_items=items,
-            same_start=not self.against,
+            same_start=not (self.against or self.own_command),
             top1=top1_of(scored_runs) if self.items == TOP1 and scored_runs else None,
             draws=draws,
             samples=any(observed(result).samples for result in runs.baseline + runs.variant),
-            refusal=soundness.idle_runtime(runs) or refusal,
+            refusal=soundness.idle_runtime(runs) or soundness.compiles_otherwise(runs) or refusal,
+            trains_alike=soundness.trains_alike(runs),
+            packages=soundness.other_packages(runs),
             doubt=soundness.doubt(runs),
             caveats=self._caveats(runs, variant, metric, lower_is_better),
             warnings=list(soundness.warnings(runs)),
@@ -310,6 +320,7 @@ class UsersTask(Task):
             class_axis=self.class_axis,
             fixed_seed=self._fixed_seed(),
             receive=receive,
+            in_a_copy=run.lockstep is not None,
         )
 
 
