@@ -52,7 +52,7 @@ def row(folder, kind, precision, changes, verbose):
             )
             floor = answer["floors"].get(script.FAULTS[name][1])
             missed.append(
-                f"{name} ({first or (f'{size / floor:.1f} times the floor' if floor else answer['class'])})"
+                f"{name} ({first or (f'{size / floor:.1f} floors' if floor else answer['class'])})"
             )
         elif name in script.HARMLESS and (first or answer["unseen"]):
             alarms.append(name)
@@ -83,7 +83,8 @@ def main():
     options = parser.parse_args()
     torch.set_num_threads(1)
     print(
-        "| Model | At the right step and stage | False alarms | Curves: noticed | Curves: false alarms | Wrong or missed |"
+        "| Model | At the right step and stage | False alarms | Curves: noticed | Curves: false "
+        "alarms | Wrong or missed |"
     )
     with tempfile.TemporaryDirectory() as folder:
         shutil.copy(script.__file__, Path(folder, "train.py"))

@@ -91,6 +91,7 @@ class Ledger:
     steps: int = 0
     is_whole: bool = False
     """Both runs were followed to their ends."""
+    baseline_ended: bool = False
     is_finished: bool = False
     """It got as far as it was asked to."""
     ranks: tuple[int, int] = (1, 1)

@@ -107,7 +107,10 @@ def _further_differences(found: Difference) -> list[str]:
     lines = [f"  {one}" for one in found.differences[1:]]
     steps = f"{found.steps_compared:,} step{'s' * (found.steps_compared != 1)}"
     heading = f"Given the baseline's values from there on, in {steps} they also differ in these:"
-    alone = f"Given the baseline's values from there on, no other kind of difference was found in {steps}."
+    alone = (
+        "Given the baseline's values from there on, no other kind of difference was found in "
+        f"{steps}."
+    )
     lines = [heading, *lines] if lines else [alone] * bool(found.steps_compared)
     return [*lines, "Where there are two values, the variant's comes first."]
 

@@ -18,10 +18,10 @@ def amount(relative: float) -> str:
         return "in which values are finite"
     if 0.01 <= relative < 10:
         return f"by {100 * relative:.{2 if relative < 0.995 else 3}g}%"
-    return f"by {_number(relative, 2)} of their size"
+    return f"by {_number(relative, 2)} {'times' if relative > 1 else 'of'} their size"
 
 
-def against(own: Any, old: Any, digits: int = 4) -> str:
+def against(own: Any, old: Any, *, digits: int = 4) -> str:
     """With as many digits as it takes to tell them apart."""
     if not (isinstance(own, float | int) and isinstance(old, float | int)) or type(own) is bool:
         return f"{own} against {old}"

@@ -72,7 +72,10 @@ def _finding(c: Comparison) -> str:
         gap = "" if c.gap is None else f" on the gap ({number(c.gap, signed=True)} {metric})"
         return f"the verdict{gap} is withheld"
     if c.method == TRAINED_ALIKE:
-        return f"the changed code or packages ran, and on {c.seeds} whole seeds the weights and the scores are the same, bit for bit"
+        return (
+            f"the changed code or packages ran, and on {c.seeds} whole seeds the weights and the "
+            "scores are the same, bit for bit"
+        )
     if c.is_of_one_set:
         return _finding_on_a_set(c)
     if "mixed_settings" in c.guards:

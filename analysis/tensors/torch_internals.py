@@ -305,7 +305,11 @@ def as_python(size_expression: Any) -> str:
 
 def compile_in_place(module: nn.Module, compiled: Callable[[Any], Any]) -> None:
     """As `Module.compile` does, so that the module is still called as it was."""
-    module._compiled_call_impl = compiled(module._call_impl)
+
+    def call(*args: Any, **kwargs: Any) -> Any:  # the compiler skips a frame of torch's own
+        return module._call_impl(*args, **kwargs)
+
+    module._compiled_call_impl = compiled(call)
 
 
 def compile_in_one_thread() -> None:

@@ -110,7 +110,7 @@ def _request(
         logs = reports.folder_for(variant)
         return [
             InLockstep(
-                baseline, variant, seed, None if steps == "all" else steps, asked.modes, logs
+                baseline, variant, seed, None if steps == "all" else int(steps), asked.modes, logs
             )
         ]
     if options.whole_run:

@@ -32,7 +32,10 @@ IDLE_SECONDS = 120.0
 _SECONDS_A_LINE, _POLL_SECONDS, _IDLE_SHARE = 10.0, 0.05, 0.02
 _MAY_BE_NOISE = 1e-3
 _STARTING_AGAIN = {
-    "dropout_off": "The arms split their items otherwise, so dropout would draw other masks. Starting again with it off.",
+    "dropout_off": (
+        "The arms split their items otherwise, so dropout would draw other masks. Starting again "
+        "with it off."
+    ),
     "compiles": "The arms differ in their calls of torch.compile. Starting again with it on.",
     "takes_turns": "The GPU ran out of memory. Starting again, with the arms taking turns on it.",
 }
@@ -72,7 +75,7 @@ class InLockstep(Request[Compared]):
         if not failure and (idle := never_fired(fired, list(map(word, ledger.run_notes)))):
             raise InputError(idle)
         difference = answer_from(ledger, dropout_off=settings.dropout_off, modes=self.modes)
-        yield Compared(difference, ledger, failure and failure.message)
+        yield Compared(difference, ledger, failure.message if failure else None)
 
     def _compare(
         self, worker: Worker, variant: Arm, settings: Lockstep, logs: Path | None
@@ -93,6 +96,7 @@ class InLockstep(Request[Compared]):
     ) -> tuple[Ledger, Failure | None]:
         """A small difference may be the kernels' own, and other items or weights may be chance."""
         chance = {(Stage.WEIGHTS, "values"), (Stage.BATCH, "items"), (Stage.EVALUATION, "items")}
+        chance |= {(Stage.BATCH, "prepared")}
         chance &= ledger.found.keys()
         small = {
             key: one.size
@@ -114,7 +118,8 @@ class InLockstep(Request[Compared]):
                 worker, self.variant, replace(settings, noise=noise), self.logs
             )
             ledger.notes["noise"] = (
-                f"The baseline differs from itself by up to {max(noise.values()):.1g}, which counts as rounding."
+                f"The baseline differs from itself by up to {max(noise.values()):.1g}, which "
+                "counts as rounding."
             )
         for key in chance & own.found.keys() & ledger.found.keys():
             also = " Two runs of the baseline differ there too, so seed it, and compare again."
@@ -183,7 +188,7 @@ class _SideBySide:
             for one in arms:
                 one.start()
                 stack.callback(one.stop)
-            hanging = self._follow(*arms, seconds=variant.resources.timeout)
+            hanging = self._follow(arms[0], arms[1], variant.resources.timeout)
             for one in reversed(arms):
                 one.stop()
                 if one.error:
@@ -197,11 +202,11 @@ class _SideBySide:
     def _follow(
         self, baseline: _RunningArm, variant: _RunningArm, seconds: float
     ) -> tuple[_RunningArm, str] | None:
-        """Until the comparison is over. Gives the arm that hangs, if one does, and the sign of it."""
+        """Until the comparison is over. Gives an arm that hangs, and the sign of that."""
         began = said = busy_at = time.monotonic()
         used = 0.0
         while variant.is_alive() or (
-            baseline.is_alive() and not variant.failure and self._ledger().is_whole
+            baseline.is_alive() and not variant.failure and self._ledger().baseline_ended
         ):
             (variant if variant.is_alive() else baseline).join(_POLL_SECONDS)
             if baseline.failure and (
@@ -216,7 +221,8 @@ class _SideBySide:
                 busy_at = now
             said, used, steps = now, processor, self._settings.steps
             self._worker.say(
-                f"Compared {self._ledger().steps}{f' of up to {steps}' if steps else ''} steps in {now - began:.0f} s."
+                f"Compared {self._ledger().steps}{f' of up to {steps}' if steps else ''} steps in "
+                f"{now - began:.0f} s."
             )
             if now - began > seconds or now - busy_at > IDLE_SECONDS:
                 slow = baseline if self._is_waiting(variant) or not variant.is_alive() else variant
@@ -239,7 +245,8 @@ class _SideBySide:
                 arm.reply.reads.from_other_runs.items() if arm.reply and arm.reply.reads else ()
             ):
                 ledger.unseen[
-                    f"what follows from {Path(path).name}, which the {arm.side} read after the other arm wrote it (give each a folder with {{run_dir}})"
+                    f"what follows from {Path(path).name}, which the {arm.side} read after the "
+                    f"other arm wrote it (give each a folder with {{run_dir}})"
                 ] = None
         programs = [len(list(folder.glob(f"*-claim-{side}-0"))) for side in (1, 0)]
         if ledger.is_whole and programs[0] > programs[1]:
@@ -249,13 +256,7 @@ class _SideBySide:
             raise FailedError(
                 replace(failed.failure, message=f"In the {failed.side}: {failed.failure.message}")
             )
-        if (
-            failed
-            and failed.is_baseline
-            and ledger.is_finished
-            and not ledger.is_whole
-            and not ledger.at_the_end
-        ):
+        if failed and failed.is_baseline and ledger.is_finished and not ledger.baseline_ended:
             failed = None  # after the steps that were asked for
         if hanging:
             arm, how, details = *hanging, ""

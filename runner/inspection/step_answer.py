@@ -87,9 +87,7 @@ def _agreeing_until(first: StepDifference, ledger: Ledger) -> str:
 def _scope(ledger: Ledger) -> str:
     steps = counted(ledger.steps, "step")
     if ledger.is_whole:
-        return (
-            f"the whole run, of {steps}" if ledger.steps else "the whole run, which trains nothing"
-        )
+        return f"all {steps} of the run" if ledger.steps else "the whole run, which trains nothing"
     return f"the first {steps}"
 
 

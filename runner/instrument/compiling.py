@@ -43,9 +43,7 @@ class Compiling:
 
         if not isinstance(model, nn.Module):
             return self._function(model, compiled)
-        compile_in_place(
-            model.module if is_wrapper(model) and hasattr(model, "module") else model, compiled
-        )
+        compile_in_place(getattr(model, "module", model) if is_wrapper(model) else model, compiled)
         return torch.compiler.disable(model)
 
     def _function(

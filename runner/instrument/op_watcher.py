@@ -41,7 +41,7 @@ class OpWatcher(threading.local):
 
     def listen(self, listener: Listener, *, on: bool = True) -> None:
         mode = self._mode
-        if on == (listener in mode.listeners):
+        if on == (listener in mode.listeners) and (mode.listeners or mode not in mode_stack()):
             return
         mode.listeners = [one for one in mode.listeners if one != listener] + [listener] * on
         if mode.is_in_an_op:  # torch has taken the mode off the stack, and will put it back

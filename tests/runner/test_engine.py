@@ -53,7 +53,7 @@ class Toy(Task):
 
 
 KINDS = {"toy": Toy}
-'''
+'''  # noqa: E501
 
 
 def test_a_new_kind_of_task_is_one_file(project):

@@ -1,6 +1,5 @@
 """The baseline's part: it runs as it would alone, and records each step for the variant."""
 
-
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -75,7 +74,7 @@ class Baseline(StepWatcher):
             hand_over(self.settings, self.step, waits=False)
         if passes.is_last and not passes.script_ended:  # other ranks may have more to send
             wait_for_other_arm(self.settings, bool)
-        if self.settings.ended(baseline=False).exists():
+        if self.settings.ended(baseline=False).exists() and not passes.script_ended:
             self.spec.end(tuple)
 
     def after_capture(self) -> None:

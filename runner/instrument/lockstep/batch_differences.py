@@ -30,7 +30,7 @@ def describe(own: CallRecord, match: Match) -> BatchDifference:
     for name, other in match.names.items():
         mine, first = own.inputs[name].cpu(), match.first.inputs.get(other, own.inputs[name])
         rows = as_rows(mine, match.count, match.axis)
-        theirs = match.values(lambda call, other=other: call.inputs.get(other), mine)  # type: ignore[misc]
+        theirs = match.input(other, mine)
         old_rows = as_rows(first, match.counts[match.first], match.axis)
         if rows is None or old_rows is None:
             rows, old_rows, theirs = (

@@ -51,7 +51,7 @@ class Counterparts:
             mine, theirs = own[number], self._waiting.pop(other)
             self.numbers[number], self.known[number] = other, theirs.value
             size = distance(theirs.value, mine.value).relative
-            # A model that is first called late, such as an average, has had steps in which to round.
+            # A model that is first called late, such as an average, has had time to round.
             unit = EPSILONS[precision_of(mine.value, theirs.value)]
             if size > unit + 8 * FINE * math.sqrt(judge.watcher.step) + judge.noise(Stage.WEIGHTS):
                 apart[number] = size
@@ -60,7 +60,9 @@ class Counterparts:
             if mine.name != theirs.name:
                 judge.note(
                     "names",
-                    f"The weights have other names, such as {words.against(mine.name, theirs.name)}, and were matched by their values, shapes and order.",
+                    "The weights have other names, such as "
+                    f"{words.against(mine.name, theirs.name)}, and were matched by their values, "
+                    "shapes and order.",
                 )
         if apart:
             first = next(iter(apart))
@@ -154,7 +156,7 @@ class Counterparts:
 
         if found and beyond({}):
             floors = judge.rounding.floors(
-                [one.repeat for one in found.calls],
+                found.repeats,
                 found.precision,
                 lambda floors: not beyond(floors),
                 kind="training",
@@ -180,6 +182,9 @@ class Counterparts:
             if path and f".{module}".endswith(f".{path}")
         )
         described = next((f" ({one.describe_module(path)})" for one, path in holders), "")
-        cause = f"The outputs agree, but the values of the buffer {name} differ {words.amount(size)}{described}."
+        cause = (
+            f"The outputs agree, but the values of the buffer {name} differ "
+            f"{words.amount(size)}{described}."
+        )
         lines = found.calls[0].own.lines if found.calls else ()
         self._judge.differ(Stage.FORWARD, cause, module or name, size, "buffers", lines)

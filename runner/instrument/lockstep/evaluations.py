@@ -51,7 +51,12 @@ class Evaluation:
         """All ranks ask together. Without `both_went_on`, one arm's run has ended."""
         judge, pool = self._judge, self.pool
         if worst := self._worst:
-            judge.outputs_differ([worst], [worst], worst.error, _STAGE, worst.precision)
+            # A later step may train on such a call's graph.
+            stage = Stage.FORWARD if worst.own.has_graph and worst.own.training else _STAGE
+            stage = stage if worst.error and not judge.watcher.passes.is_last else _STAGE
+            judge.outputs_differ(
+                [worst], [worst], worst.error, stage, worst.precision, kind="evaluation"
+            )
             judge.rounding.forget_the_step()
         used = {(n, row) for n, call in enumerate(pool.calls) for row in +pool.used[call]}
         everyone = judge.gather((used, self._matched, self._unmatched))
@@ -82,7 +87,8 @@ class Evaluation:
             line = "".join(f" ({line})" for line in next(iter(counts))[:1])
             judge.note(
                 f"only the {side} evaluates",
-                f"After step {judge.step_of(_STAGE)}, only the {side} calls the model on {words.counted(counts.total(), 'item')} without training on them{line}.",
+                f"After step {judge.step_of(_STAGE)}, only the {side} calls the model on "
+                f"{words.counted(counts.total(), 'item')} without training on them{line}.",
             )
 
     def _missing(self, used: set[tuple[int, int]], trained: Pool) -> Counter[Lines]:
@@ -105,6 +111,9 @@ class Evaluation:
                 described = batch_differences.describe(own, replace(match, is_same=False))
             cause = described.cause
             if found and not described.are_same_items:
-                cause = f"{missing:,} of the baseline's {found + missing:,} items are not among the variant's, which has others."
+                cause = (
+                    f"{missing:,} of the baseline's {found + missing:,} items are not among the "
+                    "variant's, which has others."
+                )
             self._judge.differ(_STAGE, cause, described.place, described.size, "items", own.lines)
             self._judge.ledger.items = self._judge.ledger.items or described.shown

@@ -54,10 +54,16 @@ class Match:
     def first(self) -> CallRecord:
         return self.parts[0].call
 
+    def input(self, name: str, like: Tensor) -> Tensor | None:
+        return self.values(lambda call: call.inputs.get(name), like)
+
+    def output(self, name: str, like: Tensor) -> Tensor | None:
+        return self.values(lambda call: call.outputs.get(name), like)
+
     def values(
         self, pick: Callable[[CallRecord], Tensor | None], like: Tensor, *, zeros: bool = False
     ) -> Tensor | None:
-        """The baseline's, arranged as `like` is. Its further padding is kept, or with `zeros` not."""
+        """The baseline's, arranged as `like` is. Further padding is that of `like`, or `zeros`."""
         olds = [old for part in self.parts if (old := pick(part.call)) is not None]
         if len(olds) < len(self.parts):
             return None
@@ -90,7 +96,7 @@ def as_rows(tensor: Tensor, count: int, axis: int) -> Tensor | None:
             return tensor.movedim(own, 0)
     if not tensor.ndim or len(tensor) % count:
         return None
-    return tensor.unflatten(0, (-1, count) if axis else (count, -1)).movedim(axis, 0)
+    return torch.unflatten(tensor, 0, (-1, count) if axis else (count, -1)).movedim(axis, 0)
 
 
 def pair_names(own: Mapping[str, Tensor], old: Mapping[str, Tensor]) -> Names:
@@ -117,6 +123,7 @@ class Pool:
         self.calls = [call for own in by_rank for call in own if call.inputs and not call.is_inner]
         self.used: dict[CallRecord, Counter[int]] = {call: Counter() for call in self.calls}
         self.axis = 0
+        self._followed: set[CallRecord] = set()
         self._indices: dict[object, dict[bytes, list[int]]] = {}
 
     def count(self, call: CallRecord) -> int:
@@ -136,6 +143,8 @@ class Pool:
         for part in match.parts:
             if part.call in self.used:
                 self.used[part.call].update(dict.fromkeys(part.old, times))
+            else:
+                self._followed.add(part.call)
 
     def find(self, own: CallRecord, weights: frozenset[int], *, nearest: bool) -> Match | None:
         """With `nearest`, other items stand in where the same ones are not there."""
@@ -149,7 +158,9 @@ class Pool:
         whole = next_call and self._whole(own, next_call)
         if whole and whole.is_same:
             return whole
-        axes = (0, 1) if own.inputs[next(iter(names))].ndim > 1 else (0,)
+        mine, theirs = own.inputs[name := next(iter(names))], calls[0].inputs[names[name]]
+        may_be_time_first = mine.ndim in (2, 3) and mine.shape[1:2] != theirs.shape[1:2]
+        axes = (0, 1) if may_be_time_first or self.axis else (0,)
         found = next(filter(None, (self._exact(own, calls, names, axis) for axis in axes)), None)
         found = found or self._similar(own, calls, names)
         if found and found.is_same:
@@ -169,9 +180,18 @@ class Pool:
             counts[call] = before.counts[part.call]
         return replace(before, parts=parts, counts=counts, names={}, is_same=True, error=0.0)
 
+    def next_inner(self, own: CallRecord, weights: frozenset[int]) -> Match | None:
+        """For a call on what an earlier step computed, as a GAN's critic gets."""
+        calls = self._by_rank[self._rank] if len(self._by_rank) == self._world else ()
+        for call in calls:
+            if call.is_inner and call.weights & weights and call not in self._followed:
+                match = self._whole(own, call)
+                return match and replace(match, names={}, is_same=True, error=0.0)
+        return None
+
     def identities(self) -> dict[tuple[int, int], bytes]:
         """Of each item, by the number of its call and its index there. Equal inputs share one."""
-        found = {}
+        found: dict[tuple[int, int], bytes] = {}
         for number, call in enumerate(self.calls):
             count = self.count(call)
             rows = [
@@ -267,8 +287,10 @@ def _match(
         part = parts.setdefault(call, Part(call, [], []))
         part.old.append(old)
         part.own.append(row)
-    pairs = [pair for call in parts for pair in _rows_of_both(own, call, names, axis) or [None]]
-    is_padded = any(pair is None or pair[0].shape[1:] != pair[1].shape[1:] for pair in pairs)
+    each = [_rows_of_both(own, call, names, axis) for call in parts]
+    is_padded = not all(
+        pairs and all(a.shape[1:] == b.shape[1:] for a, b in pairs) for pairs in each
+    )
     first, *others = parts.values()
     is_whole = not (others or is_padded) and first.old == list(range(counts[first.call]))
     return Match(
@@ -279,7 +301,7 @@ def _match(
 def _measured(match: Match, own: CallRecord) -> Match:
     for name, other in match.names.items():
         mine = own.inputs[name]
-        theirs = match.values(lambda call, other=other: call.inputs.get(other), mine)  # type: ignore[misc]
+        theirs = match.input(other, mine)
         if theirs is not None:
             error = distance(theirs, mine).relative
             unit = EPSILONS[precision_of(mine, match.first.inputs[other])]

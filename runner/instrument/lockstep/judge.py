@@ -24,6 +24,7 @@ class Judge:
         self.loss_sensitivity = 0.0
         """How far the outputs' own rounding moves the loss's gradient at this step."""
         self.outputs_end_otherwise = False
+        self._told: set[Stage] = set()
         self._differing: dict[Stage, int] = {}
 
     def gather(self, value: T) -> list[T]:
@@ -74,7 +75,8 @@ class Judge:
         if self.rounding.failure:
             self.note(
                 "floor",
-                f"A step could not be repeated ({self.rounding.failure}), so rounding was not measured, and is taken to be 16 units in the last place.",
+                f"A step could not be repeated ({self.rounding.failure}), so rounding was not "
+                "measured, and is taken to be 16 units in the last place.",
             )
 
     def judge_modes(self, call: PairedCall, stage: Stage) -> bool:
@@ -87,7 +89,10 @@ class Judge:
         if len(call.other_modes) == len(own):
             what = f"{call.own.name} is"
         elif len(call.other_modes) > 1:
-            what = f"{path or call.own.name} ({own[path].kind}) and {words.counted(len(call.other_modes) - 1, 'more module')} are"
+            what = (
+                f"{path or call.own.name} ({own[path].kind}) and "
+                f"{words.counted(len(call.other_modes) - 1, 'more module')} are"
+            )
         cause = f"{what} in {mode} mode, and the baseline's in {other} mode."
         if not call.modes_matter:
             self.note(f"mode in {stage}", f"{cause} That changes nothing that it computes.")
@@ -116,9 +121,10 @@ class Judge:
         error: float,
         stage: Stage,
         precision: str,
+        *,
+        kind: str = "training",
     ) -> bool:
         """`error` is the largest of those that were `compared`, on any rank that asks."""
-        kind = "evaluation" if stage is Stage.EVALUATION else "training"
 
         def is_enough(floors: Errors) -> bool:
             floor = max((e for (name, _), e in floors.items() if name == OUTPUTS[0]), default=0.0)
@@ -127,7 +133,7 @@ class Judge:
         floors: Errors = {}
         if error:
             repeats = [one.repeat for one in repeated]
-            is_new = not self.ledger.has(stage, "outputs")
+            is_new = not (self.ledger.has(stage, "outputs") or stage in self._told)
             floors = self.rounding.floors(
                 repeats, precision, is_enough, kind=kind, may_measure=is_new
             )
@@ -136,7 +142,7 @@ class Judge:
             self.agree(stage, error)
             return False
         worst = max(compared, key=lambda one: one.error, default=None)
-        if worst and worst.error == error:
+        if worst and worst.error == error and stage not in self._told:
             index = repeated.index(worst)
             layers = {
                 w[1]: e
@@ -172,8 +178,11 @@ class Judge:
                 cause += f" BatchNorm takes its statistics over other groups: {sizes} items a call."
             elif call.describe_module(place) == own.modules[place].kind:
                 before = [path for n, path, _ in call.layers if n < number]
-                after = f" after {before[-1]}" if before else ""
-                cause += f" That module's class and settings agree, so look at the code{after} that leads to it too."
+                after = f" after {before[-1]} and" if before else ""
+                cause += (
+                    f" Its settings agree, so the cause is in its code, or in what runs{after} "
+                    "before it."
+                )
         elif call.layers:
             place = ROOT
             cause += f", after {call.layers[-1][1]}, the last module that agrees."
@@ -183,4 +192,8 @@ class Judge:
             cause += " The model also uses the random stream otherwise, so it draws other numbers."
         if not self.ledger.layers:
             self.ledger.layers = [(path, error) for _, path, error in call.layers]
-        self.differ(stage, cause, place, call.error, "outputs", own.lines)
+        known = (one for (_, kind), one in self.ledger.found.items() if kind == "outputs")
+        if any(one.place == place and one.stage is not stage for one in known):
+            self._told.add(stage)  # training and evaluation have met the same module
+        else:
+            self.differ(stage, cause, place, call.error, "outputs", own.lines)

@@ -160,7 +160,7 @@ class PairedCall:
         inputs, new = calls.named_inputs(live.call), {}
         for name, other in match.names.items():
             mine = inputs[name]
-            theirs = match.values(lambda call, other=other: call.inputs.get(other), mine.detach())  # type: ignore[misc]
+            theirs = match.input(other, mine.detach())
             if theirs is not None and not (match.is_padded or live.call.is_split):
                 new[id(mine)] = _with_values(mine, theirs)
             elif not match.is_same:
@@ -214,9 +214,7 @@ class PairedCall:
         assert match
         self.outputs, new = pair_names(own.outputs, match.first.outputs), {}
         for name, other in list(self.outputs.items()):
-            theirs = match.values(
-                lambda call, other=other: call.outputs.get(other), own.outputs[name]
-            )  # type: ignore[misc]
+            theirs = match.output(other, own.outputs[name])
             if theirs is None:
                 del self.outputs[name]
             else:

@@ -26,6 +26,7 @@ from runner.instrument.lockstep.measures import (
 )
 from runner.instrument.lockstep.paired_call import DRAWS_OTHER_NUMBERS, PairedCall
 from runner.instrument.lockstep.records import Passes
+from runner.instrument.lockstep.rounding import Repeat
 
 _RANKS_APART, _LARGEST_PEAK = 1e-4, 100.0
 
@@ -35,6 +36,8 @@ class Findings:
     """What the later stages of a step must know. A reason follows "since"."""
 
     calls: list[PairedCall]
+    earlier: list[PairedCall]
+    """Calls of the step before, which this step's backward pass has reached."""
     precision: str = "float32"
     no_forward: str | None = None
     no_loss: str | None = None
@@ -42,6 +45,10 @@ class Findings:
     forward_is_identical: bool = False
     loss: tuple[str, float, float | None] | None = None
     """A difference that a factor on the gradient may yet undo: its cause, size and own factor."""
+
+    @property
+    def repeats(self) -> list[Repeat]:
+        return [one.repeat for one in (*self.calls, *self.earlier)]
 
     def go_no_further(self, why: str) -> None:
         self.no_forward, self.no_loss = self.no_forward or why, self.no_loss or why
@@ -72,6 +79,15 @@ def judge_batch(judge: Judge, found: Findings, pool: Pool) -> None:
         )
     if count != pool.size:
         cause = f"The step has {words.against(count, pool.size)} items."
+        if pool.axis and matches:  # that may be an axis of positions, which was cut
+            shapes = (
+                tuple(next(iter(one.inputs.values())).shape)
+                for one in (given[0].own, matches[0].first)
+            )
+            cause = (
+                f"The input has the shape {words.against(*shapes)}, and the same values as far as "
+                "both go."
+            )
         judge.differ(Stage.BATCH, cause, kind="count", lines=line)
     if described:
         kind = "prepared" if described.are_same_items else "items"
@@ -105,7 +121,7 @@ def _note_arrangement(judge: Judge, calls: Sequence[PairedCall], pool: Pool) -> 
         if count != len(pool.calls):
             judge.note(
                 "calls",
-                f"A step's items go through {words.against(count, len(pool.calls))} calls of the model.",
+                f"Calls of the model in a step: {words.against(count, len(pool.calls))}.",
             )
         elif one.match.is_padded:
             judge.note("padding", "The items are padded to other lengths.")
@@ -157,8 +173,12 @@ def judge_forward(judge: Judge, found: Findings) -> None:
         ] = None
     error = max(judge.gather(max((one.error for one in direct), default=0.0)))
     is_direct = all(judge.gather(len(direct) == len(calls)))
-    found.forward_is_identical = is_direct and not error
-    if judge.outputs_differ(calls, direct, error, Stage.FORWARD, found.precision):
+    found.forward_is_identical = is_direct and not (
+        error or any(judge.gather(any(one.error for one in found.earlier)))
+    )
+    if judge.outputs_differ(
+        [*calls, *found.earlier], direct, error, Stage.FORWARD, found.precision
+    ):
         found.no_gradient = "the forward pass differs"
         if any(judge.gather(any(one.has_its_loss for one in calls))) or not is_direct:
             found.no_loss = found.no_loss or "the forward pass differs, and computes it"
@@ -233,12 +253,15 @@ def judge_loss(judge: Judge, found: Findings, own: Passes, olds: Sequence[Passes
         judge.skip(Stage.LOSS, "the targets differ")
         return
     factor, rest = common_factor(pairs)
-    is_factor = is_gradient_off and rest < max(1e-3, 4 * stored_in)
+    is_factor = is_gradient_off and rest < min(max(1e-3, 4 * stored_in), abs(factor - 1) / 20)
     factors = judge.gather(factor if is_factor else math.nan)
     is_factor = all(math.isclose(one, factors[0], rel_tol=max(1e-3, stored_in)) for one in factors)
     cause = _loss_cause(calls, new, old, errors.relative if is_gradient_off else 0, stored_in)
     if is_factor:
-        cause = f"The loss is {words.against(new, old)}, and its gradient is {words.factor(factors[0])} times the baseline's."
+        cause = (
+            f"The loss is {words.against(new, old)}, and its gradient is "
+            f"{words.factor(factors[0])} times the baseline's."
+        )
     found.loss = cause + _loss_settings(calls), size, factors[0] if is_factor else None
 
 
@@ -256,7 +279,10 @@ def _loss_cause(
     ]
     if len(fits) > 1 and all(rest < max(1e-3, 4 * unit) for _, rest in fits):
         low, high = (words.factor(pick(factor for factor, _ in fits)) for pick in (min, max))
-        cause += f" Its {len(fits)} calls weigh from {low} to {high} times as much as their items do in the baseline, as in a mean of means."
+        cause += (
+            f" Its {len(fits)} calls weigh from {low} to {high} times as much as their items do "
+            "in the baseline, as in a mean of means."
+        )
     return cause
 
 

@@ -63,12 +63,14 @@ class StepWatcher(Observer):
         self.scale = 1.0
         """A gradient scaler's factor, in the backward pass that is next or running."""
         self.is_repeating = self.is_over = False
-        self.has_optimizer = False
+        self.has_optimizer = self._in_backward = False
         self.lines: dict[str, str | None] = {}
         """The script's lines of the last backward pass and update."""
         self._channel: Channel | None = None
         self._dropouts: list[float] = []
         self._new_models: list[nn.Module] = []
+        self.live: list[LiveCall] = []
+        """The step's calls that a backward pass has reached, or may yet."""
         self._begin_step()
         patch("torch.optim:Optimizer.__init__", self._new_optimizer)
         patch("torch.autograd:backward", self._backward)
@@ -243,7 +245,7 @@ class StepWatcher(Observer):
         return self.scale * self.channel.world
 
     def _hear_gradient(self, record: CallRecord, name: str, gradient: Tensor) -> Tensor | None:
-        live = next((one for one in self.live if one.record is record), None)
+        live = next((one for one in (*self.live, *self._earlier) if one.record is record), None)
         if self.is_repeating or self.is_over or gradient is None or not live:
             return None
         record.trained = self._has_gradients = True
@@ -337,8 +339,8 @@ class StepWatcher(Observer):
 
     def _begin_step(self) -> None:
         self.passes = Passes()
-        self.live: list[LiveCall] = []
-        """The calls that a backward pass has reached, or may yet."""
+        self._earlier = [one for one in self.live if not one.record.trained and one.record.training]
+        self.live = []
         self.last_scale = 1.0
         self._taken: set[Tensor] = set()
         self._passes_ended = self._has_stepped = self._has_gradients = self._in_backward = False

@@ -43,7 +43,7 @@ class Updates:
         """The settings that have been given as a cause."""
 
     def judge_frozen(self, frozen: frozenset[int], update: Update, trained: set[int]) -> None:
-        """`frozen` are the baseline's, and `trained` those that an optimizer of the variant's has."""
+        """`frozen` are the baseline's, and `trained` those in an optimizer of the variant's."""
         apart: dict[str, list[int]] = {"variant": [], "baseline": []}
         for number, other in self._counterparts.numbers.items():
             if (weight := self._weights.get(number)) is None:
@@ -120,7 +120,8 @@ class Updates:
             ):
                 judge.note(
                     "undone",
-                    f"The variant's loss is {words.factor(undone)} times the baseline's, and its gradients are divided by that again.",
+                    f"The variant's loss is {words.factor(undone)} times the baseline's, and its "
+                    "gradients are divided by that again.",
                 )
                 judge.agree(Stage.LOSS, FINE)
                 found.loss = None
@@ -147,7 +148,7 @@ class Updates:
         floors: Errors = {}
         kind = "backward" if found.forward_is_identical else "training"
         if beyond({}) or (errors[GRADIENTS] and Stage.GRADIENT not in judge.ledger.floors):
-            repeats = [one.repeat for one in found.calls]
+            repeats = found.repeats
             is_new = not judge.ledger.has(Stage.GRADIENT)
             floors = judge.rounding.floors(
                 repeats,
@@ -182,13 +183,19 @@ class Updates:
         found: Findings,
     ) -> tuple[str | None, str]:
         size = math.hypot(*(norm(own) for _, own in pairs.values()))
-        norms = f"The gradient's norm is {words.against(size, whole.norm, 3)}"
+        norms = f"The gradient's norm is {words.against(size, whole.norm, digits=3)}"
         factor, rest = common_factor(pairs.values())
         pure = max(_PURE_FACTOR, 8 * EPSILONS[found.precision])
         if rest < pure and abs(factor - 1) > 4 * rest:
-            cause = f"{norms}, in the same direction: it is {words.factor(factor)} times the baseline's."
+            cause = (
+                f"{norms}, in the same direction: it is {words.factor(factor)} times the "
+                "baseline's."
+            )
             if (scale := self._judge.watcher.last_scale) != 1 and factor * scale < 1e3:
-                cause += f" That norm is 1/{scale:g} of {size * scale:.3g}, and {scale:g} is the gradient scaler's factor."
+                cause += (
+                    f" That norm is 1/{scale:g} of {size * scale:.3g}, and {scale:g} is the "
+                    "gradient scaler's factor."
+                )
             return None, cause
         names = [self._weights.names[number] for number in apart]
         if not names or len(names) == len(pairs):
@@ -204,7 +211,8 @@ class Updates:
             how = f"are {words.factor(factor)} times the baseline's"
         return (
             names[-1],
-            f"The gradients of {len(names)} of {len(pairs)} weights {how}. The last of them in the model is {names[-1]}.",
+            f"The gradients of {len(names)} of {len(pairs)} weights {how}. The last of them in "
+            f"the model is {names[-1]}.",
         )
 
     def judge_update(self, update: Update, no_update: str | None) -> None:
@@ -238,7 +246,8 @@ class Updates:
             elif clauses:
                 judge.note(
                     "settings",
-                    f"At step {judge.watcher.step}, {', and '.join(clauses.values())}, which moved that update by no more than rounding.",
+                    f"At step {judge.watcher.step}, {', and '.join(clauses.values())}, which "
+                    "moved that update by no more than rounding.",
                 )
         for number in changed:
             self._counterparts.reset(number)
@@ -277,8 +286,10 @@ class Updates:
         new = {name: text for name, text in clauses.items() if name not in self._told}
         self._told |= clauses.keys()
         if new:
-            having = [name for name, own in zip(names, apart.values(), strict=True) if own]
-            whose = "" if len(having) == len(each) else f" That is for {listed(having, 2)}."
+            theirs = {n: update.settings.get(self._counterparts.numbers[n], {}) for n in each}
+            having = [n for n in each if words.other_settings(settings.get(n, {}), theirs[n])]
+            whose = f" That is for {listed([self._weights.names[n] for n in having], 2)}."
+            whose = whose if len(having) < len(each.keys() & settings.keys()) else ""
             cause = (
                 f"{words.sentence(*new.values())}{whose} The updates differ {words.amount(size)}."
             )

@@ -43,6 +43,8 @@ class Variant(StepWatcher):
         self._olds: list[Passes] = []
         """Of this step, from each of the baseline's ranks. Empty until they have been read."""
         self._paired: dict[CallRecord, PairedCall] = {}
+        self._untrained: dict[CallRecord, PairedCall] = {}
+        """Calls of the last step whose graphs this one may use, as a GAN's generator's is."""
         self._last_match: Match | None = None
         self._has_its_turn = 1
         hand_over(self.settings, 1)
@@ -91,7 +93,7 @@ class Variant(StepWatcher):
         weights = self._in_baselines_numbers(record)
         match, pool = self._find(record, weights)
         self._last_match = match or (self._last_match if record.is_inner else None)
-        if match and not record.is_inner:
+        if match:
             pool.use(match)
         call = PairedCall(self, live, match, self._counterparts.numbers)
         returned = call.run(
@@ -115,7 +117,9 @@ class Variant(StepWatcher):
         if record.is_inner:
             before = self._last_match
             pool = trained if before and before.first.trained else evaluated
-            return before and pool.following(before, weights), pool
+            if before:
+                return pool.following(before, weights), pool
+            return trained.next_inner(record, weights), trained
         is_evaluating = not record.training and evaluated.found < evaluated.size
         pools = [evaluated, trained] if is_evaluating else [trained, evaluated]
         for pool in pools if record.has_graph else [evaluated]:
@@ -174,9 +178,9 @@ class Variant(StepWatcher):
             self.is_repeating = False
 
     def output_gradient(self, live: LiveCall, name: str, gradient: Tensor) -> Tensor | None:
-        if not (call := self._paired.get(live.record)):
+        if not (call := self._paired.get(live.record) or self._untrained.get(live.record)):
             return None
-        resets = bool(call.match and call.match.first.trained)
+        resets = bool(call.match and call.match.first.trained and live in self.live)
         if resets and call.match and not call.match.is_whole:
             if self._has_equal_items is None:  # such items may have other targets
                 identities = self._trained.identities()
@@ -197,7 +201,10 @@ class Variant(StepWatcher):
         self._read()
         self._modes.close()
         judge, own, old = self.judge, self.passes, self._olds[0]
-        for record in [record for record in self._paired if not record.trained]:
+        untrained = {record: call for record, call in self._paired.items() if not record.trained}
+        earlier = [call for call in self._untrained.values() if call.own.trained]
+        self._untrained = {record: call for record, call in untrained.items() if record.training}
+        for record in untrained:
             self.never_trains(record)
         for call in self._paired.values():
             call.match = call.match if call.match and call.match.first.trained else None
@@ -219,12 +226,12 @@ class Variant(StepWatcher):
             self._stop("the rest of the baseline's run")
         self._update: Update = update
         self._counterparts.offer(update.new_weights)
-        self._judge_passes()
+        self._judge_passes(earlier)
         self._remove_records()
 
-    def _judge_passes(self) -> None:
+    def _judge_passes(self, earlier: list[PairedCall]) -> None:
         judge, own, olds = self.judge, self.passes, self._olds
-        found = self._found = passes.Findings(list(self._paired.values()))
+        found = self._found = passes.Findings(list(self._paired.values()), earlier)
         if why := next(
             filter(None, judge.gather(self._counterparts.without_counterparts(self._update))), None
         ):
@@ -267,7 +274,8 @@ class Variant(StepWatcher):
             side = "variant" if skipped else "baseline"
             self.judge.note(
                 "skipped",
-                f"Only the {side}'s gradient scaler skipped step {self.step}. The variant was made to do as the baseline did.",
+                f"Only the {side}'s gradient scaler skipped step {self.step}. The variant was "
+                "made to do as the baseline did.",
             )
         if skipped and optimizer is not None:  # its state must keep up with the baseline's
             if (found_inf := getattr(optimizer, "found_inf", None)) is not None:
@@ -304,17 +312,21 @@ class Variant(StepWatcher):
         self._evaluation.judge(self._trained, both_went_on=own.script_ended == old.script_ended)
         if own.script_ended != old.script_ended:
             sides = ("variant", "baseline") if own.script_ended else ("baseline", "variant")
-            cause = f"The {sides[0]} ends after {words.counted(self.step - 1, 'step')}, and the {sides[1]} goes on."
+            cause = (
+                f"The {sides[0]} ends after {words.counted(self.step - 1, 'step')}, and the "
+                f"{sides[1]} goes on."
+            )
             judge.differ(Stage.BATCH, cause, kind="length")
             judge.ledger.at_the_end.add((Stage.BATCH, "length"))
+        judge.ledger.baseline_ended = old.script_ended
         judge.ledger.is_whole = own.script_ended and old.script_ended
         judge.ledger.is_finished = self.is_over = True
         self._write_ledger()
         self._remove_records()
-        if (
-            judge.ledger.start_again_with or not judge.ledger.is_whole
-        ) and not self.channel.only_tells:
+        if not own.script_ended:
             self._stop()
+        if not (old.script_ended or self.channel.only_tells):  # ending the run would hide a crash
+            self.settings.ended(baseline=False).touch()
 
     def _try_eval_mode(self) -> None:
         same = [one.live for one in self._paired.values() if one.match and one.match.is_same]

@@ -52,7 +52,7 @@ class Weights:
 
     def add_model(self, model: nn.Module) -> dict[int, NewWeight]:
         """Those that have no number yet."""
-        known, added = self.numbers(), {}
+        known, added = self.numbers(), dict[int, NewWeight]()
         prefix = f"{type(model).__name__}." if self._places and model not in self._by_module else ""
         for path, module in model.named_modules():
             own = self._by_module.setdefault(module, {})
