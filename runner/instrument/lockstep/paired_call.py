@@ -276,7 +276,7 @@ class _WithValues(torch.autograd.Function):
         return torch.empty_like(tensor).copy_(values)
 
     @staticmethod
-    def backward(_: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(_: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient, None
 
 
