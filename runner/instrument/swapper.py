@@ -258,11 +258,11 @@ class Swapper:
         return native(model, state_dict, *args, **kw)
 
     def _shard(self, native: Any, /, module: Any, **options: Any) -> Any:
-        """FSDP keeps the modules that own the weights, so those must be swapped first."""
+        """FSDP shards the weights that are there now, and averages no others' gradients."""
         given = [module] if isinstance(module, nn.Module) else list(module)
         self.targets.look_up_all(patient=True)
         for one in given:
-            if any(all_weights(m) and isinstance(m, self.targets.classes) for m in one.modules()):
+            if any(isinstance(m, self.targets.classes) for m in one.modules()):
                 self._adopt_early(self.holders.outermost(one))
         swapped = list(map(self._replacement, given))
         return native(swapped[0] if isinstance(module, nn.Module) else swapped, **options)

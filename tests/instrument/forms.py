@@ -346,7 +346,11 @@ FORMS = {
     "tensor subclass": Form(before=_SUBCLASS),
     "ddp": Form(before=_RANKS, training="fit(nn.parallel.DistributedDataParallel(model))", ranks=2),
     "fsdp2": Form(before=_ALONE + _FSDP),
-    "fsdp2 on two ranks": Form(before=_RANKS + _FSDP, ranks=2),
+    "fsdp2 on two ranks": Form(
+        before=_RANKS + _FSDP,
+        training="fit(model); assert all(hasattr(p, 'placements') for p in model.parameters())",
+        ranks=2,
+    ),
     "lightning, compiled": Form(
         "output = task.output",
         _LIGHTNING,

@@ -81,7 +81,7 @@ class Judge:
 
     def judge_modes(self, call: PairedCall, stage: Stage) -> bool:
         """Whether they differ in a way that matters."""
-        if not call.other_modes:
+        if not (call.match and call.other_modes):
             return False
         path, own = call.other_modes[0], call.own.modules
         mode, other = ("train", "eval") if own[path].training else ("eval", "train")

@@ -16,7 +16,7 @@ from torch import nn
 import runner
 from runner.analysis.outputs.recorder import OutputRecorder
 from runner.analysis.tensors.distances import relative_error
-from runner.analysis.tensors.matching import match_by_shape, match_by_value
+from runner.analysis.tensors.matching import match_by_value
 from runner.analysis.tensors.values import as_array, same_values, weights_fingerprint
 from runner.analysis.tensors.walking import leaves, leaves_with_paths, map_tensors, tensors_in
 
@@ -142,12 +142,10 @@ def test_relative_errors_by_hand(make, old, new, error):
     assert relative_error(make(old), make(new)) == pytest.approx(error)
 
 
-def test_weights_are_matched_by_name_and_else_by_value_or_order():
+def test_weights_are_matched_by_name_and_else_by_value():
     one, two = torch.arange(2.0), torch.arange(3.0)
     own, others = {"a.weight": one, "b": two}, {"c.weight": one.clone(), "b": -two}
     assert match_by_value(own, others) == {"a.weight": "c.weight"}
-    assert match_by_shape(own, others) == {"a.weight": "c.weight", "b": "b"}
-    assert match_by_shape(own, {"c": two, "b": two}) == {"b": "b"}
 
 
 def test_diff_differentiates_through_a_dataclass():
