@@ -68,7 +68,7 @@ def test_bad_settings(folder, settings, words):
         ("mine", "rewrite: []", "Did you mean rewrites"),
         ("mine", "description: nothing", "changes nothing"),
         ("mine", "rewrites: [{function: torch.relu}]", "with is not set"),
-        ("mine", "args: --fast", "only task=script"),
+        ("mine", "args: --fast", "only a command or task=script"),
         ("reseed", "description: mine", "name of the built-in"),
     ],
 )

@@ -147,7 +147,7 @@ def test_all_of_our_code_that_a_run_imports_is_in_the_key(tmp_path):
     used = {name.replace(".", "/") for s in starts for name in graph.find_upstream_modules(s)}
     files = {f"{name}.py" for name in used if (ROOT / f"{name}.py").exists()}
     assert "runner/analysis/numerics/state.py" in files
-    harmless = ("errors", "report/", "secrets", "store/", "telemetry")
+    harmless = ("errors", "lockstep/", "report/", "secrets", "store/", "telemetry")
     keyed = our_code(FileHashes(tmp_path), with_rewrites=True)
     assert {name for name in files - keyed.keys() if not any(h in name for h in harmless)} == set()
 

@@ -58,7 +58,7 @@ class Counterparts:
             else:
                 error = max(error, size)
             if mine.name != theirs.name:
-                judge.note(
+                judge.note_once(
                     "names",
                     "The weights have other names, such as "
                     f"{words.against(mine.name, theirs.name)}, and were matched by their values, "

@@ -85,7 +85,7 @@ class Evaluation:
         elif missing or unmatched:
             side, counts = ("baseline", missing) if missing else ("variant", unmatched)
             line = "".join(f" ({line})" for line in next(iter(counts))[:1])
-            judge.note(
+            judge.note_once(
                 f"only the {side} evaluates",
                 f"After step {judge.step_of(_STAGE)}, only the {side} calls the model on "
                 f"{words.counted(counts.total(), 'item')} without training on them{line}.",

@@ -42,7 +42,7 @@ class Judge:
     def skip(self, stage: Stage, why: str) -> None:
         self.ledger.skip(self.step_of(stage), stage, why)
 
-    def note(self, kind: str, text: str) -> None:
+    def note_once(self, kind: str, text: str) -> None:
         self.ledger.notes.setdefault(kind, text)
 
     def curve(self, name: str, old: float, new: float) -> None:
@@ -73,7 +73,7 @@ class Judge:
         if floor := self.rounding.measured_floor(kind, precision, quantity):
             self.ledger.floors[stage] = floor
         if self.rounding.failure:
-            self.note(
+            self.note_once(
                 "floor",
                 f"A step could not be repeated ({self.rounding.failure}), so rounding was not "
                 "measured, and is taken to be 16 units in the last place.",
@@ -95,7 +95,7 @@ class Judge:
             )
         cause = f"{what} in {mode} mode, and the baseline's in {other} mode."
         if not call.modes_matter:
-            self.note(f"mode in {stage}", f"{cause} That changes nothing that it computes.")
+            self.note_once(f"mode in {stage}", f"{cause} That changes nothing that it computes.")
             return False
         self.differ(stage, cause, path or ROOT, None, "mode", call.own.lines)
         return True

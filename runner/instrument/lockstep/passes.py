@@ -119,16 +119,16 @@ def _note_arrangement(judge: Judge, calls: Sequence[PairedCall], pool: Pool) -> 
     for one in calls:
         assert one.match
         if count != len(pool.calls):
-            judge.note(
+            judge.note_once(
                 "calls",
                 f"Calls of the model in a step: {words.against(count, len(pool.calls))}.",
             )
         elif one.match.is_padded:
-            judge.note("padding", "The items are padded to other lengths.")
+            judge.note_once("padding", "The items are padded to other lengths.")
         elif not one.match.is_whole:
-            judge.note("order", "The items within a step are in another order.")
+            judge.note_once("order", "The items within a step are in another order.")
         if one.prepares_inside:
-            judge.note(
+            judge.note_once(
                 "inside",
                 "The model's inputs differ, but its first layer computes the same from them.",
             )
@@ -137,7 +137,7 @@ def _note_arrangement(judge: Judge, calls: Sequence[PairedCall], pool: Pool) -> 
             ("baseline", one.match.first.inputs.keys() - one.match.names.values()),
         ):
             if names:
-                judge.note(
+                judge.note_once(
                     f"only {side}",
                     f"Only the {side} passes {', '.join(sorted(names))} to the model.",
                 )
@@ -232,7 +232,7 @@ def judge_loss(judge: Judge, found: Findings, own: Passes, olds: Sequence[Passes
         judge.agree(Stage.LOSS, size if math.isfinite(size) else 0.0)
         if any(one.ends_otherwise for one in calls):
             judge.outputs_end_otherwise = True
-            judge.note(
+            judge.note_once(
                 "ends",
                 "The models return other things after the same last layer, and the loss agrees.",
             )
@@ -316,7 +316,7 @@ def judge_ranks(judge: Judge, found: Findings, own: Passes, olds: Sequence[Passe
     if (new > _RANKS_APART) == (old > _RANKS_APART):
         judge.agree(Stage.RANKS, 0.0)
         if new > _RANKS_APART:
-            judge.note(
+            judge.note_once(
                 "ranks", "In both arms, each rank updates its weights with gradients of its own."
             )
             if len(everyone) != len(olds):

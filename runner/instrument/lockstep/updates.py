@@ -118,7 +118,7 @@ class Updates:
             if undone and math.isclose(
                 factor * undone, 1, rel_tol=max(_PURE_FACTOR, EPSILONS[found.precision])
             ):
-                judge.note(
+                judge.note_once(
                     "undone",
                     f"The variant's loss is {words.factor(undone)} times the baseline's, and its "
                     "gradients are divided by that again.",
@@ -244,7 +244,7 @@ class Updates:
                     start = widened(before.to(weight.device))
                     pairs.append((widened(now.to(weight.device)) - start, widened(weight) - start))
             elif clauses:
-                judge.note(
+                judge.note_once(
                     "settings",
                     f"At step {judge.watcher.step}, {', and '.join(clauses.values())}, which "
                     "moved that update by no more than rounding.",

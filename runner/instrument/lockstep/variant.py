@@ -272,7 +272,7 @@ class Variant(StepWatcher):
         self._took_gradients = True
         if skipped != bool(self._update.skipped):
             side = "variant" if skipped else "baseline"
-            self.judge.note(
+            self.judge.note_once(
                 "skipped",
                 f"Only the {side}'s gradient scaler skipped step {self.step}. The variant was "
                 "made to do as the baseline did.",
