@@ -8,6 +8,7 @@ import pytest
 
 from tests.instrument.forms import FORMS
 from tests.instrument.test_forms import printed, write
+from tests.lockstep import scripts
 from tests.runner import test_blame
 from tests.runner.evaluations import CLOSE, FAR, evaluate, set_up
 
@@ -66,3 +67,12 @@ def test_what_needs_a_newer_torch_says_which(project, python):
     project.write("target.yaml", "unsupported: [gelu]")
     ended = project.run("port", "--target=target.yaml", "--", *python, "ev.py")
     ended.refused("needs torch 2.6 or later")
+
+
+@pytest.mark.parametrize("python", ["OLDEST"], indirect=True)
+def test_two_pythons_in_lockstep(project, python):
+    scripts.write(project, before="optimizer.param_groups[0]['lr'] *= 1.1 if on('rate') else 1")
+    older = "diff", "--json", "--against-command", shlex.join([*python, "train.py"])
+    found = project.run(*older, *scripts.TRAIN, "rate").json()
+    assert scripts.places(found) == [(1, "update")]
+    assert found["packages"]["torch"][0].startswith("2.4")

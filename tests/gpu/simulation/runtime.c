@@ -1,11 +1,16 @@
 /* A CUDA runtime whose device memory is host memory. It runs no kernels: fakecuda.py does.
 
    As the real one does, it reads CUDA_VISIBLE_DEVICES once, fails after a fork, and refuses to wait
-   for the device while a graph is captured. FAKE_GPUS names the machine's GPUs, as in "A100,T4". */
+   for the device while a graph is captured. FAKE_GPUS names the machine's GPUs, as in "A100,T4".
+   FAKE_FREE_BYTES names a file that holds the free memory of all processes, as an int64. What a
+   process still has when it ends is lost. */
 
 #include <cuda_runtime_api.h>
+#include <fcntl.h>
+#include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 enum { MOST_GPUS = 16, ALIGNMENT = 512 };
@@ -75,10 +80,21 @@ CALL(cudaDeviceSynchronize, (void), WAIT)
 
 static void *allocate(size_t bytes) { return aligned_alloc(ALIGNMENT, bytes + ALIGNMENT); }
 
+static int take(long bytes) {
+  static long *unused;
+  const char *path = getenv("FAKE_FREE_BYTES");
+  if (!path) return 1;
+  if (!unused) unused = mmap(0, 8, PROT_READ | PROT_WRITE, MAP_SHARED, open(path, O_RDWR), 0);
+  if (__sync_sub_and_fetch(unused, bytes) >= 0) return 1;
+  __sync_add_and_fetch(unused, bytes);
+  return 0;
+}
+
 CALL(cudaMemGetInfo, (size_t * unused, size_t *total), *unused = *total = MEMORY)
-CALL(cudaMalloc, (void **block, size_t bytes), *block = allocate(bytes))
+CALL(cudaMalloc, (void **block, size_t bytes), *block = allocate(bytes);
+     if (!take(malloc_usable_size(*block))) return (free(*block), cudaErrorMemoryAllocation))
 CALL(cudaHostAlloc, (void **block, size_t bytes, unsigned flags), *block = allocate(bytes))
-CALL(cudaFree, (void *block), free(block))
+CALL(cudaFree, (void *block), take(-malloc_usable_size(block)); free(block))
 CALL(cudaFreeHost, (void *block), free(block))
 CALL(cudaMemcpy, (void *to, const void *from, size_t bytes, enum cudaMemcpyKind kind), WAIT;
      memmove(to, from, bytes))
