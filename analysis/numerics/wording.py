@@ -64,10 +64,13 @@ def _advice_on_two_runs(found: Difference) -> str:
         return _UNSEEN
     if LATER_STEPS in found.not_covered:
         return (
-            "A fault may begin later, as in another epoch. To compare all steps, add --whole-run."
+            "A fault may begin later, as in another epoch. To compare all steps, add --steps all."
         )
     if found.kind.value == "identical":
-        return _ADVICE["identical"]
+        return (
+            "No trial is needed: on this device both arms' models compute the same numbers. If "
+            "their scores differ, look at the code that computes those."
+        )
     return "A trial is seldom worth it: rounding acts like another seed."
 
 

@@ -33,10 +33,12 @@ def answer_from(ledger: Ledger, *, dropout_off: bool, modes: Sequence[str] | Non
     if found:
         kind, cause = Kind.DIFFERENT, f"{found[0]}{_agreeing_until(found[0], ledger)}"
     elif any(ledger.rounding.values()):
-        precision = "" if ledger.precision == "float32" else f" of {ledger.precision}"
+        precision = (
+            "rounding" if ledger.precision == "float32" else f"the rounding of {ledger.precision}"
+        )
         kind, cause = (
             Kind.ROUNDING,
-            f"At every step, the runs differ only by the rounding{precision}.",
+            f"At every step, the runs differ only by {precision}.",
         )
     else:
         kind, cause = Kind.IDENTICAL, "Every value compared is equal, bit for bit."

@@ -235,7 +235,8 @@ def test_diff_of_arguments_reaches_a_method_on_ranks_that_make_no_group(project)
     found = project.run(
         "diff", "--json", "--config-dir=conf", "variant=b", "--", "sh", "ranks.sh"
     ).json()
-    assert found["class"] == "different" and found["cause"].startswith("On rank 1, in Net.decode")
+    assert found["class"] == "different" and "Net.decode" in found["cause"]
+    assert found["differences"][0]["ranks"] == [1]
 
 
 @slow

@@ -121,8 +121,11 @@ def test_a_refactor_that_ran_is_equivalent_and_one_that_did_not_is_refused(proje
     project.edit("train.py", "return 1", "return 2")
     trial = "--against=main", SCORE, "margin=0.01", "require=equivalent", *TRAIN
     project.trial(*trial, status=2).refused("changes nothing")
+    project.edit("train.py", "def unused", "if on('fast'):\n    x = x.half().float()\ndef unused")
+    project.trial(*trial, status=2).refused("changes nothing")
     project.edit("train.py", "rows", "indices")
     project.trial(*trial)
+    assert "not seen to run (train.py:" in project.comparison()["sentence"]
     assert (project.comparison()["verdict"], project.comparison()["seeds"]) == ("equivalent", 2)
     assert project.counts() == (4, 0)
     project.write(

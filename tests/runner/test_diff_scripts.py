@@ -190,19 +190,19 @@ def test_a_whole_run_of_the_built_in_loop_scores_as_the_baseline(project):
 @pytest.mark.parametrize(
     ("old", "new", "kind", "words"),
     [
-        ("BatchNorm1d(8)", "BatchNorm1d(8, 1e-3)", "different", "first part at norm"),
-        ("* gain)", "* gain + 1)", "different", "just before act"),
-        ("* gain)", "/ 3 * 3 * gain)", "rounding", "just before act"),
+        ("BatchNorm1d(8)", "BatchNorm1d(8, 1e-3)", "different", "first at norm"),
+        ("* gain)", "* gain + 1)", "different", "first at act"),
+        ("* gain)", "/ 3 * 3 * gain)", "rounding", "all 40 steps"),
         ("self.last", "self.head", "identical", "bit for bit"),
-        ("manual_seed(3)", "manual_seed(4)", "identical", "bit for bit"),
+        ("manual_seed(3)", "manual_seed(4)", "different", "Step 0, weights"),
     ],
 )
-def test_two_revisions_on_the_same_weights_and_batch(folder, old, new, kind, words):
+def test_two_revisions(folder, old, new, kind, words):
     folder.write("run.py", TRAINS)
     git("init", "-q", "-b", "main"), git("add", "."), git("commit", "-qm", "first")
     found = diff(folder, TRAINS.replace(old, new), "--against", "main").json()
-    assert (found["class"], words in found["cause"]) == (kind, True), found["text"]
-    assert "only a trial can judge" in found["advice"] and "No trial" not in found["advice"]
+    assert (found["class"], words in found["text"]) == (kind, True), found["text"]
+    assert ("No trial" in found["advice"]) == (kind == "identical")
 
 
 @pytest.mark.slow

@@ -163,7 +163,7 @@ def test_a_variant_of_args(project):
     project.edit("train.py", "nn.GELU()", "nn.GELU() if options.extra is None else nn.ReLU()")
     project.trial(*RUN)
     assert project.comparison()["gap"]
-    assert project.run("diff", *RUN).out.splitlines()[1].startswith("different: They first part")
+    assert project.run("diff", *RUN).out.splitlines()[1].startswith("different: Step 1, forward")
 
 
 @pytest.mark.slow

@@ -1,6 +1,8 @@
 """Which lines of the user's code ran, and with which packages: proof that a change was in force."""
 
 import linecache
+import os
+import re
 import sys
 from collections.abc import Sequence
 from types import CodeType, FrameType
@@ -14,6 +16,7 @@ from runner.cache.recording import unrecorded
 from runner.instrument.events import Call, Observer
 
 _STEPS_TRACED, _MOST_EVENTS = 20, 1_000_000
+_ONLY_LEADS_TO_WORK = re.compile(r"@|(if|elif|def|class|import|from|try|except|raise)\b")
 
 
 class CodeRun(Observer):
@@ -49,10 +52,17 @@ class CodeRun(Observer):
     def report(self, *, ended: bool) -> dict[str, Any]:
         if not ended:
             return {}
+        entered = [code for code, is_own in self._is_users.items() if is_own]
+        lines = {(code.co_filename, n) for code in entered for *_, n in code.co_lines() if n}
         with unrecorded():
-            texts = {linecache.getline(*line).partition("  #")[0].strip() for line in self._lines}
-            lines = fingerprint(sorted(texts)) if self._traces else None
-            return {"lines_run": lines, "packages": package_versions()}
+            ran = dict(map(_described, self._lines))
+            skipped = {
+                key: f"{os.path.basename(path)}:{number}" if works else None
+                for path, number in sorted(lines - self._lines)
+                for key, works in [_described((path, number))]
+                if key not in ran
+            }
+            return {"lines_run": ran, "lines_skipped": skipped, "packages": package_versions()}
 
     def _switch(self, *, on: bool) -> None:
         on &= self._events < _MOST_EVENTS
@@ -75,3 +85,9 @@ class CodeRun(Observer):
             if self._events == _MOST_EVENTS:
                 self._switch(on=False)
         return self._hear_line
+
+
+def _described(line: tuple[str, int]) -> tuple[str, bool]:
+    """A fingerprint of its text, and whether it does work itself."""
+    text = linecache.getline(*line).partition("  #")[0].strip()
+    return fingerprint(text)[:10], not _ONLY_LEADS_TO_WORK.match(text)

@@ -41,8 +41,11 @@ class Observed(Stored):
     changed_files_loaded: list[str] = Field(default_factory=list)
     changed_python_files: dict[str, str] = Field(default_factory=dict)
     """Under --against, by their names in the repository: their paths from the current folder."""
-    lines_run: str | None = None
-    """A fingerprint of the text of the user's lines that ran. Only an arm's first run has one."""
+    lines_run: dict[str, bool] = Field(default_factory=dict)
+    """The user's, by a fingerprint of the text: whether it does work, as an `if` does not. Only an
+    arm's first run has them."""
+    lines_skipped: dict[str, str | None] = Field(default_factory=dict)
+    """The other lines of the functions that ran: the place of each that does work."""
     packages: dict[str, str] = Field(default_factory=dict)
     """The version of each that was loaded."""
     compile_calls: list[str] = Field(default_factory=list)

@@ -74,7 +74,10 @@ def _observed(reports: Sequence[ProcessReport], ran: Sequence[ProcessReport]) ->
         items=sorted({item for one in ran if not one.error for item in one.items})[:ITEMS_KEPT],
         diverged=next((one.diverged for one in ran if one.diverged), None),
         rewrite_may_score=any(one.rewrite_may_score for one in ran),
-        lines_run=_together(one.lines_run for one in ran),
+        lines_run=(lines := {key: works for one in ran for key, works in one.lines_run.items()}),
+        lines_skipped={
+            k: at for one in ran for k, at in one.lines_skipped.items() if k not in lines
+        },
         packages={name: version for one in ran for name, version in one.packages.items()},
         compile_calls=ran[0].compile_calls,
         changed_files_loaded=loaded,

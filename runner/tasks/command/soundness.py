@@ -7,7 +7,7 @@ from runner.analysis.errors import InputError, listed
 from runner.analysis.report.run_notes import worded
 from runner.instrument.spec import ITEMS_KEPT, trains_its_model
 from runner.store.results import Result, Status
-from runner.tasks.command.details import observed
+from runner.tasks.command.details import Observed, observed
 from runner.tasks.interface import (
     CompilesOtherwiseError,
     ContaminatedError,
@@ -104,9 +104,30 @@ def trains_alike(runs: PairedRuns) -> bool:
 
 
 def _ran_other_code(runs: PairedRuns) -> bool:
-    seeds = zip(runs.baseline, runs.variant, strict=True)
-    lines = ({observed(old).lines_run, observed(new).lines_run} for old, new in seeds)
-    return bool(other_packages(runs)) or any(len(both - {None}) == 2 for both in lines)
+    """A condition counts only if it was rewritten, and no new line was left out for it."""
+    for old, new in _traced(runs):
+        both = old.lines_run | new.lines_run
+        if any(both[key] for key in old.lines_run.keys() ^ new.lines_run.keys()):
+            return True
+        rewritten = old.lines_run.keys() - new.lines_run.keys() - new.lines_skipped.keys()
+        if rewritten and not new_lines_skipped(runs):
+            return True
+    return bool(other_packages(runs))
+
+
+def new_lines_skipped(runs: PairedRuns) -> str | None:
+    places = [
+        place
+        for old, new in _traced(runs)[:1]
+        for key, place in new.lines_skipped.items()
+        if place and key not in old.lines_run and key not in old.lines_skipped
+    ]
+    return f"new lines that were not seen to run ({listed(places, 5)})" if places else None
+
+
+def _traced(runs: PairedRuns) -> list[tuple[Observed, Observed]]:
+    seeds = zip(map(observed, runs.baseline), map(observed, runs.variant), strict=True)
+    return [(old, new) for old, new in seeds if old.lines_run and new.lines_run]
 
 
 def _is_idle(result: Result) -> bool:
@@ -146,9 +167,10 @@ def coverage(runs: PairedRuns) -> Coverage:
     loaded = {name for r in results for name in observed(r).changed_files_loaded}
     read = {path for result in runs.variant if result.reads for path in result.reads.files}
     changed = {n: p for r in runs.variant for n, p in observed(r).changed_python_files.items()}
+    left_out = [new_lines_skipped(runs)]
     if idle := [name for name, path in changed.items() if name not in loaded and path not in read]:
-        return Coverage(covered, (f"the changes to {listed(idle, 8)}, which no run loaded",))
-    return Coverage(covered)
+        left_out.append(f"the changes to {listed(idle, 8)}, which no run loaded")
+    return Coverage(covered, tuple(filter(None, left_out)))
 
 
 def _contamination(runs: PairedRuns) -> str | None:

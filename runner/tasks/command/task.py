@@ -254,6 +254,8 @@ class UsersTask(Task):
     def _caveats(
         self, runs: PairedRuns, variant: "UsersTask", metric: str, lower: bool
     ) -> list[str]:
+        if soundness.trains_alike(runs) and (skipped := soundness.new_lines_skipped(runs)):
+            return [f"That says nothing of {skipped}."]
         if not lower and usual_direction(metric) == "max":
             return []  # an accuracy is not what a loss computes
         if variant.against or (
