@@ -166,3 +166,23 @@ def test_a_swap_and_a_built_in_task(project):
     project.run("diff", "--steps=2", "--swap=torch.nn.GELU=torch.nn.SiLU", *TRAIN).refused(
         "never fires"
     )
+
+
+@pytest.mark.parametrize("base", [(), ("flip",)])
+def test_long_sums_in_another_layout_are_rounding(project, base):
+    project.write(
+        "train.py",
+        """
+        import sys, torch
+        from torch import nn
+        norm = nn.BatchNorm2d(8, 1e-2 if "eps" in sys.argv else 1e-5)
+        net = nn.Sequential(nn.Conv2d(3, 8, 3), norm, nn.Tanh(), nn.Conv2d(8, 1, 1))
+        net.to(memory_format=torch.channels_last) if sys.argv.count("flip") % 2 else None
+        optimizer = torch.optim.SGD(net.parameters(), 0.1)
+        for x in torch.randn(3, 16, 3, 128, 128):
+            net(x).square().mean().backward()
+            optimizer.step(), optimizer.zero_grad()
+        """,
+    )
+    layout, eps = compared(project, "flip", "flip eps", base=base)
+    assert is_harmless(layout) and places(eps)[0] == (1, "forward")

@@ -132,6 +132,7 @@ class LayerWatcher:
         self._paths = {module: path for path, module in named_modules(model) if path}
         self._change, self.layers = change, list[Layer]()
         self.last: Tensor | None = None
+        self.is_channels_last = False
 
     @contextmanager
     def watching(self, *, on: bool) -> Iterator[None]:
@@ -152,6 +153,7 @@ class LayerWatcher:
                 return None
             if not (output.ndim and output.numel()):
                 return None
+            self.is_channels_last |= output.ndim > 3 and output.stride(1) < output.stride(-1)
             is_changed = self._change and output is returned
             output = self.last = self._change(output) if self._change and is_changed else output
             if len(self.layers) < _MOST_LAYERS:
@@ -171,6 +173,7 @@ def end_record(record: CallRecord, returned: Any, watcher: LayerWatcher) -> dict
     outputs = outputs_of(returned, watcher)
     record.outputs = {name: tensor.detach().clone() for name, tensor in outputs.items()}
     record.layers, record.random_after = watcher.layers, random_state()
+    record.is_channels_last = watcher.is_channels_last
     computed = [*outputs.values(), *(layer.sample for layer in watcher.layers)]
     precisions = [precision_of(*computed), *map(dtype_name, autocast_dtypes().values())]
     if gpu := next((tensor.device for tensor in computed if tensor.is_cuda), None):

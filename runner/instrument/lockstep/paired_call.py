@@ -118,9 +118,9 @@ class PairedCall:
     def repeat(self) -> Repeat:
         by_item = {n: g for n, g in self.gradients.items() if n in self.own.outputs}
         ends = {n: g for n, g in by_item.items() if n not in self.live.inner_outputs}
-        return Repeat(
-            self.live, self.training, self.own.random_before, ends or by_item or self.gradients
-        )
+        gradients, old = ends or by_item or self.gradients, self.match and self.match.first
+        other_layout = bool(old and old.is_channels_last != self.own.is_channels_last)
+        return Repeat(self.live, self.training, self.own.random_before, gradients, other_layout)
 
     def exchange_gradient(self, name: str, gradient: Tensor, *, resets: bool) -> Tensor | None:
         """Compares the gradient at an output with the baseline's, and gives that one."""

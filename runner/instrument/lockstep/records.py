@@ -42,6 +42,8 @@ class CallRecord:
     layers: list[Layer] = field(default_factory=list)
     precision: str = "float32"
     """The coarsest that it computed in."""
+    is_channels_last: bool = False
+    """Some layer's output had that layout in memory."""
     dropouts: list[float] = field(default_factory=list)
     """The probabilities of those that were turned off."""
     trained: bool = False

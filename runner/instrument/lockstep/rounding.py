@@ -2,12 +2,15 @@
 
 Each weight, layer output and gradient is moved by up to one unit in its last place. Before a
 difference is called real, the step is also tried with larger moves, which flip a ReLU at its kink.
+Such moves average out in a long sum, whose rounding does not. So if the arms have other layouts in
+memory, and thus other orders of summing, the step is repeated in the baseline's layout too.
 """
 
 import functools
 import itertools
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -28,6 +31,7 @@ from runner.instrument.lockstep.step_watcher import LiveCall, StepWatcher
 
 Quantity = tuple[str, object]
 """A kind, and which one of it. With None, all of that kind together."""
+Move = Callable[[Tensor], Tensor]
 Errors = dict[Quantity, float]
 """Relative."""
 OUTPUTS, GRADIENTS = ("output", None), ("gradient", None)
@@ -45,6 +49,7 @@ class Repeat(NamedTuple):
     training: Mapping[str, bool]
     random_state: RandomState
     gradients: Mapping[str, Tensor]
+    baseline_has_other_layout: bool
 
 
 class Rounding:
@@ -108,15 +113,16 @@ class Rounding:
         except Exception as error:  # such as a model that keeps a state, or no memory to spare
             self.failure = f"{type(error).__name__}: {error}".splitlines()[0]
             return dict.fromkeys((OUTPUTS, GRADIENTS), 8 * size)
-        alike = (q for q, x in self._unmoved.items() if q in moved and moved[q].shape == x.shape)
-        each = {quantity: distance(self._unmoved[quantity], moved[quantity]) for quantity in alike}
-        for together in (OUTPUTS, GRADIENTS):
-            each[together] = total(d for (name, _), d in list(each.items()) if name == together[0])
-        return {quantity: min(one.relative, 2.0) for quantity, one in each.items()}
+        errors = _errors(self._unmoved, moved)
+        odd = [one.live.record for one in repeats if one.baseline_has_other_layout]
+        if odd and not seed and kind != "backward":
+            lay_out = functools.partial(_laid_out, channels_last=not odd[0].is_channels_last)
+            with suppress(RuntimeError):  # the code may take a view that needs its own layout
+                other = _errors(self._unmoved, self._repeat(repeats, lay_out, kind))
+                errors = largest(errors, {q: error / 2 for q, error in other.items()})
+        return errors
 
-    def _repeat(
-        self, repeats: Sequence[Repeat], move: "_Mover", kind: str
-    ) -> dict[Quantity, Tensor]:
+    def _repeat(self, repeats: Sequence[Repeat], move: Move, kind: str) -> dict[Quantity, Tensor]:
         found: dict[Quantity, Tensor] = {}
         weights = self._watcher.weights
         with leaving_no_trace(self._watcher):
@@ -134,8 +140,24 @@ class Rounding:
         return found
 
 
+def _errors(first: Mapping[Quantity, Tensor], second: Mapping[Quantity, Tensor]) -> Errors:
+    alike = (q for q, x in first.items() if q in second and second[q].shape == x.shape)
+    each = {quantity: distance(first[quantity], second[quantity]) for quantity in alike}
+    for together in (OUTPUTS, GRADIENTS):
+        each[together] = total(d for (name, _), d in list(each.items()) if name == together[0])
+    return {quantity: min(one.relative, 2.0) for quantity, one in each.items()}
+
+
+def _laid_out(tensor: Tensor, *, channels_last: bool) -> Tensor:
+    if not (is_plain(tensor) and tensor.ndim > 3):
+        return tensor
+    return (
+        tensor.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else tensor.contiguous()
+    )
+
+
 def _call(
-    index: int, repeat: Repeat, move: "_Mover", *, only_backward: bool
+    index: int, repeat: Repeat, move: Move, *, only_backward: bool
 ) -> Iterator[tuple[Quantity, Tensor]]:
     def move_gradient(output: Tensor) -> Tensor:
         if output.requires_grad:

@@ -28,6 +28,8 @@ from runner.instrument.lockstep.rounding import GRADIENTS, TIMES_THE_FLOOR, Erro
 
 _LONG_SUMS = 64 * FINE
 """A gradient is a sum over all items and positions, and another order of its terms rounds so."""
+_MOSTLY_ROUNDING = 0.25
+"""A gradient with such a floor is zero but for rounding, as that of a bias before BatchNorm is."""
 _OPTIMIZERS_ROUNDING = 1e-4
 """Of an update. Adam's 1 - 0.999 is off by 1e-5 in float32, and its bias correction by 6e-5."""
 _PURE_FACTOR = 1e-3
@@ -135,14 +137,15 @@ class Updates:
 
         def beyond(floors: Errors) -> list[int]:
             least = _LONG_SUMS + judge.noise(Stage.GRADIENT)
+            of_all = floors.get(GRADIENTS, 0)
+            agree_in_all = errors[GRADIENTS] <= least + TIMES_THE_FLOOR * of_all
             return [
                 number
                 for (_, number), error in errors.items()
+                for floor in [floors.get(("gradient", number), 0)]
                 if isinstance(number, int)
-                and error
-                > least
-                + TIMES_THE_FLOOR
-                * max(floors.get(("gradient", number), 0), floors.get(GRADIENTS, 0))
+                and error > least + TIMES_THE_FLOOR * max(floor, of_all)
+                and not (agree_in_all and floor > _MOSTLY_ROUNDING)
             ]
 
         floors: Errors = {}
