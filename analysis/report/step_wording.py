@@ -1,6 +1,7 @@
 """Figures and settings as the differences between two runs give them: the variant's first."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -66,5 +67,5 @@ def _number(value: float, digits: int) -> str:
     if isinstance(value, int):
         return str(value)
     if value and abs(value) < 1e-2:
-        return f"{value:.{digits - 1}e}".replace("e-0", "e-")
+        return re.sub(r"(?<=\.\d)(\d*?)0*e-0?", r"\1e-", f"{value:.{digits - 1}e}")
     return f"{value:.{digits}g}"

@@ -62,7 +62,7 @@ def test_scheduler_length(project):
     case(project, "scheduler_length")
     one, found = first(project, "--against-command", "python a.py", "--", "python", "b.py")
     assert (one["step"], one["stage"], len(found["differences"])) == (2, "update", 1)
-    assert "learning rate is 4.000e-4 against 4.447e-4" in one["cause"] and "beta1" in one["cause"]
+    assert "learning rate is 4.0e-4 against 4.447e-4" in one["cause"] and "beta1" in one["cause"]
     assert "batches, outputs, losses and gradients agree" in found["cause"]
 
 
