@@ -42,7 +42,10 @@ def answer_from(ledger: Ledger, *, dropout_off: bool, modes: Sequence[str] | Non
         )
     else:
         kind, cause = Kind.IDENTICAL, "Every value compared is equal, bit for bit."
-    dropout = ("Dropout was off in both arms, as they split or order their items otherwise.",)
+    dropout = (
+        "Dropout was off in both arms, as they split or order their items differently. Only "
+        "its probabilities, and the layers that it follows, were compared.",
+    )
     measurements = [
         Measurement(stage.value, None, ledger.precision, None, finite(ledger.rounding[stage]), None)
         for stage in Stage

@@ -19,7 +19,7 @@ _CHANGE_NAMES = ("os.rename", "os.remove", "os.rmdir", "os.mkdir", "shutil.rmtre
 
 
 class CopyOnWrite:
-    """An audit hook. A link into the working tree becomes a copy before it is written through."""
+    """An audit hook. A link out of the checkout becomes a copy before it is written through."""
 
     def __init__(self, repository: str, checkout: str, results: Path, folder: RunFolder) -> None:
         self._repository, self._checkout = Path(repository), Path(checkout)
@@ -60,7 +60,7 @@ class CopyOnWrite:
             own /= part
             if not own.is_symlink():
                 continue
-            if (real := Path(os.path.realpath(own))).is_relative_to(self._repository):
+            if not (real := Path(os.path.realpath(own))).is_relative_to(self._checkout.resolve()):
                 draft = own.with_name(f".{own.name}.{os.getpid()}")
                 if real.is_dir():
                     draft.mkdir()

@@ -66,7 +66,7 @@ def test_accumulation_with_dropout_and_with_batchnorm(project):
     write(project)
     halves, more = compared(project, "halves", "halves more", base=["dropout"])
     assert is_harmless(halves) and "Dropout was off" in halves["text"].partition("\n")[0]
-    assert places(more)[0] == (1, "forward") and "[0.2] against [0.1]" in more["cause"]
+    assert places(more)[0] == (1, "forward") and "0.2 against 0.1" in more["cause"]
     [norm] = compared(project, "halves", base=["bn"])
     assert places(norm) == [(1, "forward")] and "other groups: 8 against 16" in norm["cause"]
 
@@ -186,3 +186,66 @@ def test_long_sums_in_another_layout_are_rounding(project, base):
     )
     layout, eps = compared(project, "flip", "flip eps", base=base)
     assert is_harmless(layout) and places(eps)[0] == (1, "forward")
+
+
+def test_outputs_in_another_form_are_held_to_that_form_in_evaluation(project):
+    before = """
+        if on("log"):
+            axis = lambda: 0 if on("slip") and not net.training else 1
+            net.forward = lambda x: nn.Sequential.forward(net, x).log_softmax(axis())
+        if on("shifted"):
+            net.forward = lambda x: nn.Sequential.forward(net, x) + 8
+        """
+    write(project, before=before)
+    sound, slip, unknown = compared(project, "log", "log slip", "shifted")
+    assert is_harmless(sound) and places(slip) == [(6, "evaluation")]
+    assert "different forms" in unknown["unseen"][0]
+
+
+def test_a_model_that_one_arm_calls_in_parts(project):
+    project.write(
+        "train.py",
+        """
+        import sys, torch
+        from torch import nn
+        net = nn.Sequential(nn.Sequential(nn.Linear(4, 8), nn.ReLU()), nn.Linear(8, 2))
+        gain = lambda: 1.1 if "slip" in sys.argv and not net.training else 1
+        call = (lambda x: net[1](net[0](x) * gain())) if sys.argv.count("parts") % 2 else net
+        optimizer, x = torch.optim.SGD(net.parameters(), 0.1), torch.randn(5, 8, 4)
+        for batch in x[:3]:
+            call(batch).square().mean().backward()
+            optimizer.step(), optimizer.zero_grad()
+        net.eval()
+        with torch.no_grad():
+            call(x[3]), call(x[4])
+        """,
+    )
+    sound, slip = compared(project, "parts", "parts slip")
+    assert is_harmless(sound) and "16 items evaluated" in sound["covered"]
+    assert places(slip) == [(3, "evaluation")]
+    assert is_harmless(*compared(project, "parts", base=["parts"]))
+    assert places(*compared(project, "parts", base=["parts", "slip"])) == [(3, "evaluation")]
+
+
+def test_what_is_seen_of_a_moved_dropout_changed_weights_and_another_model(project):
+    write(
+        project,
+        before="""
+        import copy
+        if on("moved"):
+            net = nn.Sequential(*net[:4], net[5], net[4])
+        """,
+        after="""
+        if on("copy") and not on("itself"):
+            net = copy.deepcopy(net)
+            net[5].bias.data += on("averaged")
+        with torch.no_grad():
+            net.eval()(x[96:]), net[1].weight.mul_(0.5 if on("halved") else 1)
+        """,
+    )
+    moved, halved = compared(project, "halves moved", "halved", base=["dropout"])
+    assert "Dropout follows 4, and the baseline's follows 2" in moved["text"]
+    assert "Its weights differ" in halved["cause"]
+    assert is_harmless(*compared(project, "itself", base=["copy"]))
+    [other] = compared(project, "itself", base=["copy", "averaged"])
+    assert "different models" in other["cause"]

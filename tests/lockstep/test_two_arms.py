@@ -70,11 +70,14 @@ def test_arms_with_one_folder_and_one_port(project):
         os.mkdir("run")
         """,
         each_step="torch.save(net.state_dict(), 'best.pt') if step == 3 else None",
-        after="net.load_state_dict(torch.load('best.pt'))",
+        after="net.load_state_dict(torch.load('best.pt')), torch.save(1, 'linked/last.pt')",
     )
+    last = project.folder.parent / "elsewhere/last.pt"
+    last.parent.mkdir(), last.write_text("precious")
+    (project.folder / "linked").symlink_to(last.parent)
     best = project.write("best.pt", "precious")
     [found] = compared(project, "nothing", flags=["--require=identical"])
-    assert is_harmless(found) and best.read_text() == "precious"
+    assert is_harmless(found) and best.read_text() == last.read_text() == "precious"
     assert not (project.folder / "run").exists()
 
 

@@ -24,7 +24,7 @@ from runner.analysis.tensors.values import dtype_name
 from runner.analysis.tensors.walking import leaves_with_paths, tensors_in
 from runner.cache.origins import is_users
 from runner.instrument.events import Call
-from runner.instrument.lockstep.measures import coarsest, precision_of, sample_by_row
+from runner.instrument.lockstep.measures import coarsest, precision_of, sample, sample_by_row
 from runner.instrument.lockstep.records import (
     CallRecord,
     Layer,
@@ -45,8 +45,10 @@ def begin_record(call: Call, weights: Weights) -> CallRecord:
         numbers.update(own := weights.of_module(module))
         settings = plain_settings(vars(module).items())
         training = settings.pop("training", False)
+        first = weights.get(min(own)) if own else None
+        values = None if first is None else sample(first, _VALUES_A_ROW)
         modules[path] = ModuleRecord(
-            type(module).__name__, training, min(own, default=None), settings
+            type(module).__name__, training, min(own, default=None), settings, values
         )
     inputs = named_inputs(call)
     whole = type(call.model).__name__

@@ -72,11 +72,11 @@ class Counterparts:
                 if rest < 1e-3
                 else f"has values that differ {words.amount(apart[first])}"
             )
-            more = (
-                f", and so do {len(apart) - 1} more of {len(own)} tensors" if len(apart) > 1 else ""
+            whose = "a further model's" if first >= len(own) else "the model's"
+            cause = f"At {whose} first call, {own[first].name} {how}."
+            cause += (
+                f" In all, {len(apart)} of its {len(own)} tensors differ." if len(apart) > 1 else ""
             )
-            cause = f"At the model's first call, {own[first].name} {how}."
-            cause += f" In all, {len(apart)} of its {len(own)} tensors differ." if more else ""
             judge.differ(Stage.WEIGHTS, cause, own[first].name, apart[first], "values")
         elif pairs:
             judge.agree(Stage.WEIGHTS, error)

@@ -167,13 +167,16 @@ class Pool:
             return found
         return (found or whole or self._next_in_turn(own, calls, names)) if nearest else None
 
+    def after(self, call: CallRecord) -> Sequence[CallRecord]:
+        """The later calls of its rank."""
+        rank = next((own for own in self._by_rank if call in own), ())
+        return rank[rank.index(call) + 1 :] if rank else ()
+
     def following(self, before: Match, weights: frozenset[int]) -> Match | None:
         """For a call on what an earlier one returned: the same items, in the next such call."""
         parts, counts = [], {}
         for part in before.parts:
-            rank = next((own for own in self._by_rank if part.call in own), ())
-            later = rank[rank.index(part.call) + 1 :] if rank else ()
-            later = list(itertools.takewhile(lambda call: call.is_inner, later))
+            later = itertools.takewhile(lambda call: call.is_inner, self.after(part.call))
             if not (call := next((call for call in later if call.weights & weights), None)):
                 return None
             parts.append(part._replace(call=call))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
+from runner.analysis.errors import listed
 from runner.analysis.numerics.difference import ROOT
 from runner.analysis.numerics.steps import Agreement, Ledger, Stage, StepDifference
 from runner.analysis.report import step_wording as words
@@ -23,7 +24,8 @@ class Judge:
         """So far. A small loss is a difference of large terms, and has their rounding."""
         self.loss_sensitivity = 0.0
         """How far the outputs' own rounding moves the loss's gradient at this step."""
-        self.outputs_end_otherwise = False
+        self.conversions: list[int] | None = None
+        """Where the outputs differ in training and the loss does not: those that explain it."""
         self._told: set[Stage] = set()
         self._differing: dict[Stage, int] = {}
 
@@ -109,9 +111,21 @@ class Judge:
                 "model is called, so it draws other numbers."
             )
             self.differ(stage, cause, ROOT, None, "random", call.own.lines)
-        new, old = (sorted(set(one.dropouts)) for one in (call.own, call.match.first))
-        if new != old and not call.is_split_otherwise:
-            cause = f"The probabilities of dropout are {words.against(new, old)}."
+        if call.is_split_otherwise:
+            return
+        own, theirs = call.own.dropouts, call.match.first.dropouts
+        new, old = (" and ".join(map(str, sorted(dict(one)))) or "0" for one in (own, theirs))
+        places = {(chance, call.modules.get(path)) for chance, path in own}
+        cause = ""
+        if new != old:
+            cause = f"The probability of dropout is {new} against {old}."
+        elif places != set(theirs) and _have_the_same_layers(call):
+            new, old = (
+                listed([*dict.fromkeys(path or "the input" for _, path in one)], 4)
+                for one in (own, theirs)
+            )
+            cause = f"Dropout follows {new}, and the baseline's follows {old}."
+        if cause:
             self.differ(stage, cause, ROOT, None, "dropout", call.own.lines)
 
     def outputs_differ(
@@ -173,7 +187,14 @@ class Judge:
         if first:
             number, place, _ = first
             cause += f", first at {place} ({call.describe_module(place)})."
-            if "BatchNorm" in own.modules[place].kind and match.count != match.counts[match.first]:
+            if call.has_other_weights(place):
+                cause += (
+                    " Its weights differ: one arm has changed them since the last update, as by "
+                    "loading a checkpoint."
+                )
+            elif (
+                "BatchNorm" in own.modules[place].kind and match.count != match.counts[match.first]
+            ):
                 sizes = words.against(match.count, match.counts[match.first])
                 cause += f" BatchNorm takes its statistics over other groups: {sizes} items a call."
             elif call.describe_module(place) == own.modules[place].kind:
@@ -197,3 +218,13 @@ class Judge:
             self._told.add(stage)  # training and evaluation have met the same module
         else:
             self.differ(stage, cause, place, call.error, "outputs", own.lines)
+
+
+def _have_the_same_layers(call: PairedCall) -> bool:
+    """Those with weights, in the order in which they ran."""
+    assert call.match
+    own, old = (
+        [layer.path for layer in one.layers if one.modules[layer.path].weight is not None]
+        for one in (call.own, call.match.first)
+    )
+    return [call.modules.get(path) for path in own] == old

@@ -12,12 +12,14 @@ from torch import Tensor
 from runner.analysis.report import step_wording as words
 from runner.analysis.tensors.walking import map_tensors, tensors_in
 from runner.instrument.lockstep import calls
+from runner.instrument.lockstep.conversions import errors_when_converted
 from runner.instrument.lockstep.items import Match, Names, pair_names
 from runner.instrument.lockstep.measures import (
     EPSILONS,
     Distance,
     coarsest,
     distance,
+    precision_of,
     widened,
 )
 from runner.instrument.lockstep.records import CallRecord, Layer, ModuleRecord
@@ -34,6 +36,7 @@ class PairedCall:
     ) -> None:
         """`numbers` has the baseline's number for each weight."""
         self.watcher, self.live, self.own, self.match = watcher, live, live.record, match
+        self.numbers = numbers
         self.modules = pair_modules(self.own, match.first, numbers) if match else {}
         self.training = {path: module.training for path, module in self.own.modules.items()}
         self.precision = "float32"
@@ -41,6 +44,8 @@ class PairedCall:
         """Why its outputs were not. It follows "since"."""
         self.is_split_otherwise = False
         """The baseline's call takes in other layers, so their outputs are not the same thing."""
+        self.is_joined = False
+        """It stands for the last of several calls, in this arm or the other."""
         self.prepares_inside = False
         """The inputs differ, and yet the first layer agrees."""
         self.other_modes: list[str] = []
@@ -51,6 +56,8 @@ class PairedCall:
         """The number, path and relative error of each that the baseline has too."""
         self.ends_otherwise = False
         """The last layer agrees, and the outputs are something else, as with a softmax moved."""
+        self.converted: list[Distance] = []
+        """If so, the outputs' error under each conversion."""
         self.left_over = 0.0
         """The outputs' largest relative error that the loss still saw, after they were reset."""
         self.residuals: dict[str, Tensor] = {}
@@ -107,7 +114,9 @@ class PairedCall:
         """For a call that has been made already, in eval mode."""
         assert self.match
         self.precision = coarsest(self.match.first.precision, self.own.precision)
-        if not (self.own.is_random or self.is_split_otherwise):
+        if self.own.is_random and self.is_joined:
+            self.not_compared = DRAWS_OTHER_NUMBERS
+        elif not (self.own.is_random or self.is_split_otherwise):
             self._compared(None)
 
     @property
@@ -151,6 +160,14 @@ class PairedCall:
         return "; ".join(
             [kind, *list(words.other_settings(own.settings, old.settings).values())[:3]]
         )
+
+    def has_other_weights(self, path: str) -> bool:
+        assert self.match
+        own = self.own.modules[path].weight_sample
+        old = self.match.first.modules[self.modules[path]].weight_sample
+        if own is None or old is None or own.shape != old.shape:
+            return False
+        return distance(old, own).relative > 4 * EPSILONS[precision_of(old, own)]
 
     def _with_baselines_inputs(self) -> tuple[Any, ...]:
         match, live = self.match, self.live
@@ -228,6 +245,7 @@ class PairedCall:
         limit = max(10 * _PLAINLY_EQUAL, 4 * EPSILONS[self.precision])
         self.ends_otherwise = self.error > 0.3 and bool(weighted) and max(weighted) < limit
         if self.ends_otherwise:
+            self.converted = errors_when_converted([(x, own.outputs[n]) for n, x in new.items()])
             self.outputs = {}
             return returned
         replaced = {}

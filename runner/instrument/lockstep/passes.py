@@ -28,7 +28,7 @@ from runner.instrument.lockstep.paired_call import DRAWS_OTHER_NUMBERS, PairedCa
 from runner.instrument.lockstep.records import Passes
 from runner.instrument.lockstep.rounding import Repeat
 
-_RANKS_APART, _LARGEST_PEAK = 1e-4, 100.0
+_RANKS_APART, _PLAINLY_CONVERTED, _LARGEST_PEAK = 1e-4, 1e-4, 100.0
 
 
 @dataclass
@@ -168,8 +168,8 @@ def judge_forward(judge: Judge, found: Findings) -> None:
     direct = [one for one in calls if one.errors and not one.ends_otherwise]
     if any(one.is_split_otherwise or not one.match for one in calls):
         judge.ledger.left_out[
-            "the outputs of calls that take in other layers in each arm, but for the loss and the "
-            "gradients that follow from them"
+            "the outputs in training, as one arm calls its model in parts (the loss and the "
+            "gradients stand for them)"
         ] = None
     error = max(judge.gather(max((one.error for one in direct), default=0.0)))
     is_direct = all(judge.gather(len(direct) == len(calls)))
@@ -230,11 +230,15 @@ def judge_loss(judge: Judge, found: Findings, own: Passes, olds: Sequence[Passes
     )
     if not (is_value_off or is_gradient_off):
         judge.agree(Stage.LOSS, size if math.isfinite(size) else 0.0)
-        if any(one.ends_otherwise for one in calls):
-            judge.outputs_end_otherwise = True
+        if odd := next((one for one in calls if one.ends_otherwise), None):
+            limit = max(_PLAINLY_CONVERTED, 4 * EPSILONS[odd.precision])
+            judge.conversions = [
+                n for n, e in enumerate(odd.converted) if e.norm and e.relative < limit
+            ]
             judge.note_once(
                 "ends",
-                "The models return other things after the same last layer, and the loss agrees.",
+                "The models' last layers agree, and so does the loss, but they return their "
+                "outputs in different forms, such as logits and probabilities.",
             )
         return
     if not all_reset:

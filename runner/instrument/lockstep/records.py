@@ -16,6 +16,7 @@ class ModuleRecord(NamedTuple):
     weight: int | None
     """The first of its own."""
     settings: Settings
+    weight_sample: Tensor | None
 
 
 class Layer(NamedTuple):
@@ -44,8 +45,8 @@ class CallRecord:
     """The coarsest that it computed in."""
     is_channels_last: bool = False
     """Some layer's output had that layout in memory."""
-    dropouts: list[float] = field(default_factory=list)
-    """The probabilities of those that were turned off."""
+    dropouts: list[tuple[float, str]] = field(default_factory=list)
+    """Of each that was turned off: its probability, and the last layer with weights before it."""
     trained: bool = False
     """A backward pass has reached it."""
     gradients: dict[str, list[Tensor]] = field(default_factory=dict)

@@ -29,7 +29,7 @@ from runner.instrument.lockstep import calls
 from runner.instrument.lockstep.channel import Channel, absence
 from runner.instrument.lockstep.dropout import turn_off_dropout
 from runner.instrument.lockstep.measures import coarsest, precision_of, sample
-from runner.instrument.lockstep.records import CallRecord, NewWeight, Passes, Settings
+from runner.instrument.lockstep.records import CallRecord, Layer, NewWeight, Passes, Settings
 from runner.instrument.lockstep.weights import Weights
 from runner.patches import patch
 
@@ -67,7 +67,8 @@ class StepWatcher(Observer):
         self.lines: dict[str, str | None] = {}
         """The script's lines of the last backward pass and update."""
         self._channel: Channel | None = None
-        self._dropouts: list[float] = []
+        self._dropouts: list[tuple[float, int]] = []
+        self._layers: list[Layer] = []
         self._new_models: list[nn.Module] = []
         self.live: list[LiveCall] = []
         """The step's calls that a backward pass has reached, or may yet."""
@@ -78,7 +79,7 @@ class StepWatcher(Observer):
         patch("torch.amp:GradScaler.step", self._scaler_step)
         register_optimizer_step_pre_hook(self._before_update)
         if self.settings.dropout_off:
-            turn_off_dropout(self._dropouts.append)
+            turn_off_dropout(lambda chance: self._dropouts.append((chance, len(self._layers))))
 
     # What each arm does
 
@@ -168,10 +169,13 @@ class StepWatcher(Observer):
     def compute(self, live: LiveCall, *arguments: Any) -> Any:
         """Make the call, and finish its record."""
         watcher = calls.LayerWatcher(live.call.module)
-        self._dropouts.clear()
+        self._dropouts, self._layers = [], watcher.layers
         with watcher.watching(on=live.shows_layers), modes_on():
             returned = live.compute(*arguments)
-        live.record.dropouts = sorted(self._dropouts)
+        for chance, count in self._dropouts:
+            paths = (layer.path for layer in reversed(watcher.layers[:count]))
+            weighted = (path for path in paths if live.record.modules[path].weight is not None)
+            live.record.dropouts.append((chance, next(weighted, "")))
         live.outputs = calls.end_record(live.record, returned, watcher)
         scalars = [x for x in tensors_in(returned) if not x.ndim and x.requires_grad]
         hooked = live.outputs | {f"scalar {n}": scalar for n, scalar in enumerate(scalars)}

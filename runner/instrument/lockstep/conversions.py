@@ -1,0 +1,36 @@
+"""Outputs that one arm gives as logits, and the other as probabilities or their logarithms."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from runner.instrument.lockstep.measures import Distance, distance, total, widened
+
+_CONVERSIONS: list[Callable[[Tensor], Tensor]] = [
+    torch.sigmoid,
+    torch.exp,
+    torch.nn.functional.logsigmoid,
+    *(
+        partial(function, dim=axis)
+        for function in (torch.softmax, torch.log_softmax)
+        for axis in (1, -1)
+    ),
+]
+
+
+def errors_when_converted(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[Distance]:
+    """For each way to convert either arm's outputs, always in the same order."""
+
+    def error(convert: Callable[[Tensor], Tensor], side: int, pair: Sequence[Tensor]) -> Distance:
+        both = [widened(x[:, None] if x.ndim == 1 else x) for x in pair]
+        unchanged = distance(*both)
+        both[side] = convert(both[side])
+        return min(unchanged, distance(*both), key=lambda one: one.relative)
+
+    return [
+        total(error(convert, side, pair) for pair in pairs)
+        for convert in _CONVERSIONS
+        for side in (0, 1)
+    ]
