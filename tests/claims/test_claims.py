@@ -220,8 +220,9 @@ def test_two_trials_one_checkpoint(case, workers):
         )
         for steps in ("100", "2")
     }
-    for steps, process in trials.items():
-        ended = finish(process, 0 if workers == 1 else None)
+    # Both must have ended before the plain script, which takes no turns, writes best.pt.
+    endings = {steps: finish(one, 0 if workers == 1 else None) for steps, one in trials.items()}
+    for steps, ended in endings.items():
         if workers == 1:
             plain = re.search(r"[\d.]+", project.python("train.py", "1", steps))[0]
             assert {float(v) for k, v in project.scores(f"o{steps}").items() if k[2]} == {
