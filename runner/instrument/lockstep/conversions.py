@@ -22,15 +22,14 @@ _CONVERSIONS: list[Callable[[Tensor], Tensor]] = [
 
 def errors_when_converted(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[Distance]:
     """For each way to convert either arm's outputs, always in the same order."""
-
-    def error(convert: Callable[[Tensor], Tensor], side: int, pair: Sequence[Tensor]) -> Distance:
-        both = [widened(x[:, None] if x.ndim == 1 else x) for x in pair]
-        unchanged = distance(*both)
-        both[side] = convert(both[side])
-        return min(unchanged, distance(*both), key=lambda one: one.relative)
-
-    return [
-        total(error(convert, side, pair) for pair in pairs)
-        for convert in _CONVERSIONS
-        for side in (0, 1)
-    ]
+    wide = [[widened(x[:, None] if x.ndim == 1 else x) for x in pair] for pair in pairs]
+    unchanged = [distance(*pair) for pair in wide]
+    errors = []
+    for convert in _CONVERSIONS:
+        for converted in (
+            [distance(convert(old), new) for old, new in wide],
+            [distance(old, convert(new)) for old, new in wide],
+        ):
+            each = zip(unchanged, converted, strict=True)
+            errors.append(total(min(both, key=lambda one: one.relative) for both in each))
+    return errors

@@ -77,7 +77,8 @@ class Evaluation:
         judge, pool = self._judge, self.pool
         if self._parts.are_left_over:
             judge.skip(_STAGE, "the arms call different parts of the model")
-        for worst in self._worst[-1:]:
+        if self._worst:
+            worst = self._worst[-1]
             # A later step may train on such a call's graph.
             stage = Stage.FORWARD if worst.own.has_graph and worst.own.training else _STAGE
             stage = stage if worst.error and not judge.watcher.passes.is_last else _STAGE

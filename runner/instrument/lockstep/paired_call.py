@@ -169,6 +169,14 @@ class PairedCall:
             return False
         return distance(old, own).relative > 4 * EPSILONS[precision_of(old, own)]
 
+    def fitting_conversions(self) -> list[int]:
+        return [
+            n for n, one in enumerate(self.converted) if one.norm and self._agrees(one.relative)
+        ]
+
+    def _agrees(self, error: float) -> bool:
+        return error < max(10 * _PLAINLY_EQUAL, 4 * EPSILONS[self.precision])
+
     def _with_baselines_inputs(self) -> tuple[Any, ...]:
         match, live = self.match, self.live
         assert match
@@ -242,8 +250,7 @@ class PairedCall:
             return returned
         self.layers = self._layer_errors(own)
         weighted = [e for _, path, e in self.layers if own.modules[path].weight is not None]
-        limit = max(10 * _PLAINLY_EQUAL, 4 * EPSILONS[self.precision])
-        self.ends_otherwise = self.error > 0.3 and bool(weighted) and max(weighted) < limit
+        self.ends_otherwise = self.error > 0.3 and bool(weighted) and self._agrees(max(weighted))
         if self.ends_otherwise:
             self.converted = errors_when_converted([(x, own.outputs[n]) for n, x in new.items()])
             self.outputs = {}

@@ -28,7 +28,7 @@ from runner.instrument.lockstep.paired_call import DRAWS_OTHER_NUMBERS, PairedCa
 from runner.instrument.lockstep.records import Passes
 from runner.instrument.lockstep.rounding import Repeat
 
-_RANKS_APART, _PLAINLY_CONVERTED, _LARGEST_PEAK = 1e-4, 1e-4, 100.0
+_RANKS_APART, _LARGEST_PEAK = 1e-4, 100.0
 
 
 @dataclass
@@ -231,10 +231,7 @@ def judge_loss(judge: Judge, found: Findings, own: Passes, olds: Sequence[Passes
     if not (is_value_off or is_gradient_off):
         judge.agree(Stage.LOSS, size if math.isfinite(size) else 0.0)
         if odd := next((one for one in calls if one.ends_otherwise), None):
-            limit = max(_PLAINLY_CONVERTED, 4 * EPSILONS[odd.precision])
-            judge.conversions = [
-                n for n, e in enumerate(odd.converted) if e.norm and e.relative < limit
-            ]
+            judge.conversions = odd.fitting_conversions()
             judge.note_once(
                 "ends",
                 "The models' last layers agree, and so does the loss, but they return their "
