@@ -3,15 +3,18 @@
 import os
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 from pydantic import SerializerFunctionWrapHandler, model_serializer
 
-from runner.analysis.errors import InputError, NotApplicableError
+from runner.analysis.errors import InputError, NotApplicableError, suggest
 from runner.rewriting.rewrite import Rewrite
+from runner.runtimes.onnx_contents import files_of, has_float16
+from runner.runtimes.spec import IN_TORCH, TAKE_FILES, RuntimeSpec
 from runner.settings import Section, ShellWords, Text, flatten
 
 Tree = dict[str, Any]
+_OF_INT8 = ("keep_float", "per_channel", "calibration")
 
 
 class Change(Section):
@@ -44,52 +47,89 @@ class Rewrites(Change):
 class RuntimeChange(Change):
     """Another way to run the model, with any rewrites in force."""
 
-    keys = ("runtime", "file", "optimize")
-    runtime: (
-        Literal[
-            "onnxruntime",
-            "exported",
-            "torch_compile",
-            "float16",
-            "bfloat16",
-            "autocast_float16",
-            "autocast_bfloat16",
-        ]
-        | None
-    ) = None
+    keys = ("runtime", "file", "optimize", *_OF_INT8)
+    runtime: Text | None = None
+    """One that `runtimes/spec.py` lists, or the dotted name of the user's function."""
     file: Text | None = None
-    """The user's own ONNX file, or for `exported` a .pt2 file."""
+    """The user's own, in the runtime's format. For int8, an ONNX file in float."""
     optimize: bool = True
+    keep_float: Text | tuple[Text, ...] = ()
+    per_channel: bool = True
+    calibration: ShellWords | None = None
+    _calibration_file: str | None = None
 
     @classmethod
     def configure(cls, variant: Tree, config: Tree, known: Collection[str]) -> None:
         runtime, file = variant.get("runtime"), variant.get("file")
-        if runtime != "onnxruntime" and (
-            "optimize" in variant or bool(file) != (runtime == "exported")
-        ):
+        if runtime and runtime not in (*IN_TORCH, *TAKE_FILES) and "." not in str(runtime):
             raise InputError(
-                "may set file only with the runtimes onnxruntime and exported, which needs it."
+                f"has runtime: {runtime}, which is neither a runtime nor the dotted name of your "
+                f"own function. {suggest(str(runtime), (*IN_TORCH, *TAKE_FILES))}"
             )
-        if variant.get("rewrites") and (file or runtime == "torch_compile"):
+        takers = {"file": TAKE_FILES, "optimize": TAKE_FILES[:2]} | dict.fromkeys(
+            _OF_INT8, ("int8",)
+        )
+        for key in (k for k in takers if variant.get(k) is not None and runtime not in takers[k]):
+            raise InputError(f"may set {key} only with the runtime {' or '.join(takers[key])}.")
+        if runtime == "exported" and not file:
+            raise InputError("has the runtime exported, which needs a .pt2 file. Set file.")
+        if variant.get("rewrites") and (file or runtime == "torch_compile" or "." in str(runtime)):
             raise InputError(
                 "has rewrites, which cannot be put in force in "
                 f"{'a file' if file else runtime}. Make the change in the source."
             )
+        if variant.get("calibration") and "task.command" not in known:
+            raise InputError("is calibrated by a command, so give the evaluation as one, after --.")
         if runtime and config.get("stack", 1) != 1:
             raise InputError("names a runtime, which cannot be stacked. Set stack=1.")
 
     @model_serializer(mode="wrap")
-    def _only_if_named(self, dump: SerializerFunctionWrapHandler) -> Tree:
-        return dump(self) if self.runtime else {}
+    def _only_what_applies(self, dump: SerializerFunctionWrapHandler) -> Tree:
+        found = {k: v for k, v in dump(self).items() if self.is_int8 or k not in _OF_INT8}
+        return found if self.runtime else {}
 
     @property
     def can_train(self) -> bool:
-        return self.runtime not in ("onnxruntime", "exported", "float16", "bfloat16")
+        return self.in_torch and self.runtime not in ("float16", "bfloat16")
+
+    @property
+    def in_torch(self) -> bool:
+        return self.runtime in IN_TORCH
+
+    @property
+    def is_int8(self) -> bool:
+        return self.runtime == "int8"
+
+    def calibrated_on(self, file: str) -> "RuntimeChange":
+        found = self.model_copy()
+        found._calibration_file = file
+        return found
+
+    def spec(self) -> RuntimeSpec:
+        assert self.runtime
+        return RuntimeSpec(
+            self.runtime,
+            self.file,
+            self.optimize,
+            bool(self.file and self._is_onnx and has_float16(self.file)),
+            (self.keep_float,) if isinstance(self.keep_float, str) else self.keep_float,
+            self.per_channel,
+            self.calibration,
+            self._calibration_file,
+        )
+
+    @property
+    def _is_onnx(self) -> bool:
+        return self.runtime in TAKE_FILES[:2] or str(self.file).endswith(".onnx")
 
     def files(self) -> list[str]:
         if not self.file:
             return []
-        return _onnx_files(self.file) if self.runtime == "onnxruntime" else [self.file]
+        if not os.path.isfile(self.file):
+            raise InputError(f"variant.file={self.file} is not a file.")
+        stem, ending = os.path.splitext(self.file)
+        weights = [f"{stem}.bin"] if ending == ".xml" else []  # OpenVINO's
+        return files_of(self.file) if self._is_onnx else [self.file, *weights]
 
 
 class Arguments(Change):
@@ -183,26 +223,12 @@ class Variant:
     def runtime(self) -> RuntimeChange | None:
         return next((c for c in self.changes if isinstance(c, RuntimeChange) and c.runtime), None)
 
+    def with_runtime(self, runtime: RuntimeChange) -> "Variant":
+        others = (change for change in self.changes if not isinstance(change, RuntimeChange))
+        return Variant(self.name, (*others, runtime))
+
     def settings(self) -> dict[str, str]:
         found = {"name": self.name}
         for change in self.changes:
             found |= change.model_dump(by_alias=True)
         return dict(flatten(found, "variant."))
-
-
-def _onnx_files(path: str) -> list[str]:
-    """The model, and the files of its larger weights. ONNX Runtime reads them from native code."""
-    if not os.path.isfile(path):
-        raise InputError(f"variant.file={path} is not a file.")
-    try:
-        import onnx
-        from onnx.external_data_helper import _get_all_tensors
-    except ImportError:
-        raise InputError("ONNX needs onnx: pip install 'seedtrial[onnx]'") from None
-    try:
-        model = onnx.load(path, "protobuf", load_external_data=False)
-    except Exception as error:
-        raise InputError(f"variant.file={path} cannot be read as ONNX: {error}") from None
-    entries = (entry for tensor in _get_all_tensors(model) for entry in tensor.external_data)
-    names = sorted({entry.value for entry in entries if entry.key == "location"})
-    return [path, *(os.path.join(os.path.dirname(path), name) for name in names)]

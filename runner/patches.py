@@ -8,7 +8,7 @@ import functools
 import importlib.machinery
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import ModuleType
 from typing import Any
 
@@ -21,6 +21,27 @@ DROPOUTS = tuple(
     f"{name}dropout{end}"
     for name in ("", "feature_", "alpha_", "feature_alpha_")
     for end in ("", "_")
+)
+
+_ORT = "onnxruntime.capi.onnxruntime_inference_collection"
+_EXECUTORCH = "executorch.extension.pybindings.portable_lib"
+RUNTIME_CALLS = (
+    f"{_ORT}:Session.run",
+    "openvino._ov_api:InferRequest.infer",
+    "executorch.runtime:Method.execute",
+    *(f"{_EXECUTORCH}:ExecuTorchModule.{name}" for name in ("forward", "run_method", "__call__")),
+)
+UNWATCHED_CALLS = (
+    *(f"{_ORT}:Session.run_{how}" for how in ("async", "with_iobinding", "with_ort_values")),
+    *(f"openvino._ov_api:{kind}.start_async" for kind in ("InferRequest", "AsyncInferQueue")),
+)
+"""Their outputs arrive later, or elsewhere."""
+RUNTIME_LOADS = (
+    f"{_ORT}:InferenceSession.__init__",
+    "openvino._ov_api:Core.read_model",
+    "openvino._ov_api:Core.compile_model",
+    "executorch.runtime:Runtime.load_program",
+    f"{_EXECUTORCH}:_load_for_executorch",
 )
 
 # Each key is MODULE:ATTRIBUTE. A key of several names is one function, which pickle needs to
@@ -90,8 +111,12 @@ _BY_REASON = {
         "torch._C:ScriptFunction.__call__",
         "torch._C:ScriptMethod.__call__",
     ],
-    "Notice a model that runs where no swap reaches": [
-        "onnxruntime.capi.onnxruntime_inference_collection:Session.run",
+    "Watch a model that the script runs in another runtime, where no swap reaches": [
+        *RUNTIME_CALLS,
+        *UNWATCHED_CALLS,
+    ],
+    "Record the files that another runtime reads, and the precision that it chooses": [
+        *RUNTIME_LOADS
     ],
     "Swap modules before the model is turned into a graph": [
         "torch.jit:script",
@@ -131,7 +156,10 @@ _BY_REASON = {
     ],
     "Metal is not safe after a fork": ["torch.backends.mps:is_available", "torch.mps:is_available"],
 }
-_NOT_IN_EVERY_TORCH = (
+_NOT_IN_EVERY_VERSION = (
+    *RUNTIME_CALLS,
+    *UNWATCHED_CALLS,
+    *RUNTIME_LOADS,
     "torch.distributed.fsdp:fully_shard",
     "torch.mps:is_available",
     "torch.utils.checkpoint:_checkpoint_without_reentrant_generator_impl",
@@ -171,9 +199,11 @@ class _Patch:
                 setattr(*place, self._own) if self._own else delattr(*place)
 
     def _exists(self) -> bool:
-        return self._names[0] not in _NOT_IN_EVERY_TORCH or hasattr(
-            *_owner_and_attribute(self._names[0])
-        )
+        with suppress(AttributeError):
+            return self._names[0] not in _NOT_IN_EVERY_VERSION or hasattr(
+                *_owner_and_attribute(self._names[0])
+            )
+        return False
 
     def _install(self) -> None:
         owner, attribute = _owner_and_attribute(self._names[0])

@@ -1,4 +1,4 @@
-"""Keeping MLflow and ONNX Runtime from contacting anything but the user's own store."""
+"""Keeping MLflow and the runtimes from contacting anything but the user's own store."""
 
 import os
 
@@ -8,3 +8,4 @@ def turn_off_telemetry() -> None:
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     os.environ.setdefault("MLFLOW_MODEL_CATALOG_URI", "")
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")

@@ -159,6 +159,8 @@ class Difference:
     """By stage: the relative error that one unit in the last place was measured to make."""
     packages: dict[str, tuple[str, str]] = dataclasses.field(default_factory=dict)
     """The baseline's and the variant's version of each loaded package in which they differ."""
+    next_step: str | None = None
+    """In place of the advice on a rewrite, where the arms differ by a runtime."""
     picture: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
 
     @property

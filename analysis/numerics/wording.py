@@ -31,6 +31,8 @@ _ADVICE = {
 def advice(found: Difference, *, provisos: bool = True) -> str:
     kind, run = found.kind.value, found.whole_run
     harmless, parts = kind in ("identical", "rounding"), [_ADVICE[kind]]
+    if found.next_step:
+        return found.next_step
     if found.steps_compared is not None:
         return _advice_on_two_runs(found)
     if found.also_changes:
@@ -105,7 +107,7 @@ def text(found: Difference) -> str:
 
 
 def _further_differences(found: Difference) -> list[str]:
-    if not found.differences:
+    if not found.differences or found.next_step:
         return []
     lines = [f"  {one}" for one in found.differences[1:]]
     steps = f"{found.steps_compared:,} step{'s' * (found.steps_compared != 1)}"
@@ -165,7 +167,10 @@ def _places(found: Difference) -> list[str]:
     rows = [
         (p.name, p.shown_kind, _figure(p.relative), p.rewrite) for p in found.places if p in kept
     ]
-    lines = _table([("Fired in", "class", "relative", "rewrite"), *rows]) if rows else []
+    heading = ("Fired in", "class", "relative", "rewrite")
+    if found.next_step:
+        heading, rows = ("Module", "", "own error", "node"), [(a, "", c, d) for a, _, c, d in rows]
+    lines = _table([heading, *rows]) if rows else []
     more = len(found.places) - len(rows)
     return [*lines, *([f"and {more} more, none worse"] if more else [])]
 
@@ -185,13 +190,13 @@ def _errors(found: Difference) -> list[str]:
         for (name, _), m in sorted(worst.items())
         if name == quantity
     ]
-    if not rows or not differing:
+    if not rows or not differing or found.next_step:
         return []
     return _table([("Error in", "mode", "dtype", "absolute", "relative", "ULPs"), *rows])
 
 
 def _layers(found: Difference) -> list[str]:
-    if not (layers := found.layers) or found.differences:
+    if not (layers := found.layers) or (found.differences and not found.next_step):
         return []
     shown = dict.fromkeys((*layers[:: -(-len(layers) // (_LAYERS - 1))], layers[-1]))
     rows = [(layer.name, _figure(layer.relative)) for layer in shown]

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 
 from ..numerics.difference import Layer
+from ..numerics.steps import ShownItem, StepDifference
+from .inside import Inside
 
 ROUNDING = 1e-4
 """A relative error of outputs that float32's rounding seldom exceeds, in a deep model too."""
@@ -30,6 +32,21 @@ class MovedItem:
     baseline: int | None = None
     """The predicted class, where an item has one."""
     variant: int | None = None
+
+
+@dataclass(frozen=True)
+class Deployed:
+    """Where two scripts part, when one of them calls another runtime itself."""
+
+    runtime: str
+    differences: tuple[StepDifference, ...] = ()
+    """At the stage `batch` for the inputs, `forward` for the model, `evaluation` for the rest."""
+    same_items: bool = False
+    """The inputs are known to be of the same items, in the same order."""
+    shown: tuple[ShownItem, ShownItem] | None = None
+    """The first item that differs."""
+    file: str | None = None
+    """The variant's, if only that arm runs one and it is ONNX."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +86,18 @@ class OutputChanges:
     """All that were compared. The figures are for the first."""
     unseen: tuple[str, ...] = ()
     """What else may have changed the predictions, and was not compared."""
+    inside: Inside | None = None
+    """What the first batch showed in another runtime, against PyTorch. Its layers are above."""
+    worst_channel: float | None = None
+    """For a deployed script: the largest relative error of one column or channel in a batch."""
+    deployed: Deployed | None = None
+
+    @property
+    def agree(self) -> bool:
+        """To within rounding, on every item and in every column."""
+        errors = [own.relative for own in self.by_output.values()]
+        is_near = max(errors, default=1) <= ROUNDING and (self.worst_channel or 0) <= ROUNDING**0.5
+        return is_near and not (self.broken or self.mended or self.unmatched)
 
     @property
     def share_at_most(self) -> float | None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ..tensors.channels import error_of
 from ..tensors.distances import Array, ErrorSums
 from .changes import MovedItem, OutputChanges, OutputError
 from .predictions import Predictor
@@ -47,11 +48,16 @@ class Tally:
     """`measure` each batch, `count` each of its items, and then read `changes`."""
 
     def __init__(
-        self, predictors: Mapping[str, Predictor], unsure: Mapping[str, Predictor] = {}
+        self,
+        predictors: Mapping[str, Predictor],
+        unsure: Mapping[str, Predictor] = {},
+        *,
+        by_channel: bool = False,
     ) -> None:
         """`unsure` has the outputs from which the code may predict in any way, and their axes."""
         self.predictors, self._unsure = predictors, unsure
         self._reordered = self._mended = 0
+        self._worst_channel = 0.0 if by_channel else None
         self._sums = defaultdict[str, ErrorSums](lambda: ErrorSums(skips_masked=True))
         self._worst: list[tuple[tuple[bool, bool, float, int], MovedItem]] = []
         self._items = self._predictions = self._changed = self._broken = self._sampled = 0
@@ -115,6 +121,7 @@ class Tally:
             may_have_changed=self._reordered and self._reordered + self._changed,
             broken=self._broken,
             mended=self._mended,
+            worst_channel=self._worst_channel,
             worst=tuple(moved for _, moved in sorted(self._worst, reverse=True)),
             notes=tuple(self._notes()),
         )
@@ -128,6 +135,8 @@ class Tally:
         moves, *sides = zip(*group, strict=True)
         first = sides[0][0]
         old, new = whole = [np.stack([kept.values for kept in side]) for side in sides]
+        if first.is_whole and self._worst_channel is not None:
+            self._worst_channel = max(self._worst_channel, min(error_of(old, new).worst, 1e300))
         if first.is_whole:
             old, new = predictor.positions(old), predictor.positions(new)
             predicted = [predictor(old), predictor(new)]

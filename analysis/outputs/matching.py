@@ -17,9 +17,12 @@ from ..numerics.difference import Layer
 from ..tensors.distances import finite, relative_error
 from .changes import OutputChanges
 from .error_tally import ItemMove, Tally
+from .inside import Inside
 from .model_pairs import ModelPair, pair_models, shown
 from .predictions import Predictor, by_form, predictors
-from .record import INCOMPLETE, SUFFIX, USES, RecordedCall, RecordReader
+from .record import INCOMPLETE, INSIDE, RUNTIME, SUFFIX, USES, RecordedCall, RecordReader
+from .stages import with_stages
+from .stored_output import named_like
 
 
 @dataclass(frozen=True)
@@ -112,20 +115,35 @@ def compare_records(
             for f in (baseline, variant)
         )
         pairs, unpaired = pair_models(olds, news)
-        each: list[tuple[OutputChanges, bool]] = []
+        each, partners = list[tuple[OutputChanges, bool]](), pairs
+        is_deployed = in_order and any(r.fact(RUNTIME, None) for r in (*olds, *news))
         while pairs:  # one of the baseline's models may have several partners
             now = {pair.baseline: pair for pair in reversed(pairs)}
             pairs = [pair for pair in pairs if pair not in now.values()]
-            matcher = _Matcher(news, now, class_axis, in_order=in_order and len(olds) == len(news))
+            matcher = _Matcher(
+                news,
+                now,
+                class_axis,
+                in_order=in_order and len(olds) == len(news),
+                is_deployed=is_deployed,
+            )
             for number, record in enumerate(olds):
                 matcher.follow(record, news[number] if number < len(news) else None)
             each += matcher.changes()
         if not each:
             return None
         found = _of_all_models(each, unpaired)
+        if is_deployed:
+            found = with_stages(found, [one for one, _ in each], partners, olds, news)
         if warm_up := max(sum(record.warm_up for record in arm) for arm in (olds, news)):
             note = f"The first {warm_up} calls are left out: nothing used their outputs."
             found = replace(found, notes=(*found.notes, note))
+        looks = [Inside.from_dict(one) for record in news[:1] for one in record.facts(INSIDE)]
+        inside = max(
+            looks, key=lambda one: math.inf if one.error is None else one.error, default=None
+        )
+        if inside:
+            return replace(found, layers=inside.layers, inside=replace(inside, layers=()))
         return replace(found, layers=tuple(_layers(olds, news)))
 
 
@@ -159,10 +177,12 @@ class _Matcher:
         class_axis: int | str | None,
         *,
         in_order: bool,
+        is_deployed: bool,
     ) -> None:
         """`pairs` are by the name of the baseline's model."""
         self._variant, self._pairs = variant, pairs
         self._class_axis, self._in_order = class_axis, in_order
+        self._is_deployed = is_deployed
         self._models: dict[str, _ModelItems] = {}
         self._partners: list[_Partner | None] = []
         """For each item of the last call."""
@@ -194,11 +214,16 @@ class _Matcher:
                 places = [own.place] if own else [place]
                 if after.continues == call.continues and places[0] < len(after.keys):
                     options = [(_Partner(anchor.record, after.number, places[0]), after)]
-            found.append(self._choose(call, place, key, options))
+            found.append(self._choose(call, place, key, options, counterpart))
         return found
 
     def _choose(
-        self, call: RecordedCall, place: int, key: int, next_: list[tuple[_Partner, RecordedCall]]
+        self,
+        call: RecordedCall,
+        place: int,
+        key: int,
+        next_: list[tuple[_Partner, RecordedCall]],
+        counterpart: RecordReader | None,
     ) -> _Partner | None:
         model = self._models.get(call.model)
         for partner, other in next_:
@@ -212,6 +237,10 @@ class _Matcher:
             if where := record.find(key, self._pairs[call.model].variant):
                 self._reordered |= bool(next_) and len(self._variant) == 1
                 return _Partner(record, *where)
+        pair, number = self._pairs[call.model], place + (model.given if model else 0)
+        if self._in_order and pair.same_count and counterpart and len(self._variant) == 1:
+            self._by_place = True  # its batches may be cut otherwise
+            return _Partner(counterpart, *counterpart.items(pair.variant)[number])
         for partner, other in next_:
             same_tokens = other.tokens[partner.place] == call.tokens[place]
             by_order = self._in_order or (self._partners and same_tokens)
@@ -232,12 +261,13 @@ class _Matcher:
             model.unmatched += len(partners) - len(matched)
             model.repeating = (batch := hash(tuple(call.keys))) in model.batches
             model.batches.add(batch)
-        moves = model.tally.measure(
-            [
-                (record.outputs(call.number, place), other.record.outputs(other.call, other.place))
-                for place, other in matched.items()
-            ]
-        )
+        outputs = [
+            (record.outputs(call.number, place), other.record.outputs(other.call, other.place))
+            for place, other in matched.items()
+        ]
+        if self._is_deployed:
+            outputs = [(old, named_like(old, new)) for old, new in outputs]
+        moves = model.tally.measure(outputs)
         for place, move in zip(matched, moves, strict=True):
             last_changed = any(old[-1] != new[-1] for old, new in move.predicted)
             if not call.continues:
@@ -262,7 +292,11 @@ class _Matcher:
             if one.kind == "largest" and not chosen[name].chosen
         }
         return _ModelItems(
-            Tally(chosen, unsure if uses is not None and self._class_axis is None else {}),
+            Tally(
+                chosen,
+                unsure if uses is not None and self._class_axis is None else {},
+                by_channel=self._is_deployed,
+            ),
             assumed=assumed,
             gives_features=bool(used) and all(use.kind == "none" for use in used.values()),
         )

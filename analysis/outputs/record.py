@@ -6,6 +6,7 @@ import sqlite3
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,8 @@ from .stored_output import StoredOutput
 FORMAT = 1
 INCOMPLETE = "incomplete"
 SUFFIX = ".sqlite"
-WARM_UP, USES = "warm-up calls", "uses"
+WARM_UP, USES, INSIDE = "warm-up calls", "uses", "inside"
+RUNTIME, ON_THEIR_INPUTS = "runtime", "on the baseline's inputs"
 """The names of a record's facts."""
 _SCHEMA = f"""
 PRAGMA user_version = {FORMAT}; PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
@@ -29,8 +31,11 @@ CREATE TABLE outputs (call, place, name, form, data, predicted);
 CREATE INDEX by_call ON outputs (call, place);
 CREATE TABLE facts (name PRIMARY KEY, value);
 CREATE TABLE layers (model, key, name, count, sketch);
+CREATE TABLE inputs (call, place, name, form, data, predicted);
+CREATE TABLE summaries (call, name, data);
 """
 _WHOLE_VALUES, _VALUES_A_BATCH_ITEM, _SAMPLED_VALUES = 1 << 24, 1 << 20, 1 << 11
+_ITEMS_KEPT, _INPUT_VALUES, _SUMMARY = 32, 1 << 22, 12
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,8 @@ class RecordWriter:
         self._database = _connect(path, "rwc")
         self._database.executescript(_SCHEMA)
         self._values = 0
+        self._inputs_kept: dict[str, tuple[int, int]] = {}
+        """Of each model, the items and their values."""
 
     def add(
         self,
@@ -83,6 +90,32 @@ class RecordWriter:
                 database.executemany("INSERT INTO items VALUES (?, ?, ?)", places)
             database.executemany("INSERT INTO outputs VALUES (?, ?, ?, ?, ?, ?)", rows())
 
+    def add_inputs(
+        self, call: RecordedCall, items: Sequence[Mapping[str, Array]], *, anew: bool
+    ) -> None:
+        """A summary of each item's, and a model's first items whole. `anew` counts from here."""
+        count, size = (0, 0) if anew else self._inputs_kept.get(call.model, (0, 0))
+        whole = []
+        for place, item in enumerate(items):
+            if count < _ITEMS_KEPT and size < _INPUT_VALUES:
+                count, size = count + 1, size + sum(x.size for x in item.values())
+                whole += [
+                    (call.number, place, n, *_packed(StoredOutput(x.shape, x)))
+                    for n, x in item.items()
+                ]
+        self._inputs_kept[call.model] = count, size
+        summaries = [
+            (call.number, name, _summaries([one[name] for one in items]).tobytes())
+            for name in items[0]
+        ]
+        with self._database as database:
+            database.executemany("INSERT INTO inputs VALUES (?, ?, ?, ?, ?, ?)", whole)
+            database.executemany("INSERT INTO summaries VALUES (?, ?, ?)", summaries)
+
+    def leave_out(self, calls: Sequence[int]) -> None:
+        with self._database as database:
+            database.executemany("DELETE FROM calls WHERE number = ?", [(n,) for n in calls])
+
     def note(self, name: str, value: object) -> None:
         with self._database as database:
             database.execute("REPLACE INTO facts VALUES (?, ?)", (name, json.dumps(value)))
@@ -103,6 +136,7 @@ class RecordReader:
         self._database = _connect(path, "ro")
         if (found := self._database.execute("PRAGMA user_version").fetchone()[0]) > FORMAT:
             raise InputError(f"{path} has format {found}, and this seedtrial reads up to {FORMAT}.")
+        self._items: dict[str, list[tuple[int, int]]] = {}
         self.warm_up: int = self.fact(WARM_UP, 0)
         """How many of the first calls only warmed up or calibrated. They are passed over."""
 
@@ -127,9 +161,37 @@ class RecordReader:
         query = "SELECT name, form, data, predicted FROM outputs WHERE call = ? AND place = ?"
         return {name: _kept(*rest) for name, *rest in self._database.execute(query, (call, place))}
 
+    def items(self, model: str) -> list[tuple[int, int]]:
+        """The call and the place of each of the model's, in order."""
+        if model not in self._items:
+            own = (call for call in self.calls() if call.model == model and not call.continues)
+            self._items[model] = [(c.number, place) for c in own for place in range(len(c.keys))]
+        return self._items[model]
+
+    def first_inputs(self, model: str) -> list[dict[str, Array]]:
+        """Of as many of its first items as were kept whole."""
+        query = "SELECT name, form, data, predicted FROM inputs WHERE call = ? AND place = ?"
+        each = (self._database.execute(query, item) for item in self.items(model))
+        return list(
+            takewhile(bool, ({n: _kept(*rest).values for n, *rest in rows} for rows in each))
+        )
+
+    def summaries(self, model: str) -> dict[str, Array]:
+        """For each input, a row of a few numbers for each item."""
+        calls, found = {call for call, _ in self.items(model)}, dict[str, list[bytes]]()
+        for call, name, data in self._database.execute("SELECT * FROM summaries ORDER BY rowid"):
+            if call in calls:
+                found.setdefault(name, []).append(data)
+        return {n: np.frombuffer(b"".join(own)).reshape(-1, _SUMMARY) for n, own in found.items()}
+
     def fact(self, name: str, default: Any) -> Any:
         found = self._database.execute("SELECT value FROM facts WHERE name = ?", (name,))
         return next((json.loads(value) for (value,) in found), default)
+
+    def facts(self, kind: str) -> list[Any]:
+        """Those whose names begin so."""
+        found = self._database.execute("SELECT value FROM facts WHERE name LIKE ?", (f"{kind} %",))
+        return [json.loads(value) for (value,) in found]
 
     def layers(self) -> Iterator[tuple[tuple[str, int, str, int], Array]]:
         """Each sketch, by its model, its batch, its layer and how many values it stands for."""
@@ -149,6 +211,17 @@ def _connect(path: Path, mode: str) -> sqlite3.Connection:
 def _call(row: tuple[Any, ...]) -> RecordedCall:
     keys, tokens = (np.frombuffer(packed, np.int64).tolist() for packed in row[3:])
     return RecordedCall(row[0], row[1], bool(row[2]), keys, tokens)
+
+
+@np.errstate(all="ignore")
+def _summaries(items: Sequence[Array]) -> Array:
+    """Each item's mean and spread, and some of its values."""
+    if len({x.shape for x in items}) > 1:
+        return np.concatenate([_summaries([x]) for x in items])
+    rows = np.stack(items).reshape(len(items), -1) if items[0].size else np.zeros((len(items), 1))
+    places = np.arange(1, _SUMMARY - 1) * 1_000_003 % rows.shape[1]
+    found = np.column_stack([rows.mean(1), rows.std(1), rows[:, places]])
+    return np.asarray(np.nan_to_num(found), float)
 
 
 def _packed(kept: StoredOutput) -> tuple[str, bytes, bytes | None]:

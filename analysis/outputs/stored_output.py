@@ -1,5 +1,6 @@
 """One item's stored output: all of it, or its predictions and a sample of its values."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -61,3 +62,19 @@ def alike(
     old, new = old.laid_out(predictor), new.laid_out(predictor)
     steps = max(old.steps[0], new.steps[0]), max(old.steps[1], new.steps[1])
     return old.thinned(steps), new.thinned(steps)
+
+
+def named_like(
+    old: Mapping[str, StoredOutput], new: Mapping[str, StoredOutput]
+) -> dict[str, StoredOutput]:
+    """A file's outputs under the other arm's names: by name, or else by their sizes and order."""
+    found = {name: new[name] for name in old if name in new}
+    others = [one for name, one in new.items() if name not in old]
+    for name in (name for name in old if name not in found):
+        fits = [n for n, one in enumerate(others) if one.form.size == old[name].form.size]
+        if fits or (others and len(old) == 1):
+            found[name] = others.pop(fits[0] if fits else 0)
+    for name, one in found.items():
+        if one.is_whole and one.form.squeeze().shape == old[name].form.squeeze().shape:
+            found[name] = StoredOutput(old[name].shape, one.values.reshape(old[name].shape))
+    return found

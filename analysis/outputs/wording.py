@@ -47,7 +47,14 @@ def sentences(found: OutputChanges) -> Iterator[str]:
         yield f"Items that moved most: {'; '.join(map(_moved, found.worst[:3]))}."
     if found.mended:
         yield f"On {found.mended:,} items only the baseline has values that are not finite."
+    yield from where(found)
     yield from found.notes
+
+
+def where(found: OutputChanges) -> Iterator[str]:
+    yield from (one.cause for one in found.deployed.differences) if found.deployed else ()
+    if found.inside and found.inside.finding:
+        yield f"On the first batch: {found.inside.finding}"
 
 
 def not_the_same(found: OutputChanges) -> str | None:

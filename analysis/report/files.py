@@ -32,7 +32,7 @@ def render(findings: Findings, pictures: dict[str, bytes] | None = None) -> dict
 
 
 def _pictures(findings: Findings) -> dict[str, bytes]:
-    from . import plots  # matplotlib is slow to import
+    from . import plots, step_plots  # matplotlib is slow to import
 
     several = len(findings.evidence) > 1
     drawn = {"forest": plots.forest(findings.comparisons) if several else None}
@@ -43,6 +43,9 @@ def _pictures(findings: Findings) -> dict[str, bytes]:
         drawn[f"{number}-diff"] = plots.error(found.diff) if found.diff else None
         if (outputs := found.comparison.outputs) and not outputs.identical:
             drawn[f"{number}-layers"] = plots.by_layer(outputs.layers)
+            drawn[f"{number}-items"] = step_plots.items(
+                outputs.deployed.shown if outputs.deployed else None
+            )
     return {name: picture for name, picture in drawn.items() if picture}
 
 

@@ -44,7 +44,7 @@ WORDING = {
         "runner.apply(model, variant) or seedtrial port."
     ),
     "other_runtime": (
-        "The code also runs a file in ONNX Runtime, which it did not export in this run. The "
+        "The code also runs a file in another runtime, which it did not export in this run. The "
         "rewrite is not in that file."
     ),
     "not_fired_yet": (
@@ -71,6 +71,17 @@ WORDING = {
     "runtime_gets_layers": (
         "The code runs {0} through a method, so the runtime gets its layers one by one, and what "
         "lies between them runs as it is written."
+    ),
+    "batches_cut": "{0} takes batches of {1}, so the code's batches were cut or filled up for it.",
+    "calibrated_on": "It was calibrated on {0} items of {1}.",
+    "calibrated_on_the_test": (
+        "It was calibrated on the first {0} test items, which may flatter it; variant.calibration "
+        "names a command with others."
+    ),
+    "other_precision": "{0} computes {1} in {3} on this machine, though the file says {2}.",
+    "runtime_unwatched": (
+        "The code calls {0} through {1}, whose inputs and outputs cannot be seen. Only the scores "
+        "are compared."
     ),
     "untracked_file_read": (
         "The baseline too read {0}, which git does not track. If it is part of the change, git "
@@ -112,9 +123,12 @@ NOT_REACHED = {
 UNSEEN = {
     "op_between_parts": "{0} between two parts of the model, where it is not swapped",
     "op_after_part": "{0} on a layer's output, where it is not swapped",
-    "other_runtime": "the file that the code runs in ONNX Runtime, which lacks the rewrite",
+    "other_runtime": "the file that the code runs in another runtime, which lacks the rewrite",
+    "other_precision": "{1} in its own {2}, since {0} computed it in {3}",
 }
 """And where the score itself may have been computed without it."""
+IN_THE_VERDICT = ("calibrated_on", "calibrated_on_the_test")
+"""These are part of its sentence, and no warnings."""
 
 
 def word(note: Note) -> str:

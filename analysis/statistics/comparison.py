@@ -241,6 +241,8 @@ class Comparison:
         if self.items and not self.items.inferred:
             del fields["items"]["inferred"]
         fields["output_error"] = fields["outputs"] and fields["outputs"].pop("error")
+        if deployed := fields["outputs"] and fields["outputs"].pop("deployed"):
+            fields["differences"] = deployed["differences"]
         del fields["coverage"]
         fields |= (wording.coverage(self) + self.coverage).to_dict()
         return {**fields.pop("labels"), **fields, "sentence": str(self), "notes": self.notes}

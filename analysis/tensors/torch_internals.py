@@ -343,3 +343,23 @@ def has_compiled_a_graph() -> bool:
 def leave_process_group() -> None:
     """Unlike destroying the group, it waits for no other rank."""
     torch.distributed.distributed_c10d._update_default_pg(None)
+
+
+def dispatching(handle: Callable[[Any, Any, Any], Any]) -> AbstractContextManager[Any]:
+    """Meanwhile `handle` is given each ATen op with its arguments, and must compute it."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Mode(TorchDispatchMode):
+        def __torch_dispatch__(
+            self, op: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            return handle(op, args, kwargs or {})
+
+    return Mode()  # type: ignore[no-untyped-call]
+
+
+def decomposition_of(op: Any) -> Callable[..., Any] | None:
+    """The same op, in terms of simpler ones."""
+    from torch._decomp import decomposition_table
+
+    return decomposition_table.get(op)

@@ -16,8 +16,8 @@ PACKAGE = Path(runner.__file__).parent
 _IMPORTED_NS = time.time_ns()
 _LEFT_OUT = (
     "analysis/errors.py", "analysis/outputs/wording.py", "analysis/report/", "cli/", "conf/",
-    "config/", "execution/inspecting.py", "execution/lockstep.py", "inspection/",
-    "instrument/lockstep/", "porting/", "secrets.py", "store/", "telemetry.py",
+    "config/", "execution/deployed.py", "execution/inspecting.py", "execution/lockstep.py",
+    "inspection/",    "instrument/lockstep/", "porting/", "secrets.py", "store/", "telemetry.py",
     "trial/", "__init__.py", "__main__.py",
 )  # fmt: skip
 """They plan, store or describe runs. Any file that is not named here or below is in the key."""

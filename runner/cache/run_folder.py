@@ -25,6 +25,7 @@ _SLOTS = 1 << 23
 RANK_OUTPUT, REPORT, DRAWS, ITEMS = ".printed", ".report", ".draws", ".items"
 """Each process may leave what it printed, its report, how it drew random numbers, and a sketch of
 the items that it evaluated."""
+RUNTIME_NOTES = "notes on runtimes"
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
-"""Rank a variant's rewrites and call sites by their effect on the model's outputs."""
+"""Rank a variant's rewrites, or the nodes of an exported model, by their effect on the outputs."""
 
 import math
 import re
 import shlex
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from runner.analysis.errors import InputError
@@ -14,43 +15,62 @@ from runner.cli.parser import Parser
 from runner.config.inline import split_command
 from runner.config.plan import ArmPair, plan_for, with_all_threads
 from runner.execution.inspecting import Inspect
-from runner.inspection.questions import Blame, BlameQuestion, SiteEffect
+from runner.inspection.questions import Blame, BlameQuestion, FloatStep, SiteEffect
 from runner.instrument.model_calls import Wanted
 from runner.rewriting.rewrite import Rewrite
 from runner.rewriting.variant_files import as_variant_file, refuse_to_replace
+from runner.runtimes.onnx_contents import is_ours
 from runner.secrets import redact
 from runner.store.files import write_whole
 from runner.store.trials import new_id
 from runner.tasks.interface import Arm
 from runner.trial.inspecting import inspect_pairs
 
-_SITES_SHOWN = 8
+_SITES_SHOWN, _ITEMS, _MOST_ITEMS = 8, 32, 512
 
 
 def main(arguments: Sequence[str]) -> Exit:
     parser = Parser("blame", __doc__)
     parser.add_argument("settings", nargs="*", help="a trial's settings: variant=NAME out=DIR ...")
-    parser.add_argument("--items", type=int, default=32, help="about how many to capture (32)")
+    parser.add_argument(
+        "--items", type=int, help="about how many to capture (32, or enough for max_changed)"
+    )
     parser.add_argument(
         "--tolerance", type=float, help="the relative error of outputs that count as restored"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     options = parse_with_command(parser, arguments)
-    if options.items < 1 or not (options.tolerance is None or 0 < options.tolerance < math.inf):
+    if not all(0 < n < math.inf for n in (options.items, options.tolerance) if n is not None):
         raise InputError("--items and --tolerance each take a number above 0.")
     plan = plan_for([*with_all_threads(options.settings), *options.rest])
+    folder, most_changed = (
+        Path(plan.settings.out or f"outputs/{new_id()}-blame"),
+        plan.settings.max_changed,
+    )
+    stems = {
+        id(pair.variant): re.sub(r"\W+", "_", pair.variant.variant.name)
+        + (f"_{number}" if plan.pairs[1:] else "")
+        for number, pair in enumerate(plan.pairs, 1)
+    }
 
     def requests(baseline: Arm, variant: Arm, seed: int) -> list[Inspect[Blame]]:
-        question = BlameQuestion.of(baseline, variant, options.items, options.tolerance)
-        return [
-            Inspect(variant, variant, seed, question, follow=True, wanted=Wanted(options.items))
-        ]
+        question = BlameQuestion.of(baseline, variant, options.items or _ITEMS, options.tolerance)
+        if question.runtime:
+            path = folder / f"{stems[id(variant)]}_repaired.onnx"
+            if path.exists() and not is_ours(path):
+                raise InputError(f"{path} would be replaced, and is not ours. Choose another out.")
+            enough = 3 / max(most_changed, 3 / _MOST_ITEMS) if most_changed is not None else 0
+            items = options.items or max(_ITEMS, math.ceil(enough))
+            question = replace(
+                question, items=items, max_changed=most_changed, repaired_file=path.absolute()
+            )
+        wanted = Wanted(question.items, methods=not question.runtime)
+        return [Inspect(variant, variant, seed, question, follow=True, wanted=wanted)]
 
     found, refused = inspect_pairs(plan, requests, say)
-    folder = Path(plan.settings.out or f"outputs/{new_id()}-blame")
     entries, texts = [], []
-    for number, (pair, blame) in enumerate(found, 1):
-        stem = re.sub(r"\W+", "_", pair.variant.variant.name) + (f"_{number}" if found[1:] else "")
+    for pair, blame in found:
+        stem = stems[id(pair.variant)]
         repaired, singles = _write_variants(folder, stem, pair, blame)
         entry = names(pair) | fields_of(blame) | {"repaired": repaired and str(repaired)}
         entries.append(entry | {"each_alone": list(map(str, singles))})
@@ -69,12 +89,15 @@ def _write_variants(
     """The variant without the sites at fault, if that leaves any; and each rewrite alone."""
     name, shared = pair.variant.variant.name, pair.baseline.variant.rewrites
 
-    def write(suffix: str, description: str, rewrites: Sequence[Rewrite]) -> Path:
+    def write(suffix: str, description: str, rewrites: Sequence[Rewrite], **more: object) -> Path:
         path = folder / "variant" / f"{stem}_{suffix}.yaml"
         refuse_to_replace(path)
-        write_whole(path, as_variant_file(description, rewrites))
+        write_whole(path, as_variant_file(description, rewrites, **more))
         return path
 
+    if pair.variant.variant.runtime:
+        own_file, description = blame.repaired_runtime, f"{name} with some nodes in float."
+        return write("repaired", description, blame.repaired, **own_file) if own_file else None, []
     repaired = None
     if blame.remove and len(blame.repaired) > len(shared):
         repaired = write("repaired", f"{name} without the sites at fault.", blame.repaired)
@@ -93,19 +116,37 @@ def _lines(pair: ArmPair, blame: Blame) -> Iterator[str]:
         f"  {blame.finding}" + (f" Not compared: {unseen}." if unseen else ""),
     )
     before, after = blame.before.predictions_changed, blame.after.predictions_changed
-    if before and after is not None:
-        then = f", and then {percent(after)}" if blame.remove else ""
+    if before:
+        then = f", and then {percent(after)}" if blame.remove and after is not None else ""
         yield f"  On {blame.items} items, {percent(before)} of the predictions changed{then}."
     shown = blame.sites[:_SITES_SHOWN]
-    width = max(len("Site"), *(len(site.place) for site in shown))
-    yield from ("", f"{'Effect':>10}  {'Site':<{width}}  Rewrite")
-    yield from (f"{_effect(s.effect)}  {s.place:<{width}}  {s.rewrite}{_among(s)}" for s in shown)
+    width = max(map(len, ["Module", *(site.place for site in shown)]))
+    if shown:
+        site, what = ("Module", "Node") if shown[0].node else ("Site", "Rewrite")
+        yield from ("", f"{'Effect':>10}  {site:<{width}}  {what}")
+    for s in shown:
+        yield f"{_effect(s.effect)}  {s.place:<{width}}  {s.node or s.rewrite}{_among(s)}"
     if more := len(blame.sites) - len(shown):
         yield f"{'':10}  and {more} more, in --json"
     if len(blame.rewrites) > 1:
         yield from ("", f"{'Effect':>10}  Rewrite")
         yield from (f"{_effect(one.effect)}  {one.rewrite}" for one in blame.rewrites)
-    yield from ("", *blame.notes)
+    if blame.steps:
+        yield from ("", "In float     Error  Predictions changed  Further nodes")
+    count = 0
+    for step in (
+        [FloatStep([], "", blame.before.error, before), *blame.steps] if blame.steps else ()
+    ):
+        count += len(step.nodes)
+        changed = (
+            ""
+            if before is None or step.predictions_changed is None
+            else percent(step.predictions_changed)
+        )
+        yield f"{count:8}{_effect(step.error)}  {changed:>19}  {', '.join(step.nodes)}".rstrip()
+    if blame.keep_float:
+        yield from ("", f"For your own quantizer: nodes_to_exclude={list(blame.keep_float)}")
+    yield from ("", *blame.notes) if blame.notes else ()
 
 
 def _advice(
@@ -117,7 +158,7 @@ def _advice(
 ) -> Iterator[str]:
     def command(words: list[str], files: Sequence[Path]) -> str:
         own = split_command(arguments)[1]
-        kept = [word for word in settings if not word.startswith(("variant=", "out="))]
+        kept = [word for word in settings if not word.startswith(("variant=", "variant.", "out="))]
         chosen = f"variant={','.join(file.stem for file in files)}"
         words = ["seedtrial", *words, "--config-dir", str(files[0].parent.parent), chosen, *kept]
         return shlex.join([*words, *(["--", *own] if own else [])])
@@ -125,9 +166,10 @@ def _advice(
     words = [] if blame.trains else ["evaluate"]
     if repaired:
         which = "those sites" if blame.remove[1:] else "that site"
-        yield f"The variant without {which}: {repaired}"
+        which = "with those in float" if blame.keep_float else f"without {which}"
+        yield f"The variant {which}: {repaired}"
         yield f"  {command(words, [repaired])}"
-    elif blame.remove:
+    elif blame.remove and not blame.remove[0].node:
         yield "No site is left once those are removed, so there is no variant to write."
     if singles and (blame.trains or not repaired):
         yield from ("To try each rewrite alone:", f"  {command(words, singles)}")

@@ -22,6 +22,7 @@ from runner.execution.inspecting import Inspect, WatchRun
 from runner.execution.lockstep import DEFAULT_STEPS, Compared, InLockstep
 from runner.execution.requests import Request
 from runner.inspection.questions import DiffOptions, DiffQuestion
+from runner.instrument.model_calls import Wanted
 from runner.store.files import write_whole
 from runner.tasks.interface import Arm
 from runner.trial.inspecting import inspect_pairs
@@ -120,7 +121,9 @@ def _request(
                 "that runs. It takes no other baseline, apply=inference or weights."
             )
         return [WatchRun(baseline, seed, question.shadow)]
-    return [Inspect(baseline, variant, seed, question, echo=True, follow=True)]
+    question = question.in_its_runtime(baseline, variant)
+    wanted = Wanted(items=32, methods=False) if question.runtime else None
+    return [Inspect(baseline, variant, seed, question, echo=True, follow=True, wanted=wanted)]
 
 
 def _plot(difference: Difference, path: Path) -> None:

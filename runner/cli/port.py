@@ -11,6 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from runner.analysis.errors import InputError
+from runner.analysis.numerics.target import Target
 from runner.analysis.numerics.target_files import read_target
 from runner.analysis.outputs.changes import ROUNDING
 from runner.changes import RuntimeChange, Variant
@@ -26,6 +27,7 @@ from runner.inspection.questions import DiffOptions, DiffQuestion
 from runner.instrument.model_calls import Wanted
 from runner.porting.question import Ported, PortQuestion, as_json, as_lines
 from runner.rewriting.variant_files import as_variant_file, refuse_to_replace
+from runner.runtimes import onnx_contents
 from runner.store import outputs
 from runner.store.files import storing
 from runner.store.trials import new_id
@@ -42,11 +44,15 @@ def main(arguments: Sequence[str]) -> Exit:
     parser.add_argument(
         "settings", nargs="*", help="export=FILE.onnx or FILE.pt2, and the settings of evaluate"
     )
-    parser.add_argument(
-        "--target", type=Path, required=True, help="a YAML list of the target's ops"
-    )
+    parser.add_argument("--target", type=Path, help="a YAML list of the target's ops")
+    parser.add_argument("--fixed-shapes", action="store_true", help="let no size of an input vary")
+    parser.add_argument("--batch-size", type=int, metavar="N", help="fix all shapes, with N items")
+    parser.add_argument("--opset", type=int, metavar="N", help="the ONNX file's opset")
     options = parse_with_command(parser, arguments)
-    target, settings = read_target(options.target), list(options.settings)
+    if any(n is not None and n < 1 for n in (options.batch_size, options.opset)):
+        raise InputError("--batch-size and --opset each take a number above 0.")
+    target = read_target(options.target) if options.target else Target()
+    settings, is_fixed = list(options.settings), options.fixed_shapes or bool(options.batch_size)
     given = dict(text.partition("=")[::2] for text in settings)
     settings = [text for text in settings if not text.startswith("export=")]
     settings += [] if "out" in given else [f"out=outputs/{new_id()}"]
@@ -54,12 +60,23 @@ def main(arguments: Sequence[str]) -> Exit:
     plan = _plan([*settings, *options.rest], arguments)
     out = Path(plan.settings.out or "")
     export = Path(given.get("export", out / "model.onnx"))
+    int8 = plan.pairs[0].variant.variant.runtime
+    if export.suffix == ".pt2" and (options.opset or int8):
+        raise InputError("--opset and int8 are for an ONNX file. Give export=NAME.onnx.")
     earlier = _set_aside(out, export)
 
     with _staging(export) as staged:
 
         def requests(_: Arm, variant: Arm, seed: int) -> list[Inspect[Ported]]:
-            question = PortQuestion(target, variant.variant.rewrites, staged)
+            question = PortQuestion(
+                target,
+                variant.variant.rewrites,
+                staged,
+                is_fixed,
+                options.batch_size,
+                options.opset,
+                runtime=int8.spec() if int8 else None,
+            )
             return [Inspect(variant, variant, seed, question, follow=True, wanted=_WANTED)]
 
         [(_, ported)], _ = inspect_pairs(plan, requests, say)
@@ -70,8 +87,9 @@ def main(arguments: Sequence[str]) -> Exit:
                 "whole."
             )
             return Exit.NOT_MET
+        purpose = f"For the target {options.target.name}." if options.target else "For no target."
         files = {
-            _VARIANT: as_variant_file(f"For the target {options.target.name}.", ported.rewrites),
+            _VARIANT: as_variant_file(purpose, ported.rewrites),
             _REPORT: as_json(ported),
         }
         findings, status = trial.run(_evaluating(plan, staged, files))
@@ -84,7 +102,9 @@ def main(arguments: Sequence[str]) -> Exit:
             for file in earlier:
                 file.unlink()
     answer(f"\nThe model: {export}\nIts rewrites: {out / _VARIANT}")
-    if findings.comparisons[0].verdict == "worse" and ported.rewrites:
+    if findings.comparisons[0].verdict == "worse" and int8:
+        say("To find the nodes to keep in float, give blame the same variant and command.")
+    elif findings.comparisons[0].verdict == "worse" and ported.rewrites:
         _after_a_loss(ported, settings, out, split_command(arguments)[1])
     return status
 
@@ -97,17 +117,23 @@ def _plan(settings: Sequence[str], arguments: Sequence[str]) -> Plan:
         )
     refuse_what_needs_fixed_weights(plan)
     [pair] = plan.pairs
+    runtime = pair.variant.variant.runtime
     for other in DiffQuestion.of(pair.baseline, pair.variant, DiffOptions()).also_changes:
-        raise InputError(f"port takes rewrites of your own, but this variant changes {other}.")
+        if not (other == "variant.runtime" and runtime and runtime.is_int8 and not runtime.file):
+            raise InputError(
+                f"port takes rewrites of your own, and int8 with no file. This variant changes {other}."
+            )
     return replace(plan, command=shlex.join(["python", "-m", "runner", "port", *arguments]))
 
 
 def _evaluating(plan: Plan, file: Path, files: dict[str, bytes]) -> Plan:
-    """The file against the baseline, with nothing fused by its runtime."""
+    """The file against the baseline, with nothing fused but the quantizers of an int8 file."""
     [pair] = plan.pairs
     runtime = RuntimeChange(runtime="exported", file=str(file))
     if file.suffix == ".onnx":
-        runtime = RuntimeChange(runtime="onnxruntime", file=str(file), optimize=False)
+        runtime = RuntimeChange(
+            runtime="onnxruntime", file=str(file), optimize=bool(pair.variant.variant.runtime)
+        )
     ported = replace(pair.baseline, variant=Variant("ported", (runtime,)))
     return replace(plan, pairs=(replace(pair, variant=ported),), inline=Inline(), files=files)
 
@@ -129,13 +155,10 @@ def _set_aside(out: Path, export: Path) -> list[Path]:
 
 
 def _is_ours(export: Path) -> bool:
-    with suppress(OSError), export.open("rb") as file:
-        if zipfile.is_zipfile(export) and export.suffix == ".pt2":
-            return any(
-                name.endswith("/seedtrial.json") for name in zipfile.ZipFile(file).namelist()
-            )
-        return b"\x12\x09seedtrial" in file.read(32)  # ONNX's producer_name
-    return False
+    if not (zipfile.is_zipfile(export) and export.suffix == ".pt2"):
+        return onnx_contents.is_ours(export)
+    with zipfile.ZipFile(export) as archive:
+        return any(name.endswith("/seedtrial.json") for name in archive.namelist())
 
 
 @contextmanager

@@ -105,7 +105,21 @@ def _next_steps(plan: Plan, findings: Findings, arguments: Sequence[str]) -> Ite
     for c in findings.comparisons:
         arm, error = variants[c.labels.variant], c.outputs and c.outputs.error
         at_fault = c.verdict == "worse" or (error and error.relative > _FAR_FROM_ROUNDING)
-        if not at_fault or len(arm.variant.rewrites) < 1 + arm.mode.trains_variant:
+        deployed = c.outputs and c.outputs.deployed
+        if deployed and deployed.file and any(d.stage == "forward" for d in deployed.differences):
+            own = [
+                "variant=onnxruntime",
+                f"variant.file={deployed.file}",
+                "--",
+                *plan.inline.command,
+            ]
+            yield from [f"To find the node at fault: seedtrial blame {shlex.join(own)}"] * bool(
+                plan.inline.command
+            )
+        in_a_file = bool(c.outputs and c.outputs.inside and arm.mode.is_evaluation)
+        if not at_fault or (
+            len(arm.variant.rewrites) < 1 + arm.mode.trains_variant and not in_a_file
+        ):
             continue
         ours, command = split_command(arguments)
         named = [word for word in ours if word.startswith("variant=")]
@@ -114,6 +128,8 @@ def _next_steps(plan: Plan, findings: Findings, arguments: Sequence[str]) -> Ite
         line = shlex.join(["seedtrial", "blame", *words, *(["--", *command] if command else [])])
         if arm.mode.trains_variant:
             yield f"To rank its rewrites, and get each alone as a variant for a trial: {line}"
+        elif in_a_file:
+            yield f"To rank the nodes at fault: {line}"
         else:
             yield f"To find the rewrite and the layer at fault: {line}"
         return

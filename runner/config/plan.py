@@ -17,6 +17,7 @@ from omegaconf import ListConfig
 from hydra_plugins.seedtrial_sweeper import Sweep
 from runner.analysis.errors import InputError, NotApplicableError
 from runner.cache.fingerprints import file_fingerprint
+from runner.changes import RuntimeChange
 from runner.config.arguments import literal
 from runner.config.arms import build_arm, compose, own_task, task_sections
 from runner.config.inline import Inline, split_inline
@@ -30,7 +31,7 @@ from runner.tasks.interface import Arm
 MAX_PAIRS = 500
 MAX_RUNS = 200_000
 MAX_SEEDS_IN_A_BUDGET = 1000
-_OF_A_RUNTIME = ("variant.file=", "variant.optimize=")
+_OF_A_RUNTIME = tuple(f"variant.{key}=" for key in RuntimeChange.keys)
 
 
 @dataclass(frozen=True)
@@ -351,7 +352,7 @@ def refuse_what_needs_fixed_weights(plan: Plan) -> None:
         for arm, trains in trained:
             arm.task.check_mode(arm.mode)
             if trains and (change := arm.variant.runtime) and not change.can_train:
-                other = f", or autocast_{change.runtime}" if "float" in str(change.runtime) else ""
+                other = f", or autocast_{change.runtime}" if change.in_torch else ""
                 raise InputError(
                     f"variant={arm.variant.name} runs only a trained model. Use seedtrial "
                     f"evaluate{other}."

@@ -10,14 +10,21 @@ from typing import Any, TypeVar
 from runner.analysis.coverage import Coverage
 from runner.analysis.errors import InputError
 from runner.analysis.numerics.difference import Difference
-from runner.execution.requests import Request, in_folder, scratch_run, value_of
+from runner.execution.requests import (
+    Request,
+    ask_sample,
+    calibrated,
+    in_folder,
+    scratch_run,
+    value_of,
+)
 from runner.execution.worker import Worker
 from runner.inspection.folder_report import FOUND, FolderReport
-from runner.inspection.questions import worst_rank
+from runner.inspection.questions import InARuntime, worst_rank
 from runner.instrument.model_calls import Sample, Wanted
 from runner.instrument.run_failures import Failure
 from runner.secrets import redact
-from runner.tasks.interface import Arm, Run
+from runner.tasks.interface import Arm
 
 T = TypeVar("T")
 _SECONDS_TO_INSPECT = 120  # beyond a run's own limit
@@ -37,21 +44,16 @@ class Inspect(Request[T]):
     wanted: Wanted | None = None
 
     def answers(self, worker: Worker) -> Iterator[T]:
-        arm, placement = self.variant, worker.place(self.variant)
-        run = scratch_run(arm, self.seed, placement, {}, worker)
+        arm, question = self.variant, self.question
+        if isinstance(question, InARuntime) and question.runtime:
+            runtime = calibrated(arm, self.seed, worker).variant.runtime
+            question = replace(question, runtime=runtime and runtime.spec())
+        run = scratch_run(arm, self.seed, worker.place(arm), {}, worker)
         run = replace(run, baseline=self.baseline, follow=self.follow, wanted=self.wanted)
-        run = replace(run, methods=self.wanted is not None)
-        seconds = arm.resources.timeout + _SECONDS_TO_INSPECT
-        with in_folder(run, worker, own_process=True) as run:
-            reply = worker.call(partial(self._ask, run), run, placement, seconds)
+        reply = ask_sample(run, question, worker, arm.resources.timeout + _SECONDS_TO_INSPECT)
         if self.echo and not isinstance(reply.value, Failure):
             sys.stderr.write(redact(reply.output))
         yield value_of(reply)
-
-    def _ask(self, run: Run) -> T:
-        assert run.shared
-        run.arm.task.sample(run, partial(FolderReport(run.shared).answer, self.question))
-        raise AssertionError("the task neither gave a sample nor said why")
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,12 @@ from runner.analysis.numerics.steps import Ledger, Stage, merged
 from runner.analysis.report.run_notes import word
 from runner.analysis.report.step_wording import counted
 from runner.cache.run_folder import local_scratch
+from runner.execution.deployed import compare_scripts
 from runner.execution.messages import Reply
 from runner.execution.requests import Request, in_folder, scratch_run
 from runner.execution.worker import FailedError, Worker
 from runner.inspection.step_answer import answer_from
-from runner.instrument.lockstep.settings import LEDGER, Lockstep
+from runner.instrument.lockstep.settings import LEDGER, ONLY_EVALUATES, USES_A_RUNTIME, Lockstep
 from runner.instrument.run_failures import Cause, Failure
 from runner.rewriting.rewrite import never_fired
 from runner.tasks.interface import Arm, Run
@@ -64,7 +65,15 @@ class InLockstep(Request[Compared]):
         settings = replace(
             settings, compiles=any(a.needs.compiles for a in (self.baseline, self.variant))
         )
-        ledger, failure, settings = self._compare(worker, self.variant, settings, self.logs)
+        try:
+            ledger, failure, settings = self._compare(worker, self.variant, settings, self.logs)
+        except _DeployedError:
+            if not self.logs:
+                raise InputError("A script calls another runtime, and trains nothing.") from None
+            yield Compared(
+                *compare_scripts(self.baseline, self.variant, self.seed, worker, self.logs)
+            )
+            return
         if self.logs and not failure:
             ledger, failure = self._allowing_for_noise(worker, ledger, settings)
         if failure and not (self.logs and (ledger.steps or ledger.found)):
@@ -125,6 +134,10 @@ class InLockstep(Request[Compared]):
             also = " Two runs of the baseline differ there too, so seed it, and compare again."
             ledger.found[key] = replace(ledger.found[key], cause=ledger.found[key].cause + also)
         return ledger, failure
+
+
+class _DeployedError(Exception):
+    """An arm evaluates a model in another runtime, so there are no steps to compare."""
 
 
 class _RunningArm(threading.Thread):
@@ -193,6 +206,8 @@ class _SideBySide:
                 one.stop()
                 if one.error:
                     raise one.error
+            if (folder / ONLY_EVALUATES).exists():
+                raise _DeployedError
             return self._conclusion(arms, hanging)
 
     def _ledger(self) -> Ledger:
@@ -209,6 +224,8 @@ class _SideBySide:
             baseline.is_alive() and not variant.failure and self._ledger().baseline_ended
         ):
             (variant if variant.is_alive() else baseline).join(_POLL_SECONDS)
+            if (self._settings.folder / ONLY_EVALUATES).exists():
+                return None
             if baseline.failure and (
                 baseline.failure.refused or not any(self._settings.folder.glob("*-passes-*"))
             ):
@@ -248,6 +265,8 @@ class _SideBySide:
                     f"what follows from {Path(path).name}, which the {arm.side} read after the "
                     f"other arm wrote it (give each a folder with {{run_dir}})"
                 ] = None
+        if (folder / USES_A_RUNTIME).exists():
+            ledger.left_out["the model that the code runs in another runtime"] = None
         programs = [len(list(folder.glob(f"*-claim-{side}-0"))) for side in (1, 0)]
         if ledger.is_whole and programs[0] > programs[1]:
             ledger.unseen["a further program of the baseline's that calls a model"] = None

@@ -1,5 +1,6 @@
 """What the driver can ask of a worker: to check an arm, or to run it as one of the modes does."""
 
+import shlex
 import shutil
 import time
 import uuid
@@ -16,9 +17,13 @@ from runner.analysis.outputs.matching import compare_records
 from runner.cache.fingerprints import file_fingerprint
 from runner.cache.keys import Identity, differences
 from runner.cache.reads import Reads
+from runner.cache.run_folder import local_scratch
 from runner.execution.devices import Placement
 from runner.execution.messages import Reply
 from runner.execution.worker import FailedError, Worker
+from runner.inspection.folder_report import FolderReport
+from runner.instrument import calibration
+from runner.instrument.model_calls import Sample
 from runner.instrument.run_failures import Cause, Failure, end_with
 from runner.instrument.spec import Restart
 from runner.store.results import (
@@ -87,6 +92,8 @@ class Check(Request[CheckedArm]):
             environment=placement.environment | contents,
         )
         run = replace(scratch_run(arm, 0, placement, contents, worker), baseline=self.baseline)
+        if arm.task.can_evaluate:  # its check calls the model
+            run = replace(run, arm=calibrated(arm, 0, worker))
         with in_folder(run, worker, arm.needs.own_process) as run:
             reply = worker.call(partial(arm.task.check, run), run, placement, arm.resources.timeout)
         if not arm.needs.own_process:  # the driver is busy, and the next check needs no fork
@@ -130,6 +137,38 @@ def scratch_run(
         cache_key=contents,
         weights=Path(arm.mode.weights) if arm.mode.weights else None,
     )
+
+
+def ask_sample(
+    run: Run, question: Callable[[Sample], T], worker: Worker, seconds: float
+) -> Reply[T]:
+    run = replace(run, methods=bool(run.wanted and run.wanted.methods))
+    with in_folder(run, worker, own_process=True) as run:
+        return worker.call(partial(_ask, run, question), run, worker.place(run.arm), seconds)
+
+
+def _ask(run: Run, question: Callable[[Sample], T]) -> T:
+    assert run.shared
+    run.arm.task.sample(run, partial(FolderReport(run.shared).answer, question))
+    raise AssertionError("the task neither gave a sample nor said why")
+
+
+def calibrated(arm: Arm, seed: int, worker: Worker) -> Arm:
+    """If it is quantized, with the batches that calibrate it. That takes a run of their command."""
+    if not ((runtime := arm.variant.runtime) and runtime.is_int8):
+        return arm
+    source = arm
+    if runtime.calibration:
+        source = replace(arm, task=arm.task.with_command(shlex.split(runtime.calibration)))
+    path = local_scratch(worker.context.attempt) / f"{uuid.uuid4().hex}.npz"
+    run = scratch_run(source, seed, worker.place(source), {}, worker)
+    run = replace(run, follow=True, wanted=calibration.WANTED)
+    reply = ask_sample(run, partial(calibration.save_batches, path), worker, arm.resources.timeout)
+    if isinstance(failure := reply.value, Failure):
+        raise FailedError(
+            replace(failure, message=f"In the run that calibrates: {failure.message}")
+        )
+    return replace(arm, variant=arm.variant.with_runtime(runtime.calibrated_on(str(path))))
 
 
 def value_of(reply: Reply[T]) -> T:
@@ -194,13 +233,14 @@ class RunSeeds(Request[str]):
 
         def launch(run: Run) -> list[Fields]:
             nonlocal started
-            outcomes, reads = _finished(replace(run, first=self.first), placement, worker)
+            run = replace(run, arm=calibrated(run.arm, run.seeds[0], worker))
+            outcomes, reads = finished(replace(run, first=self.first), placement, worker)
             if isinstance(outcomes, Restart):
                 trying = scratch_run(arm, outcomes.seed, placement, checked.contents, worker)
-                _finished(replace(trying, compare_with=outcomes.start), placement, worker)
+                finished(replace(trying, compare_with=outcomes.start), placement, worker)
                 shutil.rmtree(folders[0], ignore_errors=True)
                 started = time.time()
-                outcomes, reads = _finished(run, placement, worker)
+                outcomes, reads = finished(run, placement, worker)
             assert not isinstance(outcomes, Restart)
             _refuse_edits(checked, worker)
             return [dict(outcome, reads=reads) for outcome in outcomes]
@@ -265,6 +305,9 @@ class Evaluate(RunSeeds):
 
     def execute(self, run: Run, launch: Launch, source: Path | None) -> list[Fields]:
         record = run.folders[0] / MODEL_OUTPUTS
+        has_other_code = not run.arm.task.shares_a_process_with(self.checked.arm.task)
+        if source and has_other_code:
+            run = replace(run, baseline_outputs=source / MODEL_OUTPUTS)
         with ExitStack() as cleanup:
             cleanup.callback(shutil.rmtree, record, ignore_errors=True)
             [fields] = launch(replace(run, outputs_to=record, is_repeat=run.arm == run.baseline))
@@ -275,14 +318,14 @@ class Evaluate(RunSeeds):
                 source / MODEL_OUTPUTS,
                 record,
                 class_axis=run.arm.task.axis_of_classes,
-                in_order=not run.arm.task.shares_a_process_with(self.checked.arm.task),
+                in_order=has_other_code,
             )
         if changes and not changes.assumed and changes.share_changed is not None:
             fields["metrics"] = fields["metrics"] | {"predictions_changed": changes.share_changed}
         return [fields | {"outputs": changes}]
 
 
-def _finished(
+def finished(
     run: Run, placement: Placement, worker: Worker
 ) -> tuple[list[Outcome] | Restart, Reads | None]:
     task, seconds = run.arm.task, run.arm.resources.timeout * (len(run.stack) or 1)

@@ -6,18 +6,20 @@ another Python, so this file needs only the standard library.
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from runner.analysis.coverage import Coverage
 from runner.analysis.errors import InputError
-from runner.analysis.numerics.difference import Difference, after_comma
+from runner.analysis.numerics.difference import Difference, Layer, after_comma
 from runner.analysis.numerics.target import Target
 from runner.inspection.every_rank import RankQuestion
 from runner.inspection.folder_report import FolderReport
 from runner.instrument.model_calls import Sample
 from runner.rewriting.catalogue import Catalogue, catalogue
 from runner.rewriting.rewrite import Rewrite
+from runner.runtimes.spec import RuntimeSpec
 
 if TYPE_CHECKING:
     from runner.rewriting.swaps import Swaps
@@ -60,6 +62,19 @@ class SiteEffect:
     calls: int
     group: int = 1
     """How many sites were switched on together to measure that."""
+    node: str | None = None
+    """In a file, where `rewrite` is the node's op."""
+    cause: str | None = None
+
+
+@dataclass(frozen=True)
+class FloatStep:
+    """What is left of a quantized model's error, with these nodes in float too."""
+
+    nodes: list[str]
+    place: str
+    error: float | None
+    predictions_changed: float | None
 
 
 @dataclass(frozen=True)
@@ -92,6 +107,19 @@ class Blame:
     trains: bool
     notes: list[str]
     coverage: Coverage
+    layers: tuple[Layer, ...] = ()
+    keep_float: tuple[str, ...] = ()
+    """The names of a quantized model's nodes in `remove`."""
+    steps: tuple[FloatStep, ...] = ()
+    repaired_runtime: dict[str, Any] | None = None
+    """The variant file that has those in float."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class InARuntime:
+    """A question on a variant that may name a runtime. It is calibrated before it is asked."""
+
+    runtime: RuntimeSpec | None = None
 
 
 @dataclass(frozen=True)
@@ -104,7 +132,7 @@ class DiffOptions:
 
 
 @dataclass(frozen=True)
-class DiffQuestion(RankQuestion[Difference]):
+class DiffQuestion(InARuntime, RankQuestion[Difference]):
     baseline: Rewrites
     variant: Rewrites
     options: DiffOptions
@@ -117,17 +145,28 @@ class DiffQuestion(RankQuestion[Difference]):
         if not trains:
             options = replace(options, modes=options.modes or ("eval",))
         old, new = baseline.settings(), variant.settings()
+        own = ("name", "rewrites", *(key.name for key in fields(RuntimeSpec)[1:]))
         changed = tuple(
             key
             for key in old | new
             if old.get(key) != new.get(key)
-            and not key.startswith(
-                ("variant.name", "variant.rewrites", "variant.file", "variant.opt")
-            )
+            and not key.startswith(tuple(f"variant.{name}" for name in own))
         )
         return cls(baseline.variant.rewrites, variant.variant.rewrites, options, changed, trains)
 
+    def in_its_runtime(self, baseline: "Arm", variant: "Arm") -> "DiffQuestion":
+        """If all that the variant changes is to run the model outside torch, with any rewrites."""
+        runtime, only = variant.variant.runtime, self.also_changes == ("variant.runtime",)
+        if not (runtime and only) or runtime.in_torch or baseline.variant.runtime:
+            return self
+        runtime.files()  # it raises if they cannot be read
+        return replace(self, runtime=runtime.spec(), also_changes=())
+
     def __call__(self, sample: Sample) -> Difference:
+        if self.runtime:
+            from runner.inspection.runtime_diff import runtime_diff
+
+            return runtime_diff(sample, self)
         from runner.inspection.variant_diff import variant_diff
 
         return variant_diff(sample, self)
@@ -153,30 +192,43 @@ def worst_rank(answers: Mapping[int, Difference]) -> Difference:
 
 
 @dataclass(frozen=True)
-class BlameQuestion(RankQuestion[Blame]):
+class BlameQuestion(InARuntime, RankQuestion[Blame]):
     baseline: Rewrites
     rewrites: Rewrites
-    """Those that the variant adds."""
+    """Those that the variant adds. With a runtime, all that it has."""
     items: int
     tolerance: float | None
+    max_changed: float | None = None
+    class_axis: int | str | None = None
+    repaired_file: Path | None = None
+    """Where to write the user's quantized file, with some nodes in float."""
 
     @classmethod
     def of(
         cls, baseline: "Arm", variant: "Arm", items: int, tolerance: float | None
     ) -> "BlameQuestion":
         old, new = baseline.variant.rewrites, variant.variant.rewrites
-        others = DiffQuestion.of(baseline, variant, DiffOptions()).also_changes
+        diff = DiffQuestion.of(baseline, variant, DiffOptions()).in_its_runtime(baseline, variant)
+        if diff.runtime:
+            return cls(
+                old, new, items, tolerance, None, variant.task.axis_of_classes, runtime=diff.runtime
+            )
+        others = diff.also_changes
         if others or not set(old) < set(new):
             what = (
                 f"changes {others[0]}" if others else "does not just add rewrites to the baseline's"
             )
             raise InputError(
-                f"blame ranks rewrites, and variant={variant.variant.name} {what}. seedtrial "
-                "evaluate gives the error by layer."
+                f"blame ranks rewrites or nodes, and variant={variant.variant.name} {what}. "
+                "seedtrial evaluate gives the error by layer."
             )
         return cls(old, tuple(rewrite for rewrite in new if rewrite not in old), items, tolerance)
 
     def __call__(self, sample: Sample) -> Blame:
+        if self.runtime:
+            from runner.inspection.runtime_blame import runtime_blame
+
+            return runtime_blame(sample, self)
         from runner.inspection.variant_blame import variant_blame
 
         return variant_blame(sample, self)

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from runner.analysis.errors import InputError, one_line
 from runner.analysis.numerics.state import copy_values, seed_generators_in_use
-from runner.analysis.outputs.batches import Inputs, is_decoder, outputs_of, split
+from runner.analysis.outputs.batches import split
 from runner.analysis.outputs.error_tally import Tally
 from runner.analysis.outputs.predictions import Predictor, predictors
 from runner.analysis.outputs.stored_output import StoredOutput
+from runner.analysis.outputs.torch_calls import as_arrays, inputs_of, outputs_of
 from runner.analysis.tensors.walking import leaves, map_tensors
 from runner.inspection.rewritten import Rewritten
 from runner.instrument.model_calls import ModelCall
@@ -120,13 +121,13 @@ def _outputs(rewritten: Rewritten, call: ModelCall) -> list[dict[str, StoredOutp
     if module.training != call.training:
         module.train(call.training)
     args, kwargs = copy_values(call.batch)
-    inputs = Inputs.of(module, args, kwargs)
+    inputs = inputs_of(module, args, kwargs)
     device = next((weight.device.type for weight in module.parameters()), "cpu")
     seed_generators_in_use(0)
     casting = torch.autocast(device, call.autocast, enabled=call.autocast is not None)
     with torch.set_grad_enabled(call.gradients), casting, rewritten.swaps:
         returned = (getattr(module, call.method) if call.method else module)(*args, **kwargs)
-    items = split(inputs, outputs_of(returned), is_decoder=is_decoder(module, inputs)).outputs
+    items = split(inputs, as_arrays(outputs_of(returned))).outputs
     chosen, _ = predictors(items[0], {})
     return [
         {

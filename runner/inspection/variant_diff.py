@@ -47,7 +47,9 @@ def variant_diff(sample: Sample, question: DiffQuestion) -> Difference:
     passes.refuse_idle_rewrites()
     placed = [*by_place(passes.findings), *_by_settings(sample, modes)]
     if not placed and "variant.runtime" in question.also_changes:
-        raise InputError("diff compares rewrites. For another runtime, use seedtrial evaluate.")
+        raise InputError(
+            "For this runtime, use seedtrial evaluate, which gives the error by layer."
+        )
     if not placed:
         raise InputError(
             next(iter(passes.classifier.not_compared), None)

@@ -13,7 +13,7 @@ from runner.analysis.errors import InputError, NotApplicableError
 from runner.analysis.numerics import progress
 from runner.analysis.numerics.state import copy_module
 from runner.analysis.numerics.target import OpCall, Ops, Target, counted, is_named
-from runner.inspection.lowering import lower
+from runner.runtimes.exporting import lower
 from runner.inspection.questions import Offender, OpsQuestion, OpsReport
 from runner.inspection.rewritten import Rewritten, keeping_whole
 from runner.instrument.model_calls import Sample

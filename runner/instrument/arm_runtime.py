@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from runner.analysis.errors import InputError
+from runner.analysis.outputs.inside import Inside
 from runner.analysis.tensors.gpus import is_capturing
 from runner.analysis.tensors.torch_internals import allow_compiling
 from runner.cache.recording import unrecorded
@@ -17,9 +18,10 @@ from runner.runtimes.interface import Forward, Runtime
 class ArmRuntime:
     """It is made for the first model, since a process that runs none needs none."""
 
-    def __init__(self, spec: RunSpec, note: Callable[[str, str], None]) -> None:
+    def __init__(self, spec: RunSpec, note: Callable[..., None]) -> None:
         self._spec, self._note = spec, note
         self._runtime: Runtime | None = None
+        self._last: tuple[nn.Module, Forward, Any, Any] | None = None
 
     @property
     def shows_layers(self) -> bool:
@@ -34,7 +36,6 @@ class ArmRuntime:
         try:
             with unrecorded():
                 self._runtime = self._runtime or runtime_for(self._spec.runtime)
-            assert self._runtime
             self._runtime.prepare(model)
         except InputError as error:
             self._spec.refuse(error)
@@ -48,6 +49,14 @@ class ArmRuntime:
                 "Turn its graphs off for this comparison."
             )
         try:
-            return self._runtime(model, forward, args, kwargs)
+            returned = self._runtime(model, forward, args, kwargs)
         except InputError as error:
             self._spec.refuse(error)
+        self._last = None if self.shows_layers else (model, forward, args, kwargs)
+        for note in self._runtime.notes:
+            self._note(note.code, *note.values)
+        return returned
+
+    def look_inside(self) -> Inside | None:
+        """Where the last call parted from PyTorch's, in a runtime that hides the modules."""
+        return self._runtime.look_inside(*self._last) if self._runtime and self._last else None

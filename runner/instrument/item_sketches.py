@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from runner.analysis.outputs.scored_items import BANDS, MOST_SKETCHED, ItemGroup
+from runner.analysis.outputs.scored_items import BANDS, HASHED_VALUES, MOST_SKETCHED, ItemGroup
 from runner.analysis.tensors.values import on_the_host
 
-_MOST_WAITING, _HASHED_VALUES = 1 << 18, 4096
+_MOST_WAITING = 1 << 18
 
 
 @dataclass
@@ -95,7 +95,7 @@ def as_groups(sketches: dict[str, ItemSketch]) -> list[ItemGroup]:
 def hashes_of(rows: Tensor, real: Tensor | None) -> Tensor:
     """Padding depends on the batch, so it adds nothing. `real` is where there is none."""
     if rows.is_floating_point():
-        sampled = rows[:, :: rows.shape[1] // _HASHED_VALUES | 1]
+        sampled = rows[:, :: rows.shape[1] // HASHED_VALUES | 1]
         numbers = (sampled.float() + 0.0).contiguous().view(torch.int32).long()
     else:
         numbers = rows.long() if real is None else rows.long() * real
@@ -107,7 +107,7 @@ def features_of(rows: Tensor) -> Tensor:
     values = rows.float()
     spread, mean = torch.std_mean(values, 1, correction=0)
     kinds = (
-        (rows[:, :_HASHED_VALUES].sort(1).values.diff(dim=1) != 0).sum(1)
+        (rows[:, :HASHED_VALUES].sort(1).values.diff(dim=1) != 0).sum(1)
         if not rows.is_floating_point()
         else mean
     )

@@ -7,7 +7,7 @@ import pickle
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from runner.cache.recording import ReadRecorder, unrecorded
 from runner.cache.run_folder import OUR_VARIABLES, RunFolder, pickled
 from runner.instrument import ranks, redirecting, seeding
 from runner.instrument.copy_on_write import CopyOnWrite
+from runner.instrument.deployed import hooks
 from runner.patches import when_imported
 
 _STARTUP = Path(__file__).parent / "startup"
@@ -35,6 +36,8 @@ class Joining:
     moved: tuple[str, str] | None = None
     """The user's repository, and the checkout that stands for it."""
     results: str = ""
+    runtimes: dict[str, Any] = field(default_factory=dict)
+    """The fields of a `Watching`."""
 
 
 def invite(folder: RunFolder, joining: Joining, spec: object) -> None:
@@ -67,6 +70,8 @@ def join(folder: RunFolder, joining: Joining) -> None:
         redirecting.redirect_imports(*joining.moved)
         sys.addaudithook(CopyOnWrite(*joining.moved, Path(joining.results), folder))
     seeding.seed_when_imported(joining.seed, override=joining.override_seed)
+    wanted = hooks.Watching(**joining.runtimes)
+    hooks.install(folder, wanted, functools.cache(functools.partial(_watcher, folder, wanted)))
     when_imported("torch", functools.partial(_install_tap, folder))
 
 
@@ -76,6 +81,12 @@ def release_our_name(*folders: str) -> None:
         own = [Path(f, n) for f in (*folders, ".") for n in ("runner.py", "runner/__init__.py")]
         if any(path.exists() and path.resolve().parent != PACKAGE.resolve() for path in own):
             _ours.update(_take_modules())
+
+
+def _watcher(folder: RunFolder, wanted: hooks.Watching) -> Any:
+    with unrecorded(), our_modules():
+        from runner.instrument.deployed.watcher import Watcher
+    return Watcher(folder, wanted)
 
 
 def _install_tap(folder: RunFolder) -> None:

@@ -78,3 +78,5 @@ class Sample:
 class Wanted:
     items: int
     batches: int = 1
+    methods: bool = True
+    """A method such as `decode` is one call, and not the calls of its layers."""

@@ -10,6 +10,7 @@ from runner.cache.run_folder import RunFolder
 from runner.instrument.lockstep.settings import Lockstep
 from runner.instrument.model_calls import Sample, Wanted
 from runner.rewriting.rewrite import Rewrite
+from runner.runtimes.spec import RuntimeSpec
 
 if TYPE_CHECKING:
     from runner.rewriting.swaps import Swaps
@@ -44,13 +45,6 @@ class Sources:
     changed: tuple[str, ...]
     untracked: tuple[str, ...] = ()
     """Files of settings that the checkout has from the working tree."""
-
-
-@dataclass(frozen=True)
-class RuntimeSpec:
-    runtime: str | None
-    file: str | None
-    optimize: bool
 
 
 @dataclass(frozen=True)

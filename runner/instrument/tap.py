@@ -69,6 +69,7 @@ class Tap:
         self.swaps = self.swapper.swaps
         self._models, self._thread = Models(), _Thread()
         self._runtime = ArmRuntime(spec, self.note)
+        self.look_inside = self._runtime.look_inside
         self._observers: list[Observer] = []
         self._hearing: dict[str, list[Any]] = {}
         """For each event, the methods of the observers that hear it."""

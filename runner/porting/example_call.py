@@ -7,7 +7,7 @@ import torch
 from torch.export import ExportedProgram
 
 from runner.analysis.errors import InputError
-from runner.analysis.tensors.walking import map_tensors
+from runner.analysis.tensors.walking import map_tensors, with_tensors
 from runner.instrument.model_calls import Batch, ModelCall
 from runner.runtimes.exporting import Form, inputs_by_name
 
@@ -20,11 +20,31 @@ class ExampleCall:
     free: dict[str, set[int]]
     """The batch's axis, the length of tokens, and any axis that varied."""
     varied: frozenset[tuple[str, int]]
+    items: int
+    """In a batch of the code's."""
 
     def with_fixed(self, axes: Iterable[tuple[str, int]]) -> "ExampleCall":
         fixed = set(axes)
         free = {name: {a for a in own if (name, a) not in fixed} for name, own in self.free.items()}
         return replace(self, free=free)
+
+    def all_fixed(self, batch_size: int | None) -> "ExampleCall":
+        for name, axis in sorted(pair for pair in self.varied if pair[1]):
+            raise InputError(
+                f"Axis {axis} of {name} varies from batch to batch, so it cannot be fixed. Have "
+                "the code pad or resize its inputs to one shape."
+            )
+        inputs = inputs_by_name(self.call.model, *self.call.batch)
+        batch = with_tensors(
+            self.call.batch,
+            (
+                x[torch.arange(batch_size or self.items) % len(x)] if 0 in self.free[n] else x
+                for n, x in inputs.items()
+            ),
+        )
+        return ExampleCall(
+            replace(self.call, batch=batch), {n: set() for n in inputs}, frozenset(), self.items
+        )
 
     def shapes_in(self, program: ExportedProgram) -> dict[str, list[int | str | None]]:
         """None is a size that may vary."""
@@ -85,7 +105,7 @@ def example_of(calls: Sequence[ModelCall]) -> ExampleCall:
     if count == 1:  # an export fixes any size of 1
         twice = map_tensors(lambda x: torch.cat([x, x]) if x.shape[:1] == (1,) else x, call.batch)
         call = replace(call, batch=twice) if _runs(call, twice) else call
-    return ExampleCall(replace(call, gradients=False), free, frozenset(varied))
+    return ExampleCall(replace(call, gradients=False), free, frozenset(varied), count)
 
 
 def _runs(call: ModelCall, batch: Batch) -> bool:

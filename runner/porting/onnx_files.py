@@ -1,8 +1,9 @@
 """Writing an ONNX file with no op fused back, and reading its nodes as a target sees them."""
 
-import ast
+import io
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +11,24 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
+from runner.analysis.errors import InputError
 from runner.analysis.numerics.difference import ROOT
 from runner.analysis.numerics.target import OpCall
+from runner.analysis.tensors.walking import tensors_in
 from runner.models.rewrites import whole
-from runner.runtimes.exporting import export, exporting, to_onnx
-from runner.runtimes.onnx_runtime import imported
+from runner.porting.question import PortQuestion
+from runner.runtimes import interface
+from runner.runtimes.export_failures import exporting
+from runner.runtimes.exporting import Form, TensorsOnly, export, to_onnx
+from runner.runtimes.onnx_contents import PACKAGES, SCOPES, module_in
+from runner.runtimes.onnx_engine import name_by_modules
 
 PRODUCER, _FORMAT = "seedtrial", "1"
 _ANY_SIZE, _LARGEST_FILE = 1 << 40, 1_900_000_000
-_SCOPES, _FX_NODE = "pkg.torch.onnx.name_scopes", "pkg.torch.onnx.fx_node"
+_OLDEST_OPSET = 18
+"""That torch's newer exporter writes."""
+_FX_NODE = "pkg.torch.onnx.fx_node"
+_imported = partial(interface.imported, packages=PACKAGES)
 _FUSED = {
     "Attention": "scaled_dot_product_attention",
     "AveragePool": "avg_pool{n}d",
@@ -62,27 +72,53 @@ def write_onnx(
     names: Sequence[str],
     outputs: Sequence[str],
     wholes: whole.Examples,
-    path: Path,
+    question: PortQuestion,
 ) -> None:
     """Each module that stays whole is one node, with a function that says what it computes."""
-    onnx, ir = imported("onnx"), imported("onnxscript.ir")
-    model = _converted(program, names, outputs)
+    ir, path, opset = _imported("onnxscript.ir"), question.path, question.opset
+    # The quantizer needs each batch norm folded, and the names that blame gave the nodes.
+    model = _converted(program, names, outputs, opset, fused=bool(question.runtime))
+    if question.runtime:
+        name_by_modules(model)
     model.producer_name = PRODUCER
     model.metadata_props["seedtrial.format"] = _FORMAT
     for node in ir.traversal.RecursiveGraphIterator(model.graph):
-        for key in node.metadata_props.keys() - {_SCOPES, _FX_NODE}:  # such as this machine's paths
+        for key in node.metadata_props.keys() - {SCOPES, _FX_NODE}:  # such as this machine's paths
             del node.metadata_props[key]
     for name, examples in wholes.items():
-        function = ir.serde.deserialize_function(_function(whole.defined[name], examples, onnx, ir))
+        function = ir.serde.deserialize_function(_function(whole.defined[name], examples, opset))
         model.functions[function.identifier()] = function
     size = sum(value.const_value.nbytes for value in model.graph.initializers.values())
     ir.save(model, path, external_data=f"{path.name}.data" if size > _LARGEST_FILE else None)
 
 
-def _converted(program: ExportedProgram, names: Sequence[str], outputs: Sequence[str]) -> Any:
-    optimizer, passes = imported("onnxscript.optimizer"), imported("onnx_ir.passes.common")
-    with exporting():
-        model = to_onnx(program, names, output_names=outputs, optimize=False).model
+def write_as_ours(source: Path, path: Path) -> None:
+    onnx = _imported("onnx")
+    model = onnx.load(source)
+    model.producer_name = PRODUCER
+    onnx.save(model, path)
+
+
+def _converted(
+    program: ExportedProgram,
+    names: Sequence[str],
+    outputs: Sequence[str],
+    opset: int | None,
+    *,
+    fused: bool = False,
+) -> Any:
+    optimizer, passes = _imported("onnxscript.optimizer"), _imported("onnx_ir.passes.common")
+    with converting("ONNX" + (f" at opset {opset}" if opset else ""), program):
+        if opset and opset < _OLDEST_OPSET:
+            model = _by_the_older_exporter(program, names, outputs, opset)
+        else:
+            model = to_onnx(
+                program, names, output_names=outputs, optimize=fused, opset_version=opset
+            ).model
+        if opset and model.opset_imports[""] != opset:
+            raise InputError(
+                f"The exporter cannot write this model at opset {opset}. Try {model.opset_imports['']}."
+            )
         optimizer.inline(model)
         for _ in range(2):
             optimizer.fold_constants(
@@ -96,6 +132,31 @@ def _converted(program: ExportedProgram, names: Sequence[str], outputs: Sequence
     return model
 
 
+def _by_the_older_exporter(
+    program: ExportedProgram, names: Sequence[str], outputs: Sequence[str], opset: int
+) -> Any:
+    args, kwargs = program.example_inputs
+    given = (n for n in program.graph.nodes if n.name in program.graph_signature.user_inputs)
+    free = {
+        name: {
+            axis: str(size)
+            for axis, size in enumerate(node.meta["val"].shape)
+            if not str(size).isdecimal()
+        }
+        for name, node in zip(names, given, strict=True)
+    }
+    inner = program.module()
+    inner.train = lambda *_: inner  # type: ignore[method-assign]
+    module = TensorsOnly(inner, None, Form.of((args, kwargs)), names)
+    torch.onnx.export(
+        module, tuple(tensors_in((args, kwargs))), file := io.BytesIO(),  # type: ignore[arg-type]
+        input_names=names, output_names=outputs, opset_version=opset, dynamic_axes=free, dynamo=False,
+    )  # fmt: skip
+    return _imported("onnxscript.ir").from_proto(
+        _imported("onnx").load_from_string(file.getvalue())
+    )
+
+
 class _Computing(nn.Module):
     def __init__(self, op: whole.WholeOp) -> None:
         super().__init__()
@@ -105,7 +166,8 @@ class _Computing(nn.Module):
         return self._op.compute(*tensors)
 
 
-def _function(op: whole.WholeOp, forms: Sequence[Any], onnx: Any, ir: Any) -> Any:
+def _function(op: whole.WholeOp, forms: Sequence[Any], opset: int | None) -> Any:
+    onnx, ir = _imported("onnx"), _imported("onnxscript.ir")
     examples = tuple(torch.ones(shape, dtype=dtype) for shape, dtype in forms)
     free = tuple(
         {axis: Dim.AUTO for axis in range(x.ndim) if x.shape[axis] > 1 and number < op.inputs}
@@ -114,7 +176,7 @@ def _function(op: whole.WholeOp, forms: Sequence[Any], onnx: Any, ir: Any) -> An
     with exporting(), torch.no_grad():
         program = export(_Computing(op), examples, shapes=(free,))
     names = [f"input_{number}" for number in range(len(examples))]
-    body = ir.to_proto(_converted(program, names, ["output"]))
+    body = ir.to_proto(_converted(program, names, ["output"], opset))
     constants = [
         onnx.helper.make_node("Constant", [], [tensor.name], value=tensor)
         for tensor in body.graph.initializer
@@ -128,18 +190,17 @@ def _function(op: whole.WholeOp, forms: Sequence[Any], onnx: Any, ir: Any) -> An
 
 
 def calls_in_onnx(path: Path) -> list[OpCall]:
-    return list(_calls(imported("onnx").load(path, load_external_data=False).graph))
+    return list(_calls(_imported("onnx").load(path, load_external_data=False).graph))
 
 
 def _calls(graph: Any) -> Iterator[OpCall]:
-    helper = imported("onnx").helper
+    helper = _imported("onnx").helper
     for node in (node for node in graph.node if node.domain != whole.DOMAIN):
         given = {one.name: helper.get_attribute_value(one) for one in node.attribute}
         for inner in (value for value in given.values() if hasattr(value, "node")):
             yield from _calls(inner)
         about = {entry.key: entry.value for entry in node.metadata_props}
-        scopes = ast.literal_eval(about.get(_SCOPES, "[]"))[:-1]
-        place = scopes[-1].partition("@")[0].removeprefix("model").lstrip(".") if scopes else ""
+        place = module_in(about.get(SCOPES, "")).removeprefix("model").lstrip(".")
         source = re.search(r"torch\.ops\.(aten\.\w+\.\w+)", about.get(_FX_NODE, ""))
         kernel = given.get("kernel_shape") or given.get("strides") or (0, 0)
         mode = _RESIZES.get(given.get("mode", b"nearest"))

@@ -18,8 +18,11 @@ from runner.analysis.tensors.walking import tensors_in, with_tensors
 from runner.inspection.rewritten import Rewritten
 from runner.porting.example_call import ExampleCall
 from runner.rewriting.rewrite import Rewrite
-from runner.runtimes.exporting import inputs_by_name
-from runner.runtimes.own_files import OwnOnnxFile, OwnProgram
+from runner.runtimes import onnx_engine
+from runner.runtimes.exporting import TorchCall, inputs_by_name
+from runner.runtimes.in_an_engine import OwnFile
+from runner.runtimes.onnx_contents import has_float16
+from runner.runtimes.program_files import ProgramEngine
 
 _ITEMS, _SAME_OUTPUTS, _LARGEST_SIZE = 2, 0.01, 1024
 InputAxis = tuple[str, int]
@@ -53,10 +56,13 @@ class WrittenFile:
     def __init__(self, example: ExampleCall, rewrites: Sequence[Rewrite], path: Path) -> None:
         self._example, self._model = example, Rewritten(example.call.model, rewrites)
         self._inputs = inputs_by_name(self._model.model, *example.call.batch)
-        self._file = (
-            OwnOnnxFile(str(path), optimize=False)
+        engine = (
+            onnx_engine.load(str(path), optimize=False, is_narrow=has_float16(path))
             if path.suffix == ".onnx"
-            else OwnProgram(str(path))
+            else ProgramEngine(str(path))
+        )
+        self._file = OwnFile(engine).stand_in(
+            TorchCall(self._model.model, self._model, *example.call.batch)
         )
 
     def is_another_model(self) -> bool:
@@ -124,7 +130,7 @@ class WrittenFile:
 
     def _outputs(self, inputs: dict[str, Tensor]) -> list[Tensor]:
         given = {name: x.clone() for name, x in inputs.items()}
-        return list(self._file.run(given, by_keyword=bool(self._example.call.batch[1])).values())
+        return list(self._file(given).values())
 
 
 def _same(expected: Sequence[Tensor], outputs: Sequence[Tensor]) -> bool:

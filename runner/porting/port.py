@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,20 +13,23 @@ from runner.analysis.errors import InputError, NotApplicableError
 from runner.analysis.numerics import progress
 from runner.analysis.numerics.classification import leaving_no_trace
 from runner.analysis.numerics.target import OpCall
+from runner.analysis.report.run_notes import word
 from runner.analysis.tensors.torch_internals import require_torch
 from runner.analysis.tensors.walking import tensors_by_name
-from runner.inspection.lowering import calls_in
 from runner.inspection.replaying import Replay, some_items
 from runner.inspection.rewritten import Rewritten, keeping_whole
 from runner.instrument.model_calls import ModelCall, Sample
 from runner.models.rewrites import whole
 from runner.porting.choosing import Chooser
 from runner.porting.example_call import ExampleCall, example_of
-from runner.porting.onnx_files import calls_in_onnx, write_onnx
+from runner.porting.onnx_files import calls_in_onnx, write_as_ours, write_onnx
 from runner.porting.other_sizes import Axes, SizeCheck, WrittenFile
 from runner.porting.question import Ported, PortQuestion
 from runner.rewriting.rewrite import Rewrite, never_fired
-from runner.runtimes.exporting import exporting, inputs_by_name, program_of
+from runner.runtimes.choice import engine_runtime_for
+from runner.runtimes.export_failures import exporting
+from runner.runtimes.exporting import TorchCall, inputs_by_name, program_of
+from runner.runtimes.lowering import calls_in
 from runner.runtimes.program_files import load_program, save_program
 
 _MOST_ROUNDS, _ITEMS_TO_CHOOSE_ON = 12, 4
@@ -39,7 +43,8 @@ def port(sample: Sample, question: PortQuestion) -> Ported:
     wholes, absent = keeping_whole(model, target.whole, handwritten=not is_onnx)
     few = _few_items(example.call)
     chooser = Chooser(few, _that_fire(few, question.own, wholes), target, question.catalogue)
-    wanted = example.free
+    example = example.all_fixed(question.batch_size) if question.fixed_shapes else example
+    wanted, said = example.free, list[str]()
     for number in range(1, _MOST_ROUNDS + 1):
         progress.doing(f"Round {number}: exporting the model", now=True)
         program = _program(example, chooser.rewrites)
@@ -71,10 +76,27 @@ def port(sample: Sample, question: PortQuestion) -> Ported:
             break
     else:
         raise InputError(f"No export of the model was right after {_MOST_ROUNDS} rounds.")
+    if question.runtime and not offenders:
+        progress.doing(f"Quantizing {question.path.name}", now=True)
+        said = _quantize(example, chooser.rewrites, question)
+        offenders = target.offending(_computing(calls_in_onnx(question.path)))
     shapes, on_sizes = _sizes_taken(example, program, wanted, tried, is_onnx=is_onnx)
     notes = [f"The model has no {name}, which the target runs whole." for name in absent] + on_sizes
-    notes += chooser.cautions
+    notes += [*chooser.cautions, *said]
     return Ported(chooser.replaced, chooser.leftovers(offenders), chooser.rewrites, shapes, notes)
+
+
+def _quantize(
+    example: ExampleCall, rewrites: Sequence[Rewrite], question: PortQuestion
+) -> list[str]:
+    """Writes the int8 file over the float one, and returns the notes on it."""
+    assert question.runtime
+    model, path = Rewritten(example.call.model, rewrites), question.path
+    runtime = engine_runtime_for(replace(question.runtime, file=str(path)))
+    engine = runtime.stand_in(TorchCall(model.model, model, *example.call.batch)).engine
+    assert engine.onnx_file
+    write_as_ours(engine.onnx_file, path)
+    return [word(note) for note in runtime.notes]
 
 
 def _try_file(
@@ -186,7 +208,7 @@ def _as_onnx(
     spec = program.call_spec.out_spec
     outputs = tensors_by_name(spec.unflatten([torch.empty(0)] * spec.num_leaves), "output")
     names = [f"{name}_out" if name in example.free else name for name in outputs]
-    write_onnx(program, list(example.free), names, wholes, question.path)
+    write_onnx(program, list(example.free), names, wholes, question)
     return calls_in_onnx(question.path)
 
 

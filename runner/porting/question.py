@@ -9,6 +9,7 @@ from runner.analysis.coverage import Coverage
 from runner.analysis.errors import listed
 from runner.analysis.numerics.difference import FORMAT
 from runner.analysis.numerics.target import Target
+from runner.inspection.questions import InARuntime
 from runner.instrument.model_calls import Sample
 from runner.rewriting.catalogue import Catalogue, catalogue
 from runner.rewriting.rewrite import Rewrite
@@ -74,12 +75,16 @@ def as_lines(ported: Ported) -> Iterator[str]:
 
 
 @dataclass(frozen=True)
-class PortQuestion:
+class PortQuestion(InARuntime):
     target: Target
     own: tuple[Rewrite, ...]
     """The user's, which take precedence."""
     path: Path
     """Where to write the model."""
+    fixed_shapes: bool = False
+    batch_size: int | None = None
+    """With fixed shapes. By default it is the code's."""
+    opset: int | None = None
     catalogue: Catalogue = field(default_factory=catalogue)
 
     def __call__(self, sample: Sample) -> Ported:

@@ -36,9 +36,12 @@ def read_rewrites(path: Path) -> tuple[Rewrite, ...]:
     return tuple(parse_rewrite(one, f"{path}: rewrites.{{}}".format) for one in rewrites)
 
 
-def as_variant_file(description: str, rewrites: Sequence[Rewrite]) -> bytes:
+def as_variant_file(description: str, rewrites: Sequence[Rewrite], **settings: object) -> bytes:
     listed = [{k: v for k, v in settings_of(one).items() if v} for one in rewrites]
-    text = yaml.safe_dump({"description": description, "rewrites": listed}, sort_keys=False)
+    content = {"description": description, **settings} | (
+        {} if settings and not listed else {"rewrites": listed}
+    )
+    text = yaml.safe_dump(content, sort_keys=False)
     return _MARK + f", format {_FORMAT}.\n{text}".encode()
 
 

@@ -1,1 +1,1 @@
-"""Other ways to run a model: another precision, a compiler, or ONNX Runtime."""
+"""Other ways to run a model: another precision, a compiler, or another runtime."""

@@ -1,10 +1,9 @@
 """One form of a model's call, as a program that takes and returns only tensors."""
 
+import functools
 import inspect
-import logging
-import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
-from runner.analysis.errors import InputError, one_line
+from runner.analysis.errors import InputError
 from runner.analysis.numerics.state import random_state_kept
-from runner.analysis.tensors.torch_internals import require_torch
+from runner.analysis.numerics.target import OpCall
 from runner.analysis.tensors.walking import (
     leaves,
     leaves_with_paths,
@@ -23,8 +22,11 @@ from runner.analysis.tensors.walking import (
     tensors_in,
     with_tensors,
 )
+from runner.runtimes.export_failures import exporting
 from runner.runtimes.interface import Forward
+from runner.runtimes.lowering import calls_in
 
+_VIEWS = re.compile(r"aten\.(transpose|permute|reshape|view|contiguous|to|dropout)\.")
 _PLAIN = bool | int | float | str | torch.dtype | torch.device | None
 
 
@@ -52,9 +54,7 @@ class Form:
         return cls(tuple(parts), empty)
 
     @classmethod
-    def returned_by(cls, forward: Forward, args: Any, kwargs: Any) -> "Form":
-        with random_state_kept(), torch.no_grad():
-            returned = forward(*args, **kwargs)
+    def returned(cls, returned: Any) -> "Form":
         if not tensors_in(returned):
             kind = type(returned).__name__
             raise InputError(f"The model returns a {kind}, which cannot be rebuilt from tensors.")
@@ -80,25 +80,62 @@ def inputs_by_name(model: nn.Module, args: Any, kwargs: Any) -> dict[str, Tensor
     return tensors_by_name((given, kwargs), "input")
 
 
-class _TensorsOnly(nn.Module):
+@dataclass(frozen=True)
+class TorchCall:
+    model: nn.Module
+    forward: Forward
+    args: Any
+    kwargs: Any
+
+    @functools.cached_property
+    def inputs(self) -> dict[str, Tensor]:
+        return inputs_by_name(self.model, self.args, self.kwargs)
+
+    def on(self, inputs: Iterable[Tensor]) -> "TorchCall":
+        return TorchCall(self.model, self.forward, *with_tensors((self.args, self.kwargs), inputs))
+
+    def result(self) -> Any:
+        """PyTorch's. The inputs and the random state stay as they are."""
+        with random_state_kept(), torch.inference_mode(False), torch.no_grad():
+            copied = self.on(x.detach().clone() for x in self.inputs.values())
+            return self.forward(*copied.args, **copied.kwargs)
+
+    def program(self, *, fixed_shapes: bool = False) -> ExportedProgram:
+        """Its inputs are contiguous, as an engine's are."""
+        free = {name: () if fixed_shapes else range(x.ndim) for name, x in self.inputs.items()}
+        plain = self.on(x.contiguous() for x in self.inputs.values())
+        return program_of(self.model, self.forward, plain.args, plain.kwargs, free)
+
+
+class TensorsOnly(nn.Module):
+    """Calls `forward`, or else the model, with arguments of that form."""
+
     def __init__(
-        self, model: nn.Module, forward: Forward, form: Form, names: Sequence[str]
+        self, model: nn.Module, forward: Forward | None, form: Form, names: Sequence[str]
     ) -> None:
         super().__init__()
-        self.model, self.training = model, model.training
+        self.model, self.training, self._call, self._names = model, model.training, form, names
+        self._forward = forward and (lambda *args, **kwargs: forward(*args, **kwargs))
+
+    def forward(self, *tensors: Tensor, **named: Tensor) -> Any:
+        given = [*tensors, *(named[name] for name in self._names[len(tensors) :])]
+        args, kwargs = with_tensors(self._call.empty, given)
+        returned = (self._forward or self.model)(*args, **kwargs)
+        if isinstance(returned, Tensor):
+            return returned
+        outputs = tensors_by_name(returned, "output")
+        return outputs if isinstance(returned, Mapping) else tuple(outputs.values())
+
+    def name_inputs(self) -> None:
+        """An export names its inputs by the signature."""
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-        signature = inspect.Signature([inspect.Parameter(name, kind) for name in names])
+        signature = inspect.Signature([inspect.Parameter(name, kind) for name in self._names])
 
-        def on_tensors(*tensors: Tensor, **named: Tensor) -> Any:
-            args, kwargs = with_tensors(form.empty, signature.bind(*tensors, **named).args)
-            returned = forward(*args, **kwargs)
-            if isinstance(returned, Tensor):
-                return returned
-            outputs = tensors_by_name(returned, "output")
-            return outputs if isinstance(returned, Mapping) else tuple(outputs.values())
+        def forward(*tensors: Tensor, **named: Tensor) -> Any:
+            return TensorsOnly.forward(self, *tensors, **named)
 
-        vars(on_tensors)["__signature__"] = signature  # an export names its inputs by this
-        self.forward = on_tensors
+        vars(forward)["__signature__"] = signature
+        vars(self)["forward"] = forward
 
 
 def program_of(
@@ -110,43 +147,36 @@ def program_of(
     """
     inputs, form = inputs_by_name(model, args, kwargs), Form.of((args, kwargs))
     keywords = list(inputs)[len(tensors_in(args)) :]
-    with exporting(), torch.inference_mode(False), torch.no_grad():
+    with exporting(model=model), torch.inference_mode(False), torch.no_grad():
         examples = {name: x.detach().clone() for name, x in inputs.items()}
         shapes = {
             name: {axis: Dim.AUTO for axis in free.get(name, ()) if x.shape[axis] > 1}
             for name, x in examples.items()
         }
         named = {name: examples.pop(name) for name in keywords}
-        module = _TensorsOnly(model, forward, form, list(inputs))
+        module = TensorsOnly(model, forward, form, list(inputs))
+        module.name_inputs()
         return export(module, tuple(examples.values()), named, shapes)
+
+
+def lower(model: nn.Module, args: Any, kwargs: Any, prefix: str = "") -> list[OpCall]:
+    """`prefix` is left off the modules' names."""
+    with exporting("torch.export cannot trace the model", getattr(model, prefix, model)):
+        return calls_in(export(model, args, kwargs), prefix)
 
 
 def export(module: nn.Module, args: Any, kwargs: Any = None, shapes: Any = None) -> ExportedProgram:
     """Call it, and `to_onnx`, under `exporting`."""
-    return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
+    program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
+    # Attention has other strides once it is decomposed, on which a view of its result would fail.
+    views = [node for node in program.graph.nodes if "scaled_dot_product" in str(node.target)]
+    for node in views:
+        views += [user for user in node.users if _VIEWS.match(str(user.target))]
+        if node.target == torch.ops.aten.view.default:
+            node.target = torch.ops.aten.reshape.default
+    program.graph_module.recompile()
+    return program
 
 
 def to_onnx(program: ExportedProgram, inputs: Sequence[str], **options: Any) -> Any:
     return torch.onnx.export(program, (), input_names=inputs, dynamo=True, verbose=False, **options)
-
-
-@contextmanager
-def exporting(refusal: str = "The model cannot be exported") -> Iterator[None]:
-    """Quiets the exporters, and turns their failure into an `InputError` with its first cause."""
-    require_torch("2.6", "Exporting a model")
-    for name in ("torch.onnx", "torch.export", "onnxscript", "onnx_ir"):
-        logging.getLogger(name).setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    except InputError:
-        raise
-    except Exception as error:
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        why = one_line(cause)
-        if "data-dependent" in str(cause):
-            why = f"its control flow or a shape depends on a tensor's values; {why}"
-        raise InputError(f"{refusal} ({why}).") from None

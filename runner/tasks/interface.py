@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NoReturn
 
@@ -66,6 +66,10 @@ class Task(Section):
     def shares_a_process_with(self, other: "Task") -> bool:
         """Whether one `sample` can hold the models of both."""
         return True
+
+    def with_command(self, words: Sequence[str]) -> "Task":
+        """For a task that is a command: the same with another."""
+        raise NotImplementedError
 
     def other_python(self) -> str | None:
         """Where its code may not run in our Python: a name, equal for tasks that share theirs."""
@@ -144,7 +148,10 @@ class Arm:
 
     @property
     def needs(self) -> "Needs":
-        return self.task.needs(self.variant)
+        needs, runtime = self.task.needs(self.variant), self.variant.runtime
+        if runtime and runtime.calibration and not needs.no_reuse:
+            return replace(needs, no_reuse="what variant.calibration reads is not recorded")
+        return needs
 
     def settings(self) -> dict[str, str]:
         """Those that can change a score, by their dotted keys."""
@@ -213,6 +220,8 @@ class Run:
     """Where to save each seed's trained weights, if anywhere."""
     outputs_to: Path | None = None
     """In an evaluation, the folder in which to record the model's outputs."""
+    baseline_outputs: Path | None = None
+    """That of the baseline's run, where this one has other code."""
     is_repeat: bool = False
     """It is the baseline again, to see what another seed does to an evaluation."""
     baseline: Arm | None = None

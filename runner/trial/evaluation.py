@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from runner.analysis.outputs.changes import ROUNDING, OutputChanges
+from runner.analysis.outputs.stages import with_scores
 from runner.analysis.statistics.compare import judge, with_outputs
 from runner.analysis.statistics.comparison import Comparison, Labels, Verdict
 from runner.analysis.statistics.design import Design, Unit
@@ -55,6 +56,8 @@ def judge_evaluation(
     if outputs and outputs.by_order and match and match.kind is not Sameness.UNKNOWN:
         outputs = outputs if match.in_order else None  # or each item is held against another
         is_paired = is_paired and (match.in_order or not found.top1)
+    if outputs and outputs.deployed and outputs.unseen:
+        found = replace(found, top1=None)  # its predictions are not the largest outputs
     if outputs and outputs.broken:
         doubt = (
             f"On {outputs.broken} items the variant's outputs are not finite, or have another "
@@ -118,10 +121,16 @@ def _as_a_set(results: list[Result], design: Design, labels: Labels) -> Judged:
 
 def _credible_outputs(old: Result, new: Result, found: Review) -> OutputChanges | None:
     """The outputs' changes, less predictions that are a guess or that the scores contradict."""
-    outputs = new.outputs
+    unit = max(old.score_precision, new.score_precision)
+    outputs = new.outputs and with_scores(new.outputs, old.score, new.score, unit)
     if outputs and _OF_A_LOSS.search(old.metric):  # the code makes no predictions of its own
         outputs = replace(outputs, may_have_changed=0)
-    if outputs is None or not outputs.predictions or found.top1:
+    if (
+        outputs is None
+        or not outputs.predictions
+        or found.top1
+        or (outputs.deployed and outputs.unseen)
+    ):
         return outputs
     note = "If the output holds scores of classes, set task.class_axis."
     if _is_more_than_they_explain(old, new, outputs) and not found.draws:

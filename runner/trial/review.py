@@ -6,7 +6,7 @@ from pathlib import Path
 
 from runner.analysis.coverage import Coverage
 from runner.analysis.errors import InputError, listed
-from runner.analysis.report.run_notes import NOT_REACHED, UNSEEN, word
+from runner.analysis.report.run_notes import IN_THE_VERDICT, NOT_REACHED, UNSEEN, word
 from runner.rewriting.rewrite import never_fired
 from runner.store.results import Result
 from runner.tasks.interface import PairedRuns, Review
@@ -19,6 +19,12 @@ def review(runs: PairedRuns) -> Review:
         metric=next((r.metric for r in runs.baseline if r.score is not None), found.metric),
         refusal=_idle_rewrite(runs) or found.refusal or _mixed_metrics(runs),
         warnings=[*_warnings(runs, found), *found.warnings],
+        caveats=[
+            *found.caveats,
+            *dict.fromkeys(
+                word(n) for r in runs.variant for n in r.notes if n.code in IN_THE_VERDICT
+            ),
+        ],
         coverage=found.coverage + _reach(runs),
     )
 
@@ -36,7 +42,7 @@ def _reach(runs: PairedRuns) -> Coverage:
 
 
 def _worded(result: Result) -> list[str]:
-    return [*result.warnings, *map(word, result.notes)]
+    return [*result.warnings, *(word(n) for n in result.notes if n.code not in IN_THE_VERDICT)]
 
 
 def _idle_rewrite(runs: PairedRuns) -> InputError | None:

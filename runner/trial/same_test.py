@@ -27,7 +27,11 @@ def item_match(runs: PairedRuns, repeats: Sequence[Result], stored: Results) -> 
         return None
     (old, new), others = finished[0], [*(old for old, _ in finished[1:]), *repeats]
     again, same_code = groups(others[0]) if others else (), not runs.arms[0].needs.source
-    return match_items(groups(old), groups(new), again, same_code=same_code)
+    found = match_items(groups(old), groups(new), again, same_code=same_code)
+    deployed = new.outputs and new.outputs.deployed  # its whole inputs were compared
+    if deployed and deployed.same_items and found.kind is Sameness.UNKNOWN and not found.pooled:
+        return replace(found, kind=Sameness.PREPARED_OTHERWISE, in_order=True)
+    return found
 
 
 def with_item_match(c: Comparison, found: ItemMatch, *, required: bool) -> Comparison:

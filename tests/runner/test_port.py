@@ -11,7 +11,7 @@ from torch import nn
 
 import runner
 from runner.analysis.numerics.target_files import read_target
-from runner.inspection.lowering import lower
+from runner.runtimes.exporting import lower
 from tests.project import EXPORTERS, QUICK, ROOT
 from tests.runner.evaluations import SCRIPT, F, set_up
 

@@ -4,17 +4,15 @@ import gc
 from contextlib import suppress
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from runner.analysis.numerics.steps import ShownItem
+from runner.analysis.outputs.preparation import prepared_how, shown_pair
 from runner.analysis.report import step_wording as words
+from runner.analysis.tensors.values import as_array
 from runner.instrument.lockstep.items import Match, as_rows
 from runner.instrument.lockstep.measures import distance, widened
 from runner.instrument.lockstep.records import CallRecord
-
-_EXPLAINED, _CORRELATED = 1e-3, 0.5
-_MOST_PIXELS, _MOST_TOKENS = 128, 200
 
 
 class BatchDifference(NamedTuple):
@@ -50,9 +48,10 @@ def describe(own: CallRecord, match: Match) -> BatchDifference:
             return BatchDifference(cause, name, None, size == 0, _shown(old_rows[0], rows[0]))
         if size and (size > 1e-5 or size >= match.error):
             is_first = name == next(iter(match.names))
-            how = _prepared_how(theirs, rows, size)
+            differ = f"its values differ {words.amount(size)}"
+            how = prepared_how(as_array(theirs), as_array(rows), differ)
             if not how and (not is_first or _same_targets(own, match)):
-                how = f"its values differ {words.amount(size)}"
+                how = differ
             row = int((theirs != rows).reshape(len(rows), -1).any(1).int().argmax())
             cause = f"The items are the same, but {name} is prepared otherwise: {how}."
             cause = cause if how else _other_items(own, match, theirs, rows)
@@ -100,77 +99,13 @@ def _other_items(own: CallRecord, match: Match, theirs: Tensor, rows: Tensor) ->
     return cause
 
 
-def _prepared_how(old: Tensor, new: Tensor, size: float) -> str | None:
-    """Both have an index for each item."""
-    if not new.is_floating_point() and new.dtype != torch.uint8:
-        share = float((old != new).double().mean())
-        whole_rows = (old != new).reshape(len(new), -1).double().mean(1).max() > 0.5
-        return None if whole_rows else f"{share:.1%} of its values differ"
-    old, new = widened(old).double(), widened(new).double()
-    if not (old.isfinite().all() and new.isfinite().all()):
-        return None
-    tries = [("", old)] + [(f"axis {a} is reversed", old.flip(a)) for a in range(1, old.ndim)]
-    if old.ndim > 2 and old.shape[-1] == old.shape[-2]:
-        tries.append(("its last two axes are exchanged", old.transpose(-1, -2)))
-    for moved, candidate in tries:
-        for axis in dict.fromkeys((None, 1, old.ndim - 1) if old.ndim > 1 else (None,)):
-            if (line := _straight_line(candidate, new, axis)) is not None:
-                return (
-                    " and ".join(filter(None, (moved, line))) or f"it differs {words.amount(size)}"
-                )
-    flat_old, flat_new = ((x - x.mean(0)).reshape(len(x), -1) for x in (old, new))
-    correlations = torch.cosine_similarity(flat_old, flat_new)
-    is_alike = len(old) > 3 and flat_old.shape[1] > 3 and correlations.min() > _CORRELATED
-    return f"its values differ {words.amount(size)}" if is_alike or size < 0.01 else None
-
-
-def _straight_line(old: Tensor, new: Tensor, axis: int | None) -> str | None:
-    """The scale and offset that account for all of the difference, for each index of `axis`."""
-    x, y = (t.reshape(1, -1) if axis is None else t.movedim(axis, 0).flatten(1) for t in (old, new))
-    dx, dy = x - x.mean(1, keepdim=True), y - y.mean(1, keepdim=True)
-    scale = ((dx * dy).sum(1) / dx.square().sum(1)).nan_to_num(1)
-    offset = y.mean(1) - scale * x.mean(1)
-    left = (dy - scale[:, None] * dx).norm()
-    if (
-        x.shape[1] < 4
-        or left > _EXPLAINED * dy.norm()
-        or (left > 0 and left > 0.05 * (y - x).norm())
-    ):
-        return None
-
-    def shown(values: Tensor) -> str:
-        texts = [f"{value:.4g}" for value in values[:4].tolist()]
-        return (
-            texts[0] if len(values) == 1 else f"({', '.join(texts + ['...'] * (len(values) > 4))})"
-        )
-
-    parts = [f"times {shown(scale)}"] if (scale - 1).abs().max() > 1e-5 else []
-    parts += [f"plus {shown(offset)}"] if offset.abs().max() > 1e-5 * y.abs().max() else []
-    along = "" if axis is None else f", along axis {axis}"
-    return f"it is the baseline's {' '.join(parts)}{along}" if parts else ""
-
-
 def _shown(old: Tensor, new: Tensor) -> tuple[ShownItem, ShownItem] | None:
-    items = [item for tensor in (old, new) if (item := _as_shown(tensor))]
-    return (items[0], items[1]) if len(items) == 2 else None
+    def decoded(item: ShownItem) -> ShownItem:
+        tokens = [int(word) for word in (item.text or "").split() if word.isdecimal()]
+        return ShownItem(text=f"{item.text}{_decoded(tokens)}") if tokens else item
 
-
-def _as_shown(item: Tensor) -> ShownItem | None:
-    if item.ndim == 1 and not item.is_floating_point():
-        tokens = item[:_MOST_TOKENS].tolist()
-        return ShownItem(text=" ".join(map(str, tokens)) + _decoded(tokens))
-    item = item[..., None] if item.ndim == 2 else item
-    if item.ndim == 3 and item.shape[0] in (1, 3):
-        item = item.movedim(0, -1)
-    if (
-        item.ndim != 3
-        or item.shape[-1] not in (1, 3)
-        or min(item.shape[:2]) < 4
-        or item.is_complex()
-    ):
-        return None
-    stride = -(-max(item.shape[:2]) // _MOST_PIXELS)
-    return ShownItem(pixels=item[::stride, ::stride].float().nan_to_num(0, 0, 0).tolist())
+    pair = shown_pair(as_array(old), as_array(new))
+    return pair and (decoded(pair[0]), decoded(pair[1]))
 
 
 def _decoded(tokens: list[int]) -> str:

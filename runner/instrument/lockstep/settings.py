@@ -31,3 +31,7 @@ class Lockstep:
     def waiting(self, *, baseline: bool) -> Path:
         """That arm touches it for as long as it waits for the other."""
         return self.folder / f"waiting-{baseline}"
+
+
+USES_A_RUNTIME, ONLY_EVALUATES = "uses-a-runtime", "only-evaluates"
+"""Files by which an arm says that it calls another runtime itself, and has no optimizer."""

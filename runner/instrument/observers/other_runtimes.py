@@ -7,7 +7,7 @@ from torch import Tensor
 
 from runner.instrument.events import Observer
 from runner.instrument.spec import RunSpec
-from runner.patches import patch
+from runner.patches import RUNTIME_CALLS, UNWATCHED_CALLS, patch
 
 
 class OtherRuntimes(Observer):
@@ -17,7 +17,8 @@ class OtherRuntimes(Observer):
 
     def start(self) -> None:
         self._ran = self._exported = False
-        patch("onnxruntime.capi.onnxruntime_inference_collection:Session.run", self._run)
+        for name in (*RUNTIME_CALLS, *UNWATCHED_CALLS):
+            patch(name, self._run)
         patch("torch.onnx:export", self._export)
 
     def before_backward(self, roots: Sequence[Tensor], *, keeps_graph: bool) -> None:

@@ -9,12 +9,13 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
+from runner.analysis.outputs.module_recorder import ModuleRecorder
 from runner.analysis.outputs.record import mark_incomplete
-from runner.analysis.outputs.recorder import OutputRecorder
 from runner.analysis.report.run_notes import worded
 from runner.analysis.tensors.torch_internals import is_making_a_graph
 from runner.cache.recording import unrecorded
 from runner.cache.run_folder import append_line
+from runner.instrument.deployed.hooks import within_a_model
 from runner.instrument.events import Call, Observer
 from runner.instrument.models import is_calibrating
 from runner.instrument.prediction_detection import PredictionDetector
@@ -29,7 +30,7 @@ class Outputs(Observer):
         return spec.evaluation is not None
 
     def start(self) -> None:
-        self._recorder: OutputRecorder | None = None
+        self._recorder: ModuleRecorder | None = None
         self._detector = PredictionDetector(self.tap.ops, self._note_uses)
         self._next_line = time.monotonic() + _SECONDS_A_LINE
         self._recorded: tuple[int, str, dict[str, Tensor]] | None = None
@@ -43,18 +44,27 @@ class Outputs(Observer):
         self._detector.before_model((call.args, call.kwargs))
 
     def around_call(self, call: Call, compute: Callable[[], Any]) -> Any:
-        if is_making_a_graph() or is_calibrating(call.model):
-            return compute()
+        with within_a_model():
+            is_scored = not (is_making_a_graph() or is_calibrating(call.model))
+            return self._record(call, compute) if is_scored else compute()
+
+    def _record(self, call: Call, compute: Callable[[], Any]) -> Any:
         evaluation = self.spec.evaluation
         assert evaluation
         if not (self._recorder and self._recorder.pid == os.getpid()):
             with unrecorded():
-                self._recorder = OutputRecorder(evaluation.outputs_to, evaluation.class_axis)
+                self._recorder = ModuleRecorder(evaluation.outputs_to, evaluation.class_axis)
                 self._note_uses()
         recorder = self._recorder
         layers = self.tap.shows_layers and not call.is_split
         returned, outputs = recorder.call(
-            call.name, call.module, compute, call.args, call.kwargs, layers=layers
+            call.name,
+            call.module,
+            compute,
+            call.args,
+            call.kwargs,
+            layers=layers,
+            inside=self.tap.look_inside,
         )
         if time.monotonic() > self._next_line:
             self._next_line = time.monotonic() + _SECONDS_A_LINE

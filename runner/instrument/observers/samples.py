@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.analysis.numerics.state import copy_module, copy_values
-from runner.analysis.outputs.batches import outputs_of
+from runner.analysis.outputs.torch_calls import outputs_of
 from runner.analysis.report.run_notes import worded
 from runner.analysis.tensors.gpus import is_capturing, without_default_tf32
 from runner.analysis.tensors.torch_internals import (

@@ -1,18 +1,15 @@
 """Finding the calls that evaluate a model, and sketching their items."""
 
 import os
-import re
-import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from types import FrameType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from runner.analysis.outputs.scored_items import ItemGroup, packed
+from runner.analysis.outputs.scored_items import NOT_THE_ITEM, ItemGroup, packed, place_in_the_code
 from runner.analysis.tensors.torch_internals import is_making_a_graph, is_plain
 from runner.analysis.tensors.walking import tensors_in
 from runner.cache.recording import unrecorded
@@ -23,7 +20,6 @@ from runner.instrument.models import is_calibrating
 from runner.instrument.spec import ITEMS_KEPT
 
 _MOST_GROUPS, _MOST_ITEMS, _MOST_CALLS_A_STEP = 16, 1 << 20, 32
-_NOT_THE_ITEM = re.compile(r"mask|label|target|position|type_ids|past|cache")
 
 
 class ScoredItems(Observer):
@@ -40,7 +36,7 @@ class ScoredItems(Observer):
         if is_making_a_graph():
             return
         if not (gradients and self.tap.steps and call.module.training):
-            self._add(call, _place(call), gradients=gradients)
+            self._add(call, place_in_the_code(call.name), gradients=gradients)
         else:
             self._like_training.append(call)
             if len(self._like_training) == _MOST_CALLS_A_STEP:
@@ -112,20 +108,10 @@ class ScoredItems(Observer):
 
 def _batches(call: Call) -> list[Tensor]:
     """The largest input, whose rows are the items; or each of a list of images."""
-    given = [*call.args, *(v for key, v in call.kwargs.items() if not _NOT_THE_ITEM.search(key))]
+    given = [*call.args, *(v for key, v in call.kwargs.items() if not NOT_THE_ITEM.search(key))]
     usable = [x for x in tensors_in(given) if is_plain(x) and x.ndim and x.numel()]
     usable = [x for x in usable if not x.is_complex()]
     images = given[0] if given and isinstance(given[0], list) else []
     if images and all(any(one is x for x in usable) and one.ndim == 3 for one in images):
         return [image[None] for image in images]
     return [max(usable, key=Tensor.numel)] if usable else []
-
-
-def _place(call: Call) -> str:
-    lines: list[object] = [call.name]
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("runner", "torch"):
-            lines.append((frame.f_code.co_name, frame.f_lineno))
-        frame = frame.f_back
-    return str(hash(tuple(lines)))  # every process of a run has the same PYTHONHASHSEED

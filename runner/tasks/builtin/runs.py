@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from runner.analysis.outputs.recorder import OutputRecorder
+from runner.analysis.outputs.module_recorder import ModuleRecorder
 from runner.cache.fingerprints import fingerprint
 from runner.cache.recording import unrecorded
 from runner.changes import Variant
@@ -93,7 +93,7 @@ def evaluate(run: Run) -> Outcome:
         weights = read_weights(run.weights)
     if run.outputs_to:
         learner = loaded(run.arm, weights, run, batches)
-        return score(learner, predict(learner, OutputRecorder(run.outputs_to)), by_item=True)
+        return score(learner, predict(learner, ModuleRecorder(run.outputs_to)), by_item=True)
     before = run.baseline and predict(loaded(run.baseline, weights, run, batches))
     learner = loaded(run.arm, weights, run, batches)
     predictions = predict(learner)

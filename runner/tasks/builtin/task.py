@@ -45,6 +45,7 @@ class LoopTask(LoopSettings, Task):
     def needs(self, variant: Variant) -> Needs:
         names = (name for r in variant.rewrites for name in (r.target, r.replacement))
         all_ours = all(name.startswith((OUR_MODELS, "torch.")) for name in names)
+        all_ours &= not variant.runtime or variant.runtime.in_torch  # or it loads other packages
         return Needs(
             own_process=self.users_model or not all_ours, stack=self.stack, opening_seeds=0
         )

@@ -7,7 +7,7 @@ import shlex
 import shutil
 import textwrap
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, NoReturn
@@ -142,6 +142,9 @@ class CommandTask(ProgramTask):
 
     def execute(self, arguments: list[str], place: Callable[[str], str]) -> None:
         run_command(arguments)
+
+    def with_command(self, words: Sequence[str]) -> "CommandTask":
+        return self.model_copy(update={"command": tuple(words), "variant_args": ""})
 
     def other_python(self) -> str | None:
         return None if starts_our_python(self.command[0]) else repr((self.command, self.checkout))

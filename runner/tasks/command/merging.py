@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from runner.analysis.errors import InputError
+from runner.analysis.notes import Note
 from runner.analysis.report.run_notes import UNSEEN, worded
 from runner.cache.fingerprints import fingerprint
-from runner.cache.run_folder import DRAWS, RunFolder
+from runner.cache.run_folder import DRAWS, RUNTIME_NOTES, RunFolder, read_lines
 from runner.instrument.spec import ITEMS_KEPT, SAMPLES
 from runner.store.results import Outcome, Status, Usage
 from runner.tasks.command.details import CommandDetails, Observed, ProcessReport, reports_in
@@ -33,10 +34,15 @@ def merged(folder: RunFolder) -> Outcome:
     seen = _observed(reports, ran).model_copy(update={"draws": draws, "samples": [SAMPLES] in ways})
     # A process that only scores an exported file calls no model.
     noting = [r for r in reports if r.calls or any(note.code in UNSEEN for note in r.notes)]
+    on_runtimes = [
+        Note(n["code"], tuple(n["values"])) for n in read_lines(folder.path / RUNTIME_NOTES)
+    ]
     return Outcome(
         status=Status.FINISHED,
         fired={rewrite: dict(places) for rewrite, places in fired.items()},
-        notes=list(dict.fromkeys(note for report in noting for note in report.notes)),
+        notes=list(
+            dict.fromkeys([*(note for report in noting for note in report.notes), *on_runtimes])
+        ),
         initial_weights=_together(report.initial_weights for report in ran[:1]),
         usage=Usage(
             processes=len(ran),

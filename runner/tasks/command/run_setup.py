@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
@@ -14,10 +15,11 @@ from runner.cache.recording import ReadRecorder, unrecorded
 from runner.cache.run_folder import RunFolder
 from runner.cache.written import made_by_runs
 from runner.instrument import ranks
+from runner.instrument.deployed.hooks import Watching
 from runner.instrument.joining import Joining, invite, join
 from runner.instrument.model_calls import Sample
 from runner.instrument.redirecting import moved
-from runner.instrument.spec import Evaluation, RunSpec, RuntimeSpec, Sampling, SeedCheck, Sources
+from runner.instrument.spec import Evaluation, RunSpec, Sampling, SeedCheck, Sources
 from runner.tasks import revisions
 from runner.tasks.command.details import reports_in
 from runner.tasks.interface import Run
@@ -52,8 +54,8 @@ def set_up_run(
             untracked = tuple(revisions.untracked_settings(root)) if checkout else ()
             changed = tuple(revisions.changed_files(against, root))
             sources = Sources(str(own), str(root) if checkout else None, changed, untracked)
-    variant = run.arm.variant
-    runtime = None if receive else variant.runtime
+        variant = run.arm.variant
+        runtime = variant.runtime.spec() if variant.runtime and not receive else None
     label = variant.name + (", on another seed" if run.is_repeat else "")
     checks_seed, outputs = run.first or run.compare_with, run.outputs_to
     spec = RunSpec(
@@ -62,7 +64,7 @@ def set_up_run(
         cwd=os.getcwd(),
         end=run.end,
         rewrites=() if receive else variant.rewrites,
-        runtime=RuntimeSpec(runtime.runtime, runtime.file, runtime.optimize) if runtime else None,
+        runtime=runtime,
         shadow=run.shadow,
         sources=sources,
         seed_check=SeedCheck(override_seed, run.compare_with, fixed_seed) if checks_seed else None,
@@ -72,7 +74,20 @@ def set_up_run(
         lockstep=run.lockstep,
         compiles=run.arm.needs.compiles or bool(run.lockstep and run.lockstep.compiles),
     )
-    joining = Joining(spec.seed, override_seed, ranks.slurm_step(), places, str(run.results))
+    folders = outputs, run.baseline_outputs, run.lockstep.folder if run.lockstep else None
+    record, theirs, shared = (str(folder.absolute()) if folder else None for folder in folders)
+    runtimes = asdict(
+        Watching(
+            None if runtime else record,
+            theirs,
+            class_axis if outputs else None,
+            shared,
+            bool(run.survey),
+        )
+    )
+    joining = Joining(
+        spec.seed, override_seed, ranks.slurm_step(), places, str(run.results), runtimes
+    )
     ranks.prepare_environment()
     invite(spec.folder, joining, spec)
     ReadRecorder.current.at_exit.append(partial(_wait_for_ranks, spec.folder, os.getpid()))

@@ -145,7 +145,8 @@ def doubt(runs: PairedRuns) -> str | None:
 
 
 def warnings(runs: PairedRuns) -> Iterator[str]:
-    if runs.baseline and all(result.initial_weights is None for result in runs.baseline):
+    is_deployed = any(result.outputs for result in runs.variant)
+    if runs.baseline and not is_deployed and all(r.initial_weights is None for r in runs.baseline):
         yield "No torch module was called, so seeding and pairing could not be checked."
     for result in (*runs.baseline[:1], *runs.variant[:1]):
         if (used := observed(result).torch) not in (None, result.identity.environment["torch"]):

@@ -14,7 +14,7 @@ from omegaconf import OmegaConf
 from torch import nn
 
 import runner
-from runner.analysis.outputs.recorder import OutputRecorder
+from runner.analysis.outputs.module_recorder import ModuleRecorder
 from runner.analysis.tensors.distances import relative_error
 from runner.analysis.tensors.matching import match_by_value
 from runner.analysis.tensors.values import as_array, same_values, weights_fingerprint
@@ -159,7 +159,7 @@ def test_diff_differentiates_through_a_dataclass():
 
 def test_recording_leaves_the_models_outputs_resizable(tmp_path):
     model, x = nn.Linear(2, 2), torch.ones(3, 2)
-    returned, outputs = OutputRecorder(tmp_path).call(
+    returned, outputs = ModuleRecorder(tmp_path).call(
         "model", model, lambda: Record(model(x), {"past_keys": x}), (x,), {}
     )
     assert list(outputs) == ["a"]

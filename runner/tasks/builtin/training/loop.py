@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from runner.analysis.errors import InputError
+from runner.analysis.notes import Note
 from runner.analysis.numerics.state import seed_everything
+from runner.analysis.outputs.inside import Inside
 from runner.analysis.tensors.values import weights_fingerprint
 from runner.rewriting.interception import give_apply_python_code
 from runner.rewriting.swaps import Swaps
@@ -43,7 +45,7 @@ class Learner:
         self.swaps = swaps or Swaps(arm.variant.rewrites)
         model = self.swaps.adopt(model) if loaded is None else self.swaps.attach(model)
         self.model = model.to(batches.device)
-        self._runtime = runtime_for(arm.variant.runtime)
+        self._runtime = runtime_for(change.spec()) if (change := arm.variant.runtime) else None
         if self._runtime:
             self._runtime.prepare(self.model)
         self._layout = torch.contiguous_format
@@ -75,6 +77,15 @@ class Learner:
     @property
     def shows_layers(self) -> bool:
         return not self._runtime or self._runtime.shows_layers
+
+    @property
+    def notes(self) -> list[Note]:
+        return [*self.swaps.notes, *(self._runtime.notes if self._runtime else ())]
+
+    def look_inside(self, inputs: Tensor) -> Inside | None:
+        if not self._runtime:
+            return None
+        return self._runtime.look_inside(self.model, self._forward, (inputs,), {})
 
     def _forward(self, inputs: Tensor) -> Any:
         with self.swaps:

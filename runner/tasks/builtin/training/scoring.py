@@ -1,12 +1,13 @@
 """Scoring a model on held-out data."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from runner.analysis.numerics.state import seed_everything
-from runner.analysis.outputs.recorder import OutputRecorder
+from runner.analysis.outputs.module_recorder import ModuleRecorder
 from runner.store.results import Outcome, Status
 from runner.tasks.builtin.data.dataset import VOID
 from runner.tasks.builtin.details import EXAMPLES, LoopDetails, pack, thumbnail
@@ -34,7 +35,7 @@ class Predictions:
 
 
 @torch.no_grad()
-def predict(learner: Learner, recorder: OutputRecorder | None = None) -> Predictions:
+def predict(learner: Learner, recorder: ModuleRecorder | None = None) -> Predictions:
     learner.model.eval()
     seed_everything(stream_seed(learner.seed, Stream.EVALUATION, learner.task.train.stream))
     batches, finite = [], []
@@ -46,7 +47,7 @@ def predict(learner: Learner, recorder: OutputRecorder | None = None) -> Predict
 
 
 def _recorded(
-    learner: Learner, recorder: OutputRecorder, inputs: Tensor, targets: Tensor
+    learner: Learner, recorder: ModuleRecorder, inputs: Tensor, targets: Tensor
 ) -> Tensor:
     """Pixels are recorded as the tokens of a sequence are, with the void ones for its padding."""
     mask = {"attention_mask": (targets != VOID).flatten(1)} if targets.ndim > 1 else {}
@@ -56,7 +57,15 @@ def _recorded(
         logits.append(learner(inputs))
         return {"logits": logits[0].flatten(2).mT if mask else logits[0]}
 
-    recorder.call("0 model", learner.model, compute, (inputs,), mask, layers=learner.shows_layers)
+    recorder.call(
+        "0 model",
+        learner.model,
+        compute,
+        (inputs,),
+        mask,
+        layers=learner.shows_layers,
+        inside=partial(learner.look_inside, inputs),
+    )
     return logits[0]
 
 
@@ -88,7 +97,7 @@ def score(
         item_scores=_item_scores(learner, predictions) if finite and by_item else None,
         curve=[] if losses is None else _curve(losses.cpu()),
         fired=learner.swaps.fired,
-        notes=learner.swaps.notes,
+        notes=learner.notes,
         initial_weights=learner.initial_weights,
     ).with_details(details)
 

@@ -1,23 +1,13 @@
-"""Exporting a model, and listing the ATen ops that it lowers to."""
+"""Listing the ATen ops that an exported model lowers to."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
 
 from runner.analysis.numerics.difference import ROOT
 from runner.analysis.numerics.target import SCALE, OpCall
 from runner.analysis.tensors.torch_internals import schema_of
-from runner.runtimes.exporting import export, exporting
-
-
-def lower(
-    model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], prefix: str = ""
-) -> list[OpCall]:
-    """`prefix` is left off the modules' names."""
-    with exporting("torch.export cannot trace the model"):
-        return calls_in(export(model, args, kwargs), prefix)
 
 
 def calls_in(program: torch.export.ExportedProgram, prefix: str) -> list[OpCall]:

@@ -1,0 +1,1 @@
+"""Watching a script that calls another runtime itself. It needs no torch."""

@@ -1,0 +1,1 @@
+"""Finding where, inside another runtime, a model parts from PyTorch."""
