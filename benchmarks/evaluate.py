@@ -14,7 +14,7 @@ from pathlib import Path
 
 from measure import measure
 
-_SENTIMENT = """
+SENTIMENT = """
 import sys, torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -39,7 +39,7 @@ with torch.no_grad():
     losses = [model(ids, labels=ids).loss.item() for ids in tokens]
 print(f"perplexity: {math.exp(sum(losses) / len(losses)):.3f}")
 """
-_IMAGES = """
+IMAGES = """
 import pathlib, sys, numpy, torch
 from PIL import Image
 from transformers import AutoModelForImageClassification
@@ -150,7 +150,7 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder, sentences = Path(name), str(options.sentences.absolute())
-        files = {"text": _SENTIMENT, "perplexity": _PERPLEXITY, "images": _IMAGES, "ops": _OPS}
+        files = {"text": SENTIMENT, "perplexity": _PERPLEXITY, "images": IMAGES, "ops": _OPS}
         for stem, source in files.items():
             (folder / f"{stem}.py").write_text(source)
         text = [sys.executable, "text.py", sentences]

@@ -22,6 +22,7 @@ _IN_A_DICT = re.compile(
     re.I,
 )
 _IN_A_PHRASE = re.compile(
+    r"(?<!\.py:)(?<!\.cc:)(?<!\.cpp:)"  # the line that wrote a log's entry
     r"(?<![\w@./])(?<!\w-)(?<!\d:)(?:(?P<right>\d+) ?/ ?(?P<out_of>[1-9]\d*)|"
     rf"(?P<value>\d{{1,3}}(?:,\d{{3}})+(?:\.\d+)?|{NUMBER.pattern}))"
     r"(?![.,:/-]?\d|[_@]|[kMB]\b|%\|)(?P<percent> ?%)?",

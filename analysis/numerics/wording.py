@@ -131,7 +131,7 @@ def _rounding_by_stage(found: Difference) -> list[str]:
         if m.relative and m.place is None
     ]
     heading = ("Put down to rounding", "largest relative error", "measured floor")
-    return _table([heading, *rows]) if rows else []
+    return _table([heading, *rows]) if rows and not found.next_step else []
 
 
 def _whole_run(found: Difference) -> Iterator[str]:

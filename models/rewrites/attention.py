@@ -18,7 +18,7 @@ def by_matmul(
     """A query that may see no key gives zeros, as it does in the fused op."""
     if enable_gqa:
         key, value = (_repeated(x, query.shape[-3]) for x in (key, value))
-    scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
+    scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.transpose(-2, -1)
     lowest, visible = torch.finfo(scores.dtype).min, attn_mask
     if attn_mask is not None and attn_mask.dtype != torch.bool:
         scores, visible = scores + attn_mask.to(scores.dtype), attn_mask > -torch.inf

@@ -121,7 +121,8 @@ def _plan(settings: Sequence[str], arguments: Sequence[str]) -> Plan:
     for other in DiffQuestion.of(pair.baseline, pair.variant, DiffOptions()).also_changes:
         if not (other == "variant.runtime" and runtime and runtime.is_int8 and not runtime.file):
             raise InputError(
-                f"port takes rewrites of your own, and int8 with no file. This variant changes {other}."
+                "port takes rewrites of your own, and int8 with no file, but this variant changes "
+                f"{other}."
             )
     return replace(plan, command=shlex.join(["python", "-m", "runner", "port", *arguments]))
 

@@ -33,7 +33,7 @@ def runtime_blame(sample: Sample, question: BlameQuestion) -> Blame:
     faults = sorted(inside.faults, key=lambda one: -math.inf if one.effect is None else -one.effect)
     sites = [SiteEffect(f.place, f.op, f.effect, 1, node=f.node, cause=f.cause) for f in faults]
     finding = f"No node is at fault on these items. {seen.outputs}, which is rounding."
-    if inside.is_beyond_rounding:
+    if inside.is_beyond_rounding or faults:
         said = [f"At fault: {faults[0]}"] if faults else []
         finding = " ".join(
             filter(None, [*said, f"{seen.outputs}.", inside.confined, inside.remark])

@@ -122,6 +122,8 @@ def runtime_diff(sample: Sample, question: DiffQuestion) -> Difference:
     elif inside.error:
         cause = f"{seen.outputs} in {title}, which is the rounding of {inside.precision}."
         found = replace(found, kind=Kind.ROUNDING, cause=cause)
+    if inside.faults and not inside.is_beyond_rounding:
+        found = replace(found, kind=Kind.EDGE, cause=f"{seen.outputs} only. {inside.finding}")
     overflow = ("Other items may overflow float16.",) if inside.precision == "float16" else ()
     found = replace(
         layers.with_layers(found, [inside.layers]),

@@ -8,8 +8,10 @@ from torch.export import ExportedProgram
 
 from runner.analysis.errors import InputError
 from runner.analysis.tensors.walking import map_tensors, with_tensors
+from runner.inspection.rewritten import Rewritten
 from runner.instrument.model_calls import Batch, ModelCall
-from runner.runtimes.exporting import Form, inputs_by_name
+from runner.rewriting.rewrite import Rewrite
+from runner.runtimes.exporting import Form, TorchCall, inputs_by_name
 
 _UNLIMITED = 1 << 30
 
@@ -27,6 +29,10 @@ class ExampleCall:
         fixed = set(axes)
         free = {name: {a for a in own if (name, a) not in fixed} for name, own in self.free.items()}
         return replace(self, free=free)
+
+    def rewritten(self, rewrites: Sequence[Rewrite]) -> TorchCall:
+        own = Rewritten(self.call.model, rewrites)
+        return TorchCall(own.model, own.forward, *self.call.batch)
 
     def all_fixed(self, batch_size: int | None) -> "ExampleCall":
         for name, axis in sorted(pair for pair in self.varied if pair[1]):

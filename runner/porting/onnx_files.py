@@ -14,12 +14,11 @@ from torch.export import Dim, ExportedProgram
 from runner.analysis.errors import InputError
 from runner.analysis.numerics.difference import ROOT
 from runner.analysis.numerics.target import OpCall
-from runner.analysis.tensors.walking import tensors_in
 from runner.models.rewrites import whole
 from runner.porting.question import PortQuestion
 from runner.runtimes import interface
-from runner.runtimes.export_failures import exporting
-from runner.runtimes.exporting import Form, TensorsOnly, export, to_onnx
+from runner.runtimes.export_failures import converting, exporting
+from runner.runtimes.exporting import Form, TensorsOnly, TorchCall, export, to_onnx
 from runner.runtimes.onnx_contents import PACKAGES, SCOPES, module_in
 from runner.runtimes.onnx_engine import name_by_modules
 
@@ -69,7 +68,7 @@ _RESIZES = {b"nearest": "nearest2d", b"linear": "bilinear2d", b"cubic": "bicubic
 
 def write_onnx(
     program: ExportedProgram,
-    names: Sequence[str],
+    call: TorchCall,
     outputs: Sequence[str],
     wholes: whole.Examples,
     question: PortQuestion,
@@ -77,7 +76,14 @@ def write_onnx(
     """Each module that stays whole is one node, with a function that says what it computes."""
     ir, path, opset = _imported("onnxscript.ir"), question.path, question.opset
     # The quantizer needs each batch norm folded, and the names that blame gave the nodes.
-    model = _converted(program, names, outputs, opset, fused=bool(question.runtime))
+    if not (opset and opset < _OLDEST_OPSET):
+        model = _converted(program, list(call.inputs), outputs, opset, fused=bool(question.runtime))
+    elif wholes or question.runtime:
+        raise InputError(
+            f"A module that stays whole, or int8, needs --opset {_OLDEST_OPSET} or later."
+        )
+    else:
+        model = _traced(call, program, outputs, opset)
     if question.runtime:
         name_by_modules(model)
     model.producer_name = PRODUCER
@@ -109,16 +115,11 @@ def _converted(
 ) -> Any:
     optimizer, passes = _imported("onnxscript.optimizer"), _imported("onnx_ir.passes.common")
     with converting("ONNX" + (f" at opset {opset}" if opset else ""), program):
-        if opset and opset < _OLDEST_OPSET:
-            model = _by_the_older_exporter(program, names, outputs, opset)
-        else:
-            model = to_onnx(
-                program, names, output_names=outputs, optimize=fused, opset_version=opset
-            ).model
+        model = to_onnx(
+            program, names, output_names=outputs, optimize=fused, opset_version=opset
+        ).model
         if opset and model.opset_imports[""] != opset:
-            raise InputError(
-                f"The exporter cannot write this model at opset {opset}. Try {model.opset_imports['']}."
-            )
+            raise InputError(f"The exporter cannot write this model at opset {opset}.")
         optimizer.inline(model)
         for _ in range(2):
             optimizer.fold_constants(
@@ -132,10 +133,9 @@ def _converted(
     return model
 
 
-def _by_the_older_exporter(
-    program: ExportedProgram, names: Sequence[str], outputs: Sequence[str], opset: int
-) -> Any:
-    args, kwargs = program.example_inputs
+def _traced(call: TorchCall, program: ExportedProgram, outputs: Sequence[str], opset: int) -> Any:
+    """By the older exporter, with the free sizes of `program`."""
+    names, file = list(call.inputs), io.BytesIO()
     given = (n for n in program.graph.nodes if n.name in program.graph_signature.user_inputs)
     free = {
         name: {
@@ -145,13 +145,16 @@ def _by_the_older_exporter(
         }
         for name, node in zip(names, given, strict=True)
     }
-    inner = program.module()
-    inner.train = lambda *_: inner  # type: ignore[method-assign]
-    module = TensorsOnly(inner, None, Form.of((args, kwargs)), names)
-    torch.onnx.export(
-        module, tuple(tensors_in((args, kwargs))), file := io.BytesIO(),  # type: ignore[arg-type]
-        input_names=names, output_names=outputs, opset_version=opset, dynamic_axes=free, dynamo=False,
-    )  # fmt: skip
+    module = TensorsOnly(call.model, call.forward, Form.of((call.args, call.kwargs)), names)
+    options: Any = {"f": file, "opset_version": opset, "dynamic_axes": free, "dynamo": False}
+    with converting(f"ONNX at opset {opset}", program), torch.no_grad():
+        torch.onnx.export(
+            module,
+            tuple(x.clone() for x in call.inputs.values()),
+            input_names=names,
+            output_names=outputs,
+            **options,
+        )
     return _imported("onnxscript.ir").from_proto(
         _imported("onnx").load_from_string(file.getvalue())
     )

@@ -17,7 +17,7 @@ from runner.analysis.report.run_notes import word
 from runner.analysis.tensors.torch_internals import require_torch
 from runner.analysis.tensors.walking import tensors_by_name
 from runner.inspection.replaying import Replay, some_items
-from runner.inspection.rewritten import Rewritten, keeping_whole
+from runner.inspection.rewritten import keeping_whole
 from runner.instrument.model_calls import ModelCall, Sample
 from runner.models.rewrites import whole
 from runner.porting.choosing import Chooser
@@ -28,7 +28,7 @@ from runner.porting.question import Ported, PortQuestion
 from runner.rewriting.rewrite import Rewrite, never_fired
 from runner.runtimes.choice import engine_runtime_for
 from runner.runtimes.export_failures import exporting
-from runner.runtimes.exporting import TorchCall, inputs_by_name, program_of
+from runner.runtimes.exporting import inputs_by_name, program_of
 from runner.runtimes.lowering import calls_in
 from runner.runtimes.program_files import load_program, save_program
 
@@ -91,9 +91,9 @@ def _quantize(
 ) -> list[str]:
     """Writes the int8 file over the float one, and returns the notes on it."""
     assert question.runtime
-    model, path = Rewritten(example.call.model, rewrites), question.path
+    path = question.path
     runtime = engine_runtime_for(replace(question.runtime, file=str(path)))
-    engine = runtime.stand_in(TorchCall(model.model, model, *example.call.batch)).engine
+    engine = runtime.stand_in(example.rewritten(rewrites)).engine
     assert engine.onnx_file
     write_as_ours(engine.onnx_file, path)
     return [word(note) for note in runtime.notes]
@@ -191,8 +191,8 @@ def _few_items(call: ModelCall) -> ModelCall:
 
 
 def _program(example: ExampleCall, rewrites: Sequence[Rewrite]) -> ExportedProgram:
-    rewritten = Rewritten(example.call.model, rewrites)
-    return program_of(rewritten.model, rewritten.forward, *example.call.batch, example.free)
+    call = example.rewritten(rewrites)
+    return program_of(call.model, call.forward, call.args, call.kwargs, example.free)
 
 
 def _as_onnx(
@@ -208,7 +208,7 @@ def _as_onnx(
     spec = program.call_spec.out_spec
     outputs = tensors_by_name(spec.unflatten([torch.empty(0)] * spec.num_leaves), "output")
     names = [f"{name}_out" if name in example.free else name for name in outputs]
-    write_onnx(program, list(example.free), names, wholes, question)
+    write_onnx(program, example.rewritten(rewrites), names, wholes, question)
     return calls_in_onnx(question.path)
 
 

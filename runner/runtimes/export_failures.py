@@ -61,11 +61,8 @@ def converting(runtime: str, program: ExportedProgram) -> Iterator[None]:
     except InputError as error:
         lines = (line for cause in _causes(error) for line in str(cause).splitlines())
         said = " ".join(line for line in lines if _LACKS.search(line))
-        if not (
-            places := _places_of(
-                set(re.findall(r"(?:aten|prims|[\s'])[.:]*(\w+)\.\w", said)), program
-            )
-        ):
+        named = {"".join(groups) for groups in re.findall(r"aten[.:]+(\w+)|'(\w+)\.\w", said)}
+        if not (places := _places_of(named, program)):
             raise
         lacking = "; ".join(f"{op} in {listed(list(own), 3)}" for op, own in places.items())
         raise InputError(

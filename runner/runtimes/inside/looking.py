@@ -86,15 +86,16 @@ class Look:
         assert engine.onnx_file
         graph, model = Graph.read(engine.onnx_file), ModelValues(call, whole=True)
         originals = Graph.read(engine.float_file).constants if engine.float_file else {}
-        quantized = QuantizedGraph(graph, model, originals)
+        [(feeds, _)] = self.feeds(self.stand_in, call.inputs)
+        quantized = QuantizedGraph(graph, model, originals, feeds)
         self.quantized = quantized if quantized.quantizers else None
-        graph, [(feeds, _)] = quantized.float_graph, self.feeds(self.stand_in, call.inputs)
+        graph = quantized.float_graph
         expected = {
             own: few.expected[0][name] for name, own in self.stand_in.named(graph.outputs).items()
         }
         self.walk = walk = NodeWalk(graph, feeds, model, expected)
         limit = self._allow_for(walk.eps)
-        faults = walk.faults(limit) if self.found.is_beyond_rounding else []
+        faults = walk.faults(limit, outputs_differ=self.found.is_beyond_rounding)
         rounding, errors = quantized.rounding(quantized.groups), dict[str, float]()
 
         def measured(name: str, value: Any) -> Any:
@@ -109,8 +110,10 @@ class Look:
 
         unfused = few.compare([self.stand_in.named(graph.outputs_for(feeds, measured))])
         self._add(layers=tuple(Layer(name, finite(error)) for name, error in errors.items()))
-        if self.found.is_beyond_rounding:
-            self._add(faults=tuple(faults), remark=_on_the_faults(faults, unfused, limit))
+        remark = _on_the_faults(faults, unfused, limit)
+        if not self.found.is_beyond_rounding:
+            remark = "On these items that does not reach the outputs." if faults else None
+        self._add(faults=tuple(faults), remark=remark)
         if self.quantized and faults:  # a fault that quantization drowns is not the cause
             in_float = few.compare([self.stand_in.named(graph.outputs_for(feeds))])
             faults = faults if 3 * in_float.size > unfused.size else []

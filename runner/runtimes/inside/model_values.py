@@ -66,8 +66,10 @@ class ModelValues:
         """Unless `whole`, only a `glimpse` of each value is kept."""
         self.values, self.weights, self._whole = Index(), Index(), whole
         self.modules = {name or ROOT for name, _ in call.model.named_modules()}
-        self.eps, self.bounds = torch.finfo(torch.float32).eps, {0.0}
-        """That of the coarsest dtype; and the limits to which the model clamps any value."""
+        self.eps = torch.finfo(torch.float32).eps
+        """That of the coarsest dtype."""
+        self.clamps: dict[ModelValue, list[float | None]] = {}
+        """The least and the most of each value that a ReLU or a clamp gave."""
         self._running, self._kept = [ROOT], 0
         self._fixed: Any = WeakIdKeyDictionary()
         self._convolved: Any = WeakIdKeyDictionary()
@@ -91,9 +93,7 @@ class ModelValues:
             with suppress(Exception), dispatching(partial(self._compute, within=name)):
                 parts(*args, **kwargs)
         result = op(*args, **kwargs)
-        if name.startswith(("hardtanh", "clamp")):
-            self.bounds |= {float(x) for x in args[1:] if isinstance(x, int | float)}
-        elif name == "convolution":
+        if name == "convolution":
             self._convolved[result] = self._running[-1], *args[1:3]
         elif "batch_norm" in name and self._whole and args[0] in self._convolved:
             with suppress(RuntimeError, TypeError):  # it keeps no statistics, or is transposed
@@ -104,15 +104,16 @@ class ModelValues:
                 self._fixed[x] = True
             elif x.is_floating_point() and x.layout == torch.strided and x.numel():
                 if not (op.is_view and x.is_contiguous() and _is_whole(given[0], x)):
-                    self._keep(within or name.removeprefix("native_"), x)
+                    self._keep(within or name, x, _bounds(name, args))
         return result
 
-    def _keep(self, op: str, x: Tensor) -> None:
+    def _keep(self, op: str, x: Tensor, bounds: list[float | None]) -> None:
         self.eps = max(self.eps, torch.finfo(x.dtype).eps)
         array = as_array(x) if self._whole else glimpse(as_array(x))[1]
         self._kept += array.size
         if self._kept <= _MOST_VALUES:
-            self.values.add(self._running[-1], op.removeprefix("native_"), array, x.numel())
+            kept = self.values.add(self._running[-1], op.removeprefix("native_"), array, x.numel())
+            self.clamps |= {kept: bounds} if bounds else {}
 
     def _fold(self, place: str, weight: Tensor, bias: Any, *norm: Any, eps: float) -> None:
         """A convolution's weights with its batch norm in them, as exporters write them."""
@@ -128,6 +129,17 @@ class ModelValues:
         parts = name.split(".")
         endings = (".".join(parts[start:]) for start in range(len(parts)))
         return next((ending for ending in endings if ending in self.modules), None)
+
+
+def _bounds(op: str, args: Any) -> list[float | None]:
+    given = [x if isinstance(x, int | float) else None for x in args[1:]]
+    defaults: Any = {
+        "relu": (0, None),
+        "hardtanh": (-1, 1),
+        "clamp": (None, None),
+        "clamp_min": (0, None),
+    }
+    return [*given, *defaults[op][len(given) :]] if op in defaults else []
 
 
 def _is_whole(base: Tensor, view: Tensor) -> bool:

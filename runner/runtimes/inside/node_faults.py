@@ -16,8 +16,8 @@ from runner.analysis.errors import listed
 from runner.analysis.numerics import progress
 from runner.analysis.outputs.inside import NodeFault
 from runner.analysis.outputs.wording import percent
-from runner.analysis.tensors.distances import Array, finite
 from runner.analysis.tensors.channels import Error, error_of
+from runner.analysis.tensors.distances import Array, finite
 from runner.runtimes.inside.model_values import ModelValue, ModelValues
 from runner.runtimes.onnx_graph import MOVES, Graph, Node, Values
 
@@ -53,35 +53,47 @@ class NodeWalk:
         self.eps, self.matches, self._claimed = model.eps, Matches(), set[ModelValue]()
         self.values = graph.values_for(feeds, self._settle)
 
-    def faults(self, least: float) -> list[NodeFault]:
-        """Those whose own error, or effect on the outputs, is over `least`."""
-        found: list[NodeFault] = []
-        for _ in range(4 * MOST_FAULTS):
+    def faults(self, least: float, *, outputs_differ: bool) -> list[NodeFault]:
+        """Those whose own error, or effect on the outputs, is over `least`; the first first."""
+        found: dict[Node, NodeFault] = {}
+        for _ in range(4 * MOST_FAULTS if outputs_differ else 0):
             if len(found) == MOST_FAULTS or not (lost := self._lost()):
                 break
             progress.doing(f"Following the graph from {self._graph.producer[lost[0]].name}")
-            repair, before = self._repair(lost), self.values
-            if not repair:
+            if not (repair := self._repair(lost)):
                 node = self._suspect(self._nodes_of(lost))
                 cause = "From there on, no value of the file is one of the model's."
                 cause = self._wrong_weight(node) or cause + self._settings(node)
-                return [*found, NodeFault(node.name, node.op, self.place(node), None, None, cause)]
-            own = self._error(repair.partner, before[repair.name])
-            node, cause = self._explained(repair, lost, own)
-            self.matches[repair.name] = repair.partner
-            self._claimed.add(repair.partner)
-            self.values = self._graph.again(
-                before, self._reset(repair.name, repair.partner), self._settle
-            )
-            effect = self._effect(before)
-            if own.beyond(least) or effect > least:
-                place = self.place(node, repair.partner)
-                found.append(
-                    NodeFault(
-                        node.name, node.op, place, finite(own.own_size), finite(effect), cause
-                    )
+                return [
+                    *found.values(),
+                    NodeFault(node.name, node.op, self.place(node), None, None, cause),
+                ]
+            found |= self._apply(repair, lost, least)
+        # A fault may fade on these items, and matter on others.
+        for name in self._graph.producer if not found else ():
+            if (
+                name not in self.matches
+                and is_float(value := self.values[name])
+                and name in self._varying
+            ):
+                is_off = any(
+                    least / 4 < error < 0.1 for error, _ in self._partners(name, value)[:1]
                 )
-        return found
+                if is_off and len(found) < MOST_FAULTS and (repair := self._repair([name])):
+                    found |= self._apply(repair, [name], least)
+        return list(found.values())
+
+    def _apply(self, repair: _Repair, lost: list[str], least: float) -> dict[Node, NodeFault]:
+        before, own = self.values, self._error(repair.partner, self.values[repair.name])
+        node, cause = self._explained(repair, lost, own)
+        self.matches[repair.name] = repair.partner
+        self._claimed.add(repair.partner)
+        self.values = self._graph.again(
+            before, self._reset(repair.name, repair.partner), self._settle
+        )
+        effect, place = self._effect(before), self.place(node, repair.partner)
+        fault = NodeFault(node.name, node.op, place, finite(own.own_size), finite(effect), cause)
+        return {node: fault} if own.beyond(least) or effect > least else {}
 
     def place(self, node: Node, partner: ModelValue | None = None) -> str:
         """By the exporter's metadata, or by the node's weights, or by its values."""

@@ -41,7 +41,7 @@ class Group:
 
 
 class QuantizedGraph:
-    def __init__(self, graph: Graph, model: ModelValues, originals: Values) -> None:
+    def __init__(self, graph: Graph, model: ModelValues, originals: Values, feeds: Values) -> None:
         """The float weights are those of `originals`, by name, or else the model's, by value."""
         self._source, self._model = as_qdq(graph), model
         self._floats, self._rounded = Values(), Values()
@@ -51,6 +51,10 @@ class QuantizedGraph:
             original = originals.get(one.value.removesuffix("_quantized"))
             fits = original is not None and original.shape == rounded.shape
             self._floats[one.value] = original if fits else self._original(one, rounded)
+        self._clamps: dict[str, list[float | None]] = {}
+        self._by_value = {one.value: one for one in self.quantizers}
+        if self.quantizers:
+            self.without(self.quantizers).outputs_for(feeds, self._find_clamp)
         self.groups = self._grouped()
         self.float_graph = self.without(self.quantizers)
 
@@ -166,14 +170,26 @@ class QuantizedGraph:
             scale * (integers.max - zero.item()),
         )
 
+    def _find_clamp(self, name: str, value: Any) -> Any:
+        """Quantizers drop a ReLU or a clamp that their range implies; the model still has it."""
+        one = self._by_value.get(name)
+        if not (one and one.quantize and (limits := self._limits(one.quantize))):
+            return value
+        slack = 0.003 * (limits[1] - limits[0])
+        for error, partner in self._model.values.nearest(value.clip(*limits))[:4]:
+            if error < 0.2 and any(b is not None for b in self._model.clamps.get(partner, ())):
+                low, high = self._clamps[name] = [
+                    bound if bound is not None and abs(bound - limit) <= slack else None
+                    for bound, limit in zip(self._model.clamps[partner], limits, strict=True)
+                ]
+                return value.clip(-np.inf if low is None else low, high)
+        return value
+
     def _unrounded(self, node: Node, constants: Values) -> Iterator[Node]:
-        """Quantizers drop a ReLU or a clamp that their range implies, so it is put back."""
         last, name = node.inputs[0], node.outputs[0]
-        limits = self._limits(node) if last in self._source.producer else None
-        for op, limit in zip(("Max", "Min"), limits or (), strict=False):
-            scale = constants[node.inputs[1]]
-            for bound in [b for b in self._model.bounds if abs(b - limit) < 0.6 * scale.item()][:1]:
-                constants[f"{name} {op} bound"] = np.array(bound, scale.dtype)
+        for op, bound in zip(("Max", "Min"), self._clamps.get(name, ()), strict=False):
+            if bound is not None:
+                constants[f"{name} {op} bound"] = np.array(bound, constants[node.inputs[1]].dtype)
                 yield Node(
                     f"{name} {op}", op, (last, f"{name} {op} bound"), (last := f"{name} {op}",)
                 )
