@@ -45,7 +45,7 @@ $(OLDEST)/ready:
 	touch $@
 
 $(VENV)/has-dev: EXTRAS = [dev]
-$(VENV)/has-all: EXTRAS = [dev,ray,slurm,tvm]
+$(VENV)/has-all: EXTRAS = [dev,executorch,openvino,ray,slurm,tvm]
 $(VENV)/has-base $(VENV)/has-dev $(VENV)/has-all: pyproject.toml .ci/constraints.txt
 	python3 -m venv $(VENV)
 	$(PYTHON) -m pip install $(PINS) --editable '.$(EXTRAS)'

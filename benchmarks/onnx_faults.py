@@ -19,7 +19,7 @@ import onnx
 from evaluate import IMAGES, SENTIMENT
 from onnx import helper, numpy_helper
 
-_EXPORT = """
+EXPORT = """
 import sys, torch
 script, path = sys.argv[1:3]
 sys.argv[1:3] = []
@@ -150,7 +150,7 @@ def main() -> None:
     rng, first, ratios, plain = random.Random(options.seed), 0, [], {}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        for stem, source in {"text": SENTIMENT, "images": IMAGES, "export": _EXPORT}.items():
+        for stem, source in {"text": SENTIMENT, "images": IMAGES, "export": EXPORT}.items():
             (folder / f"{stem}.py").write_text(source)
         for fault in FAULTS:
             kind, path = fault[0].split()[0], folder / f"{fault[0]}.onnx"

@@ -61,7 +61,10 @@ def converting(runtime: str, program: ExportedProgram) -> Iterator[None]:
     except InputError as error:
         lines = (line for cause in _causes(error) for line in str(cause).splitlines())
         said = " ".join(line for line in lines if _LACKS.search(line))
-        named = {"".join(groups) for groups in re.findall(r"aten[.:]+(\w+)|'(\w+)\.\w", said)}
+        named = {
+            "".join(groups)
+            for groups in re.findall(r"(?:aten[.:]+|prims\.(?:bessel_)?)(\w+)|'(\w+)\.\w", said)
+        }
         if not (places := _places_of(named, program)):
             raise
         lacking = "; ".join(f"{op} in {listed(list(own), 3)}" for op, own in places.items())
@@ -106,6 +109,6 @@ def _places_of(named: set[str], program: ExportedProgram) -> dict[str, dict[str,
     with exporting():
         calls = calls_in(program, "model") if named else []
     for call in calls:
-        if call.op.split(".")[1] in named:
+        if named & {name := call.op.split(".")[1], name.removeprefix("special_")}:
             found.setdefault(call.source.split(".")[1], {})[call.place] = None
     return found

@@ -223,7 +223,9 @@ class RunTable:
             return "it used files that another run computed"
         if source_key:
             source = self.results.get((source_key, result.seed))
-            return None if source and source.id == result.source else "its baseline runs again"
+            if not (source and source.id == result.source):
+                return "its baseline runs again"
+            return None if own else checked.arm.needs.no_reuse
         if result.source:
             return "its stored run was only a repeat"
         if tuple(result.stack) != self.stack(checked, result.seed):

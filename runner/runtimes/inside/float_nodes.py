@@ -28,20 +28,24 @@ class FloatSearch:
     def __init__(self, look: Look, quantized: QuantizedGraph) -> None:
         self._look, self._quantized, graph = look, quantized, quantized.float_graph
         self._order = {node.name: number for number, node in enumerate(graph.nodes)}
-        stand_in, few = look.worst(_ITEMS_TO_RANK)
-        [(feeds, _)] = look.feeds(stand_in, few.calls[0].inputs)
-        values = graph.values_for(feeds)
-        self.alone: dict[Group, float] = {}
+        self.alone = dict.fromkeys(quantized.groups, 0.0)
         """The outputs' error with only that group rounded."""
         self.causes: dict[Group, str] = {}
-        for group in progress.over(quantized.groups, "Each quantizer alone"):
-            rounded = {q.value: quantized.rounded(q, values[q.value]) for q in group.quantizers}
-            new = graph.again(values, rounded, quantized.rounding([group]))
-            outputs = stand_in.named([new[name] for name in graph.outputs])
-            self.alone[group] = min(few.compare([outputs]).size, 1e3)
-            self.causes[group] = max(
-                quantized.described(q, values[q.value]) for q in group.quantizers
-            )[1]
+        parts = list(look.worst(_ITEMS_TO_RANK))
+        for stand_in, few in parts:
+            [(feeds, _)] = look.feeds(stand_in, few.calls[0].inputs)
+            values = graph.values_for(feeds)
+            for group in progress.over(quantized.groups, "Each quantizer alone"):
+                rounded = {q.value: quantized.rounded(q, values[q.value]) for q in group.quantizers}
+                new = graph.again(values, rounded, quantized.rounding([group]))
+                error = few.compare([stand_in.named([new[name] for name in graph.outputs])]).size
+                self.alone[group] = math.hypot(
+                    self.alone[group], min(error, 1e3) / len(parts) ** 0.5
+                )
+                if group not in self.causes:
+                    self.causes[group] = max(
+                        quantized.described(q, values[q.value]) for q in group.quantizers
+                    )[1]
         self.nodes = sorted(
             {node for group in self.alone for node in group.owners}, key=self._place
         )

@@ -82,10 +82,9 @@ class Items:
         changed, by_chance, total = np.sum(counts, 0).tolist()
         return OutputsError(error, name, by_item, changed / total, max(changed, by_chance) / total)
 
-    def worst(self, found: OutputsError, count: int) -> "Items":
-        """So many of the worst items of the call whose outputs moved most."""
-        number = max(range(len(self.calls)), key=lambda n: max(found.by_item[n]))
-        call, errors = self.calls[number], found.by_item[number]
+    def worst(self, number: int, errors: Sequence[float], count: int) -> "Items":
+        """So many of the items of that call, by their errors."""
+        call = self.calls[number]
         if len(errors) > 1 or all(x.shape[:1] == (1,) for x in call.inputs.values()):
             rows = np.resize(np.argsort(np.negative(errors), kind="stable"), count).tolist()
             call = call.on(

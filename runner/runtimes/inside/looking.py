@@ -37,7 +37,7 @@ class Look:
             [s(c.inputs) for s, c in zip(stand_ins, items.calls, strict=True)]
         )
         self.quantized: QuantizedGraph | None = None
-        self.stand_in, few = self.worst(_ITEMS)
+        self.stand_in, few = next(self.worst(_ITEMS))
         error, name = self.whole.error, self.whole.output
         self.found = Inside(items.count, finite(error.size), error.beyond(ROUNDING))
         try:
@@ -52,19 +52,21 @@ class Look:
             )
             self._add(confined=f"In {error.confined_to}, {name} is {off}.")
 
-    def worst(self, count: int) -> tuple[StandIn, Items]:
-        """So many items, or one batch of the engine's if it takes no other number."""
+    def worst(self, count: int) -> Iterator[tuple[StandIn, Items]]:
+        """About so many items, call by call. An engine may take only whole batches."""
         by_item = self.whole.by_item
-        number = max(range(len(by_item)), key=lambda n: max(by_item[n]))
-        stand_in = self.stand_ins[number]
-        try:
-            few = self.items.worst(
-                self.whole, stand_in.batch_size or min(count, len(by_item[number]))
-            )
-            stand_in(few.calls[0].inputs)
-        except Exception:  # the batch cannot be cut
-            few = Items([self.items.calls[number]])
-        return stand_in, few
+        for number in sorted(range(len(by_item)), key=lambda n: -max(by_item[n])):
+            stand_in, errors = self.stand_ins[number], by_item[number]
+            try:
+                few = self.items.worst(
+                    number, errors, stand_in.batch_size or min(count, len(errors))
+                )
+                stand_in(few.calls[0].inputs)
+            except Exception:  # the batch cannot be cut
+                few = Items([self.items.calls[number]])
+            yield stand_in, few
+            if (count := count - few.count) <= 0:
+                return
 
     def feeds(self, stand_in: StandIn, inputs: Any) -> Iterator[tuple[Values, int | None]]:
         """`StandIn.parts`, for an ONNX graph."""

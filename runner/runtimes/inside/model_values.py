@@ -24,6 +24,12 @@ from runner.runtimes.exporting import TorchCall
 from runner.runtimes.interface import glimpse
 
 _MOST_VALUES, _SAMPLED = 1 << 29, 256
+_CLAMPS = {
+    "relu": (0, np.inf),
+    "hardtanh": (-1, 1),
+    "clamp": (-np.inf, np.inf),
+    "clamp_min": (0, np.inf),
+}
 _IN_PARTS = {"addmm", "gelu", "native_layer_norm", "silu"}
 """Exporters write these as several nodes, so the values within them are kept too."""
 
@@ -68,7 +74,7 @@ class ModelValues:
         self.modules = {name or ROOT for name, _ in call.model.named_modules()}
         self.eps = torch.finfo(torch.float32).eps
         """That of the coarsest dtype."""
-        self.clamps: dict[ModelValue, list[float | None]] = {}
+        self.clamps: dict[ModelValue, tuple[float, float]] = {}
         """The least and the most of each value that a ReLU or a clamp gave."""
         self._running, self._kept = [ROOT], 0
         self._fixed: Any = WeakIdKeyDictionary()
@@ -107,7 +113,7 @@ class ModelValues:
                     self._keep(within or name, x, _bounds(name, args))
         return result
 
-    def _keep(self, op: str, x: Tensor, bounds: list[float | None]) -> None:
+    def _keep(self, op: str, x: Tensor, bounds: tuple[float, float] | None) -> None:
         self.eps = max(self.eps, torch.finfo(x.dtype).eps)
         array = as_array(x) if self._whole else glimpse(as_array(x))[1]
         self._kept += array.size
@@ -131,15 +137,12 @@ class ModelValues:
         return next((ending for ending in endings if ending in self.modules), None)
 
 
-def _bounds(op: str, args: Any) -> list[float | None]:
-    given = [x if isinstance(x, int | float) else None for x in args[1:]]
-    defaults: Any = {
-        "relu": (0, None),
-        "hardtanh": (-1, 1),
-        "clamp": (None, None),
-        "clamp_min": (0, None),
-    }
-    return [*given, *defaults[op][len(given) :]] if op in defaults else []
+def _bounds(op: str, args: Any) -> tuple[float, float] | None:
+    if op not in _CLAMPS:
+        return None
+    given = zip((*args[1:], None, None), _CLAMPS[op], strict=False)
+    low, high = (x if isinstance(x, int | float) else default for x, default in given)
+    return low, high
 
 
 def _is_whole(base: Tensor, view: Tensor) -> bool:

@@ -203,6 +203,9 @@ class NodeWalk:
             (v for v in free if v.number >= after and v not in near), key=lambda v: v.number
         )
         yield from ((name, one, False) for one in later_ones[:_PARTNERS_TRIED])
+        # A small epsilon makes a sum equal to its other term, which has a match already.
+        for _, one in self._partners(name, self.values[name])[:1]:
+            yield from [(name, one, False)] * (one in self._claimed)
 
     def _unclaimed(self, name: str) -> list[ModelValue]:
         return [

@@ -15,7 +15,7 @@ from runner.runtimes.interface import imported
 from runner.runtimes.onnx_contents import PACKAGES
 from runner.runtimes.onnx_graph import Edit, Graph, Node, Values
 
-_DYNAMIC = "DynamicQuantizeLinear"
+_DYNAMIC, _A_MASK = "DynamicQuantizeLinear", -9e3
 _FOLLOWERS = frozenset({
     "AveragePool", "Clip", "Expand", "Flatten", "Gather", "Identity", "MaxPool", "Relu", "Reshape",
     "Resize", "Slice", "Squeeze", "Transpose", "Unsqueeze",
@@ -51,11 +51,11 @@ class QuantizedGraph:
             original = originals.get(one.value.removesuffix("_quantized"))
             fits = original is not None and original.shape == rounded.shape
             self._floats[one.value] = original if fits else self._original(one, rounded)
-        self._clamps: dict[str, list[float | None]] = {}
+        self._clamps: dict[str, tuple[float, float]] = {}
         self._by_value = {one.value: one for one in self.quantizers}
         if self.quantizers:
             self.without(self.quantizers).outputs_for(feeds, self._find_clamp)
-        self.groups = self._grouped()
+        self.groups, self._varying = self._grouped(), self._source.following(feeds)
         self.float_graph = self.without(self.quantizers)
 
     def without(self, quantizers: Collection[Quantizer]) -> Graph:
@@ -86,7 +86,7 @@ class QuantizedGraph:
         """Its own relative error on that float value, and a sentence on it."""
         rounded = self.rounded(one, value)
         error = error_of(value, rounded)
-        if not one.quantize or one.value not in self.float_graph.following(self._inputs):
+        if not one.quantize or one.value not in self._varying:
             return error.overall, f"Rounding its weights changes them by {percent(error.overall)}."
         scale, limits = (
             self._source.constants.get(one.dequantize[0].inputs[1]),
@@ -96,7 +96,9 @@ class QuantizedGraph:
         name = f"the output of {source.name}" if source else f"the input {one.quantize.inputs[0]}"
         step = "" if scale is None or scale.size > 1 else f", {scale.item():.3g},"
         cause = f"The scale of {name}{step} changes it by {percent(error.overall)}."
-        if limits and error_of(value, value.clip(*limits)).overall > error.overall / 2:
+        if limits and limits[0] < min(_A_MASK, -100 * limits[1]):
+            cause = f"A mask's {limits[0]:.2g} in {name} leaves no step for its other values."
+        elif limits and error_of(value, value.clip(*limits)).overall > error.overall / 1.5:
             cause = (
                 f"Calibration gave {name} the range {limits[0]:.3g} to {limits[1]:.3g}, but it "
                 f"goes from {value.min():.3g} to {value.max():.3g}. Calibrate on items like these."
@@ -111,14 +113,6 @@ class QuantizedGraph:
                 )
                 cause = f"The scale of {name}{step} rounds {numbered(noun, lost)} to zero."
         return error.own_size, cause
-
-    @property
-    def _inputs(self) -> list[str]:
-        return [
-            one.name
-            for one in self._source.model.graph.input
-            if one.name not in self._source.constants
-        ]
 
     def _find(self) -> Iterator[Quantizer]:
         graph = self._source
@@ -176,19 +170,18 @@ class QuantizedGraph:
         if not (one and one.quantize and (limits := self._limits(one.quantize))):
             return value
         slack = 0.003 * (limits[1] - limits[0])
-        for error, partner in self._model.values.nearest(value.clip(*limits))[:4]:
-            if error < 0.2 and any(b is not None for b in self._model.clamps.get(partner, ())):
-                low, high = self._clamps[name] = [
-                    bound if bound is not None and abs(bound - limit) <= slack else None
-                    for bound, limit in zip(self._model.clamps[partner], limits, strict=True)
-                ]
-                return value.clip(-np.inf if low is None else low, high)
+        for bounds in sorted(set(self._model.clamps.values())):
+            if bounds[0] <= limits[0] + slack and limits[1] - slack <= bounds[1]:
+                nearest = self._model.values.nearest(clamped := value.clip(*bounds))[:4]
+                if any(e < 0.1 and self._model.clamps.get(own) == bounds for e, own in nearest):
+                    self._clamps[name] = bounds
+                    return clamped
         return value
 
     def _unrounded(self, node: Node, constants: Values) -> Iterator[Node]:
         last, name = node.inputs[0], node.outputs[0]
         for op, bound in zip(("Max", "Min"), self._clamps.get(name, ()), strict=False):
-            if bound is not None:
+            if np.isfinite(bound):
                 constants[f"{name} {op} bound"] = np.array(bound, constants[node.inputs[1]].dtype)
                 yield Node(
                     f"{name} {op}", op, (last, f"{name} {op} bound"), (last := f"{name} {op}",)
