@@ -18,6 +18,10 @@ def listed(names: Sequence[str], most: int) -> str:
     return ", ".join(names[:most]) + more
 
 
+def percent(share: float) -> str:
+    return f"{100 * share:.3g}%" if share < 9.99 else f"{share:.3g} times their size"
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or else lists them."""
     choices = sorted(known)

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..errors import percent
 from ..numerics.steps import ShownItem, Stage, StepDifference
 from ..tensors.distances import Array, finite, relative_error
 from .changes import ROUNDING, Deployed, OutputChanges
 from .model_pairs import ModelPair, shown
 from .preparation import axis_orders, prepared_how, shown_pair
 from .record import ON_THEIR_INPUTS, RUNTIME, RecordReader
-from .wording import percent
 
 
 def with_stages(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ..errors import percent
 from .changes import ROUNDING, MovedItem, OutputChanges, OutputError
 
 _OTHER_OUTPUTS = 3
@@ -66,10 +67,6 @@ def not_the_same(found: OutputChanges) -> str | None:
     if found.share_changed:
         parts.append(f"{percent(found.share_changed)} of its predictions changed")
     return f"{AS_WELL}: {', and '.join(parts)}." if parts else None
-
-
-def percent(share: float) -> str:
-    return f"{100 * share:.3g}%" if share < 9.99 else f"{share:.3g} times their size"
 
 
 def _sizes(own: OutputError) -> str:

@@ -7,8 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from runner.analysis.errors import InputError
-from runner.analysis.outputs.wording import percent
+from runner.analysis.errors import InputError, percent
 from runner.cli.console import Exit, answer, say
 from runner.cli.inspection import answer_entries, fields_of, heading, names, parse_with_command
 from runner.cli.parser import Parser

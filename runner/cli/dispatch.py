@@ -71,8 +71,8 @@ Does the trained model still work? Your unedited evaluation runs once for each a
 
 It gives both scores, the predictions that changed, the error of the outputs and a verdict.
   --swap, --against, --against-command, --extra-args, variant    the change, as in a trial
-  variant=onnxruntime | torch_compile | float16 | bfloat16    another runtime
-  variant=onnxruntime variant.file=model.onnx                 your own ONNX file
+  variant          onnxruntime, int8, openvino, executorch, tvm, torch_compile, float16, bfloat16
+  variant.file     your own file for that runtime, such as model.onnx
   task.metric      the score's name, if the code prints several numbers
   task.items       top1, if the score is the accuracy of the largest logit; or a file of scores by
                    item that the code writes. Either gives the verdict an interval.

@@ -5,12 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from runner.analysis.errors import InputError, listed
+from runner.analysis.errors import InputError, listed, percent
 from runner.analysis.numerics import progress
 from runner.analysis.numerics.classification import leaving_no_trace
 from runner.analysis.outputs.changes import ROUNDING
 from runner.analysis.outputs.inside import NodeFault
-from runner.analysis.outputs.wording import percent
 from runner.analysis.tensors.distances import finite
 from runner.inspection.questions import Blame, BlameQuestion, ErrorLeft, FloatStep, SiteEffect
 from runner.inspection.runtime_diff import RuntimeLook, look_at

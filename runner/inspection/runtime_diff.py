@@ -8,12 +8,11 @@ from typing import Any
 from torch import nn
 
 from runner.analysis.coverage import Coverage
-from runner.analysis.errors import InputError
+from runner.analysis.errors import InputError, percent
 from runner.analysis.numerics import layers, progress
 from runner.analysis.numerics.classification import leaving_no_trace
 from runner.analysis.numerics.difference import EQUAL, Difference, Kind, Measurement, Place
 from runner.analysis.numerics.steps import Stage, StepDifference
-from runner.analysis.outputs.wording import percent
 from runner.analysis.report.run_notes import UNSEEN, word
 from runner.inspection.questions import DiffQuestion, Rewrites
 from runner.inspection.rewritten import Rewritten

@@ -8,11 +8,10 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import replace
 
 from runner.analysis.coverage import Coverage
-from runner.analysis.errors import InputError, NotApplicableError, listed
+from runner.analysis.errors import InputError, NotApplicableError, listed, percent
 from runner.analysis.numerics import progress
 from runner.analysis.numerics.classification import leaving_no_trace
 from runner.analysis.outputs.changes import ROUNDING
-from runner.analysis.outputs.wording import percent
 from runner.analysis.tensors.distances import finite
 from runner.inspection.blame_search import (
     CallSite,

@@ -213,7 +213,7 @@ class Executor:
             if crash.outdated:
                 raise StoppedError(crash.error)
             pairs = [pair for pair in self._table.pairs if key in pair.keys]
-            if not (first and self._is_opening(key) and pairs):
+            if not ((first or crash.refused) and self._is_opening(key) and pairs):
                 continue
             if not crash.refused and pairs == self._table.pairs:
                 raise StoppedError(f"Stopped, since the first run of {name} crashed.")

@@ -21,11 +21,15 @@ NAMES = [key.split()[0] for key in patches.REASONS]
 
 def held(name):
     module, _, path = name.partition(":")
-    owner = importlib.import_module(module)
+    owner = (
+        pytest.importorskip
+        if module.startswith(("openvino", "executorch"))
+        else importlib.import_module
+    )(module)
     *classes, attribute = path.split(".")
     for part in classes:
         owner = getattr(owner, part)
-    if name in patches._NOT_IN_EVERY_TORCH and not hasattr(owner, attribute):
+    if name in patches._NOT_IN_EVERY_VERSION and not hasattr(owner, attribute):
         pytest.skip("this version of torch does not have it")
     assert hasattr(owner, attribute)
     return vars(owner).get(attribute)

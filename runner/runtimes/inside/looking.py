@@ -5,11 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from runner.analysis.errors import InputError, one_line
+from runner.analysis.errors import InputError, one_line, percent
 from runner.analysis.numerics.difference import Layer
 from runner.analysis.outputs.changes import ROUNDING
 from runner.analysis.outputs.inside import Inside, NodeFault
-from runner.analysis.outputs.wording import percent
 from runner.analysis.tensors.channels import error_of
 from runner.analysis.tensors.distances import finite
 from runner.runtimes.inside.items import Items, OutputsError

@@ -12,10 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from runner.analysis.errors import listed
+from runner.analysis.errors import listed, percent
 from runner.analysis.numerics import progress
 from runner.analysis.outputs.inside import NodeFault
-from runner.analysis.outputs.wording import percent
 from runner.analysis.tensors.channels import Error, error_of
 from runner.analysis.tensors.distances import Array, finite
 from runner.runtimes.inside.model_values import ModelValue, ModelValues

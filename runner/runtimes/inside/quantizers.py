@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from runner.analysis.outputs.wording import percent
+from runner.analysis.errors import percent
 from runner.analysis.tensors.channels import error_of, numbered
 from runner.analysis.tensors.distances import Array
 from runner.runtimes.inside.model_values import ModelValues
