@@ -104,9 +104,17 @@ class _ModelItems:
 
 
 def compare_records(
-    baseline: Path, variant: Path, *, class_axis: int | str | None = None, in_order: bool = False
+    baseline: Path,
+    variant: Path,
+    *,
+    class_axis: int | str | None = None,
+    in_order: bool = False,
+    by_stage: bool = False,
 ) -> OutputChanges | None:
-    """None if no model was called, or one ran unseen. With `in_order`, the inputs may differ."""
+    """None if no model was called, or one ran unseen. With `in_order`, the inputs may differ.
+
+    With `by_stage`, or where a script calls another runtime, it says at which stage they part.
+    """
     if (baseline / INCOMPLETE).exists() or (variant / INCOMPLETE).exists():
         return None
     with ExitStack() as stack:
@@ -116,7 +124,7 @@ def compare_records(
         )
         pairs, unpaired = pair_models(olds, news)
         each, partners = list[tuple[OutputChanges, bool]](), pairs
-        is_deployed = in_order and any(r.fact(RUNTIME, None) for r in (*olds, *news))
+        is_deployed = by_stage or (in_order and any(r.fact(RUNTIME, None) for r in (*olds, *news)))
         while pairs:  # one of the baseline's models may have several partners
             now = {pair.baseline: pair for pair in reversed(pairs)}
             pairs = [pair for pair in pairs if pair not in now.values()]

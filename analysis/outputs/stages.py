@@ -25,7 +25,7 @@ def with_stages(
     theirs, own = (
         next(filter(None, (r.fact(RUNTIME, None) for r in arm)), None) for arm in (olds, news)
     )
-    runtime, file = own or theirs or ("", None)
+    runtime, file = own or theirs or ("PyTorch", None)
     deployed = Deployed(runtime, file=file if not theirs and str(file).endswith(".onnx") else None)
     apart = [
         (p, one)

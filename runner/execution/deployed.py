@@ -38,7 +38,9 @@ def compare_scripts(
                 raise InputError(f"The {side} failed. {found[0].error}")
             if (run.folders[0] / OUTPUT).exists():
                 shutil.copy(run.folders[0] / OUTPUT, logs / f"{side}.log")
-        changes = compare_records(*records, class_axis=variant.task.axis_of_classes, in_order=True)
+        changes = compare_records(
+            *records, class_axis=variant.task.axis_of_classes, in_order=True, by_stage=True
+        )
     finally:
         for record in records:
             shutil.rmtree(record.parent, ignore_errors=True)

@@ -77,7 +77,7 @@ class Converted(InAnEngine):
         returned = Form.returned(call.result())
         with unrecorded(), random_state_kept():
             engine = self._convert(call)
-        made.append((kind, StandIn(engine, returned, _sources(engine, list(inputs)))))
+        made.append((kind, StandIn(engine, returned, _sources(engine, list(inputs)), True)))
         return made[-1][1]
 
 

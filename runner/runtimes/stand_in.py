@@ -21,6 +21,8 @@ class StandIn:
     returned: Form
     sources: Mapping[str, str] = field(default_factory=dict)
     """For each of the engine's inputs, the model's, where their names differ."""
+    is_in_order: bool = False
+    """Its outputs are all the model's, in order, whatever their names."""
 
     def feeds(self, inputs: Tensors) -> dict[str, Tensor]:
         return {
@@ -73,7 +75,7 @@ class StandIn:
     def named(self, outputs: Sequence[T]) -> dict[str, T]:
         """One value for each of the engine's outputs, matched by name or else in order."""
         wanted, names = tensors_by_name(self.returned.empty, "output"), self.engine.outputs
-        if not names or not set(names) <= wanted.keys():
+        if self.is_in_order or not names or not set(names) <= wanted.keys():
             names = [name for name, x in wanted.items() if x.ndim]  # a loss is seldom exported
             names = list(wanted) if len(outputs) > len(names) else names
         return dict(zip(names, outputs, strict=False))

@@ -48,7 +48,8 @@ def test_an_onnx_file_with_new_weights_beside_it_is_run_again(project):
         model[3].weight.data *= 2
     assert errors[0] < 1e-5 and errors[1] > 0.1
     project.edit("ev.py", ", 50)", ", 64)")
-    evaluate(project, *settings, status=2).refused("cannot run m.onnx on (64, 8)")
+    assert "m.onnx takes batches of 50" in evaluate(project, *settings).out
+    assert project.comparison()["output_error"]["relative"] == pytest.approx(errors[1], 1e-5)
 
 
 @slow

@@ -60,7 +60,8 @@ class Look:
                 few = self.items.worst(
                     number, errors, stand_in.batch_size or min(count, len(errors))
                 )
-                stand_in(few.calls[0].inputs)
+                if not stand_in.batch_size:
+                    stand_in(few.calls[0].inputs)
             except Exception:  # the batch cannot be cut
                 few = Items([self.items.calls[number]])
             yield stand_in, few

@@ -278,7 +278,10 @@ class NodeWalk:
 
     def _wrong_weight(self, node: Node) -> str:
         for error, weight in self._weights(node):
-            if error.beyond(max(1e-5, 2 * self.eps)) and error.overall < _NEAR:
+            is_its_own = error.overall < _NEAR or weight.place == self._model.module_named(
+                node.module
+            )
+            if is_its_own and error.beyond(max(1e-5, 2 * self.eps)):
                 return f"One of its weights differs by {percent(error.overall)} from {weight.what}."
         return ""
 

@@ -75,10 +75,11 @@ def set_up_run(
         compiles=run.arm.needs.compiles or bool(run.lockstep and run.lockstep.compiles),
     )
     folders = outputs, run.baseline_outputs, run.lockstep.folder if run.lockstep else None
+    folders = (None, None, None) if runtime else folders  # it is we who call that
     record, theirs, shared = (str(folder.absolute()) if folder else None for folder in folders)
     runtimes = asdict(
         Watching(
-            None if runtime else record,
+            record,
             theirs,
             class_axis if outputs else None,
             shared,
