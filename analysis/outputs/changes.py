@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from ..numerics.difference import Layer
-from ..numerics.steps import ShownItem, StepDifference
+from ..numerics.steps import ShownItem, Stage, StepDifference
 from .inside import Inside
 
 ROUNDING = 1e-4
@@ -47,6 +47,11 @@ class Deployed:
     """The first item that differs."""
     file: str | None = None
     """The variant's, if only that arm runs one and it is ONNX."""
+
+    @property
+    def is_in_the_file(self) -> bool:
+        """The last thing that differs is that file, so `blame` can look for its node."""
+        return bool(self.file) and [one.stage for one in self.differences[-1:]] == [Stage.FORWARD]
 
 
 @dataclass(frozen=True)

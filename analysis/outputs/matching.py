@@ -241,11 +241,14 @@ class _Matcher:
                 item.parted = True
         if call.continues:
             return None
-        for record in self._variant:
-            if where := record.find(key, self._pairs[call.model].variant):
-                self._reordered |= bool(next_) and len(self._variant) == 1
-                return _Partner(record, *where)
         pair, number = self._pairs[call.model], place + (model.given if model else 0)
+        for record in self._variant:
+            if where := record.find(key, pair.variant):
+                in_place = self._in_order and record.keys(pair.variant)[number : number + 1] == [
+                    key
+                ]
+                self._reordered |= bool(next_) and len(self._variant) == 1 and not in_place
+                return _Partner(record, *where)
         if self._in_order and pair.same_count and counterpart and len(self._variant) == 1:
             self._by_place = True  # its batches may be cut otherwise
             return _Partner(counterpart, *counterpart.items(pair.variant)[number])

@@ -137,6 +137,7 @@ class RecordReader:
         if (found := self._database.execute("PRAGMA user_version").fetchone()[0]) > FORMAT:
             raise InputError(f"{path} has format {found}, and this seedtrial reads up to {FORMAT}.")
         self._items: dict[str, list[tuple[int, int]]] = {}
+        self._keys: dict[str, list[int]] = {}
         self.warm_up: int = self.fact(WARM_UP, 0)
         """How many of the first calls only warmed up or calibrated. They are passed over."""
 
@@ -161,10 +162,16 @@ class RecordReader:
         query = "SELECT name, form, data, predicted FROM outputs WHERE call = ? AND place = ?"
         return {name: _kept(*rest) for name, *rest in self._database.execute(query, (call, place))}
 
+    def keys(self, model: str) -> list[int]:
+        """Of its `items`."""
+        self.items(model)
+        return self._keys[model]
+
     def items(self, model: str) -> list[tuple[int, int]]:
         """The call and the place of each of the model's, in order."""
         if model not in self._items:
-            own = (call for call in self.calls() if call.model == model and not call.continues)
+            own = [call for call in self.calls() if call.model == model and not call.continues]
+            self._keys[model] = [key for call in own for key in call.keys]
             self._items[model] = [(c.number, place) for c in own for place in range(len(c.keys))]
         return self._items[model]
 
@@ -215,12 +222,14 @@ def _call(row: tuple[Any, ...]) -> RecordedCall:
 
 @np.errstate(all="ignore")
 def _summaries(items: Sequence[Array]) -> Array:
-    """Each item's mean and spread, and some of its values."""
+    """Each item's size, mean and spread, and some of its values."""
     if len({x.shape for x in items}) > 1:
         return np.concatenate([_summaries([x]) for x in items])
     rows = np.stack(items).reshape(len(items), -1) if items[0].size else np.zeros((len(items), 1))
-    places = np.arange(1, _SUMMARY - 1) * 1_000_003 % rows.shape[1]
-    found = np.column_stack([rows.mean(1), rows.std(1), rows[:, places]])
+    places = np.arange(1, _SUMMARY - 2) * 1_000_003 % rows.shape[1]
+    found = np.column_stack(
+        [np.full(len(rows), items[0].size), rows.mean(1), rows.std(1), rows[:, places]]
+    )
     return np.asarray(np.nan_to_num(found), float)
 
 

@@ -1,5 +1,6 @@
 """Telling whether a deployed script parts at its inputs, in its model, or only after that."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -12,6 +13,9 @@ from .changes import ROUNDING, Deployed, OutputChanges
 from .model_pairs import ModelPair, shown
 from .preparation import axis_orders, prepared_how, shown_pair
 from .record import ON_THEIR_INPUTS, RUNTIME, RecordReader
+
+_OF_PREDICTIONS = re.compile(r"acc(?!.*(?:5|10))|top.?1(?!\d)|f1|error.?rate", re.I)
+"""The names of scores that depend on each item's largest output alone."""
 
 
 def with_stages(
@@ -67,28 +71,39 @@ def with_stages(
 
 
 def with_scores(
-    found: OutputChanges, old: float | None, new: float | None, unit: float
+    found: OutputChanges, metric: str, old: float | None, new: float | None, unit: float
 ) -> OutputChanges:
-    """`unit` is that of the coarser score's last digit."""
-    if not (found.deployed and found.agree and found.error) or old is None or new is None:
+    """If the score moved by more than the outputs explain. `unit` is that of its last digit."""
+    if not (found.deployed and found.error) or found.unseen or old is None or new is None:
         return found
-    rounding = 10 * max(found.error.relative, 1e-6) * abs(old)
-    ties = found.changed / (found.predictions or 1) * (100 if abs(old) > 1 else 1)
-    if (
-        found.deployed.differences
-        or found.unseen
-        or abs(new - old) <= 1.01 * unit + rounding + 2 * ties
-    ):
-        return found
-    cause = (
-        f"Only what follows the model differs: its outputs agree to {found.error.relative:.1g} on "
-        f"all {found.items:,} items, and the score is {new:g} against {old:g}. Look at the code "
-        "that turns outputs into the score, and at its labels."
+    share = max(found.changed, found.may_have_changed) / (found.predictions or 1)
+    reach = (2 if re.search("acc", metric, re.I) else 10) * share * (100 if abs(old) > 1 else 1)
+    unexplained, scores = (
+        abs(new - old) - 1.01 * unit - reach,
+        f"the score is {new:g} against {old:g}",
     )
+    if found.agree and unexplained > 10 * max(found.error.relative, 1e-6) * abs(old):
+        cause = (
+            f"Only what follows the model differs: its outputs agree to {found.error.relative:.1g} "
+            f"on all {found.items:,} items, and {scores}."
+        )
+    elif (
+        found.is_one_class
+        and found.share_at_most is not None
+        and _OF_PREDICTIONS.search(metric)
+        and unexplained > 1e-6
+    ):
+        cause = (
+            f"What follows the model differs: the largest output changed on only {found.changed:,} "
+            f"of {found.items:,} items, and {scores}."
+        )
+    else:
+        return found
+    cause += " Look at the code that turns outputs into the score, and at its labels."
     difference = StepDifference(0, Stage.EVALUATION, None, abs(new - old) / abs(old or new), cause)
     return replace(
         found,
-        deployed=replace(found.deployed, differences=(difference,)),
+        deployed=replace(found.deployed, differences=(*found.deployed.differences, difference)),
         unseen=("the predictions that the variant's code makes from those outputs",),
     )
 
@@ -110,7 +125,8 @@ def _other_inputs(
     counts = len(old.items(pair.baseline)), len(new.items(pair.variant))
     for name, theirs in paired_inputs(*summaries).items():
         one, other = summaries[0][theirs], summaries[1][name]
-        one, other = one[: len(other)], other[: len(one)]
+        sizes = one[: len(other), 0], other[: len(one), 0]
+        one, other = one[: len(other), 1:], other[: len(one), 1:]
         differs = np.linalg.norm(other - one, axis=1) > ROUNDING * np.linalg.norm(one, axis=1)
         kept = [
             (a[theirs], b[name])
@@ -123,7 +139,7 @@ def _other_inputs(
             differs[:] = ~np.isclose(
                 one[:, :2], other[:, :2], ROUNDING, ROUNDING * one[:, 1:2]
             ).all(1)
-        if not differs.any():
+        if not (differs := differs | (sizes[0] != sizes[1])).any():
             continue
         first = int(differs.argmax())
         where = (
@@ -132,15 +148,17 @@ def _other_inputs(
             else f"on {differs.sum():,} of {len(differs):,} items, first on item {first}"
         )
         how, size = _how([both for both, bad in zip(kept, differs, strict=False) if bad])
-        if how is None:
-            why = "They may be other items, or come in another order." if first < len(kept) else ""
+        why = "They may be other items, or come in another order." if first < len(kept) else ""
+        masks = [n for own in summaries for n in own if n.endswith("mask") and n != name]
+        if masks and sizes[0][first] != sizes[1][first]:  # items are kept without their padding
+            name = f"{name} or {masks[-1]}"
+            before, after = (int(own[first]) for own in sizes)
+            how = f"that item has {after} tokens that are not masked, against {before}"
         cause = f"The inputs differ {where}" + (
             f": in {name}, {how}." if how else f", in {name}. {why}"
         )
         pictures = shown_pair(*kept[first]) if first < len(kept) else None
-        is_same = (
-            bool(how) and kept[first][0].size == kept[first][1].size and counts[0] == counts[1]
-        )
+        is_same = bool(how and sizes[0][first] == sizes[1][first]) and counts[0] == counts[1]
         return StepDifference(0, Stage.BATCH, name, size, cause.strip()), is_same, pictures
     if counts[0] == counts[1]:
         return None

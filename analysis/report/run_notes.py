@@ -73,6 +73,8 @@ WORDING = {
         "lies between them runs as it is written."
     ),
     "batches_cut": "{0} takes batches of {1}, so the code's batches were cut or filled up for it.",
+    "channels_last": "{0} takes {1} with its channels last, so they were moved there for it.",
+    "output_lacking": "{0} has no output for the model's {1}, so the code gets None there.",
     "calibrated_on": "It was calibrated on {0} items of {1}.",
     "calibrated_on_the_test": (
         "It was calibrated on the first {0} test items, which may flatter it; variant.calibration "

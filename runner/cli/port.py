@@ -25,7 +25,7 @@ from runner.config.plan import Plan, plan_for, refuse_what_needs_fixed_weights
 from runner.execution.inspecting import Inspect
 from runner.inspection.questions import DiffOptions, DiffQuestion
 from runner.instrument.model_calls import Wanted
-from runner.porting.question import Ported, PortQuestion, as_json, as_lines
+from runner.porting.question import OLDEST_OPSET, Ported, PortQuestion, as_json, as_lines
 from runner.rewriting.variant_files import as_variant_file, refuse_to_replace
 from runner.runtimes import onnx_contents
 from runner.store import outputs
@@ -63,6 +63,10 @@ def main(arguments: Sequence[str]) -> Exit:
     int8 = plan.pairs[0].variant.variant.runtime
     if export.suffix == ".pt2" and (options.opset or int8):
         raise InputError("--opset and int8 are for an ONNX file. Give export=NAME.onnx.")
+    if (int8 or target.whole) and (options.opset or OLDEST_OPSET) < OLDEST_OPSET:
+        raise InputError(
+            f"int8, or a module that stays whole, needs --opset {OLDEST_OPSET} or later."
+        )
     earlier = _set_aside(out, export)
 
     with _staging(export) as staged:

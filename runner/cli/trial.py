@@ -106,7 +106,7 @@ def _next_steps(plan: Plan, findings: Findings, arguments: Sequence[str]) -> Ite
         arm, error = variants[c.labels.variant], c.outputs and c.outputs.error
         at_fault = c.verdict == "worse" or (error and error.relative > _FAR_FROM_ROUNDING)
         deployed = c.outputs and c.outputs.deployed
-        if deployed and deployed.file and any(d.stage == "forward" for d in deployed.differences):
+        if deployed and deployed.is_in_the_file:
             own = [
                 "variant=onnxruntime",
                 f"variant.file={deployed.file}",
@@ -125,6 +125,9 @@ def _next_steps(plan: Plan, findings: Findings, arguments: Sequence[str]) -> Ite
         named = [word for word in ours if word.startswith("variant=")]
         words = without_the_question(ours)
         words += named if plan.inline.rewrites else [f"variant={arm.variant.name}"]
+        if c.outputs and c.outputs.inside and not c.outputs.inside.is_beyond_rounding:
+            moved = [int(one.item) + 1 for one in c.outputs.worst if one.item.isdecimal()]
+            words += [f"--items={min(moved)}"] if moved else []  # the first batch showed nothing
         line = shlex.join(["seedtrial", "blame", *words, *(["--", *command] if command else [])])
         if arm.mode.trains_variant:
             yield f"To rank its rewrites, and get each alone as a variant for a trial: {line}"

@@ -7,7 +7,7 @@ from pathlib import Path
 from runner.analysis.coverage import Coverage
 from runner.analysis.errors import InputError
 from runner.analysis.numerics.difference import EQUAL, Difference, Kind, Measurement
-from runner.analysis.numerics.steps import Ledger, Stage
+from runner.analysis.numerics.steps import Ledger
 from runner.analysis.outputs.changes import OutputChanges
 from runner.analysis.outputs.matching import compare_records
 from runner.analysis.outputs.stages import with_scores
@@ -51,7 +51,7 @@ def compare_scripts(
         raise InputError(f"No call of a model was seen in one of the arms. {why}".strip())
     if old.metric == new.metric:
         changes = with_scores(
-            changes, old.score, new.score, max(old.score_precision, new.score_precision)
+            changes, old.metric, old.score, new.score, max(old.score_precision, new.score_precision)
         )
     assert changes.deployed
     scores = [
@@ -86,7 +86,7 @@ def _answer(changes: OutputChanges) -> Difference:
         differences=differences,
         next_step="For a verdict on the scores, use seedtrial evaluate.",
     )
-    if any(one.stage is Stage.FORWARD for one in differences) and changes.deployed.file:
+    if changes.deployed.is_in_the_file:
         blame = f"seedtrial blame variant=onnxruntime variant.file={changes.deployed.file}"
         found = replace(
             found, next_step=f"To find the node, give the baseline's command to: {blame}"

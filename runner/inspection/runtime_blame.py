@@ -17,10 +17,12 @@ from runner.instrument.model_calls import Sample
 from runner.runtimes import onnx_engine
 from runner.runtimes.inside.float_nodes import FloatSearch, Step
 from runner.runtimes.inside.items import OutputsError
+from runner.runtimes.inside.node_faults import is_quantized
 from runner.runtimes.int8 import Int8
 from runner.runtimes.onnx_graph import Node
 
 _TOLERANCE, _FEW_NODES, _CHECKS = 0.05, 4, 3
+_NONE_NEEDED = "No node need stay in float. {}, and the aim is at most {}."
 
 
 @leaving_no_trace()
@@ -31,11 +33,24 @@ def runtime_blame(sample: Sample, question: BlameQuestion) -> Blame:
     inside, whole = seen.look.found, seen.look.whole
     faults = sorted(inside.faults, key=lambda one: -math.inf if one.effect is None else -one.effect)
     sites = [SiteEffect(f.place, f.op, f.effect, 1, node=f.node, cause=f.cause) for f in faults]
-    finding = f"No node is at fault on these items. {seen.outputs}, which is rounding."
+    finding = (
+        f"No node is at fault on the first {inside.items} items. {seen.outputs}, which is "
+        "rounding. To reach later items, raise --items."
+    )
+    effects = (
+        "An effect is what that node adds to the outputs' relative error, on the items that moved "
+        "most."
+    )
     if inside.is_beyond_rounding or faults:
-        said = [f"At fault: {faults[0]}"] if faults else []
+        said = [
+            f"{f'Worst of {len(faults)}' if faults[1:] else 'At fault'}: {one}"
+            for one in faults[:1]
+        ]
         finding = " ".join(
-            filter(None, [*said, f"{seen.outputs}.", inside.confined, inside.remark])
+            filter(
+                None,
+                [*said, f"{seen.outputs}.", inside.confined, None if faults[1:] else inside.remark],
+            )
         )
     found = Blame(
         finding=finding,
@@ -49,11 +64,25 @@ def runtime_blame(sample: Sample, question: BlameQuestion) -> Blame:
         after=ErrorLeft(None, None),
         repaired=question.rewrites,
         trains=False,
-        notes=seen.notes,
+        notes=[*[effects] * bool(faults), *seen.notes],
         coverage=seen.coverage,
         layers=inside.layers,
     )
-    return _with_nodes_in_float(found, seen, question) if inside.is_quantized else found
+    if not inside.is_quantized:
+        return found
+    if any(is_quantized(one.op) for one in faults):
+        return _without_a_float_form(found, seen, question.tolerance or _TOLERANCE)
+    return _with_nodes_in_float(found, seen, question)
+
+
+def _without_a_float_form(found: Blame, seen: RuntimeLook, tolerance: float) -> Blame:
+    """Fused integer ops, such as a quantized LSTM, can be ranked and not put back in float."""
+    if seen.look.whole.size <= tolerance:
+        finding = _NONE_NEEDED.format(seen.outputs, f"an error of {percent(tolerance)}")
+        return replace(found, finding=finding, tolerance=tolerance, remove=[])
+    names = tuple(str(site.node).removesuffix("_quant") for site in found.sites)
+    note = "These ops cannot be put back in float here, so quantize again without them."
+    return replace(found, tolerance=tolerance, keep_float=names, notes=[*found.notes, note])
 
 
 def _with_nodes_in_float(found: Blame, seen: RuntimeLook, question: BlameQuestion) -> Blame:
@@ -91,7 +120,7 @@ def _with_nodes_in_float(found: Blame, seen: RuntimeLook, question: BlameQuestio
     aim, top = " and ".join(aims), next(iter(sites.values()))
     worst = NodeFault(str(top.node), top.rewrite, top.place, None, None, str(top.cause))
     if not kept and is_enough(whole):
-        finding = f"No node need stay in float. {seen.outputs}, and the aim is at most {aim}."
+        finding = _NONE_NEEDED.format(seen.outputs, aim)
     elif not kept:
         finding = f"No few nodes were found that help in float. {seen.outputs}."
     else:
@@ -122,7 +151,7 @@ def _with_nodes_in_float(found: Blame, seen: RuntimeLook, question: BlameQuestio
         notes=[
             "Effects are the outputs' relative error with only that node quantized, on the items "
             "that moved most. No label was used.",
-            *found.notes,
+            *seen.notes,
         ],
     )
 

@@ -15,7 +15,7 @@ from runner.analysis.errors import InputError
 from runner.analysis.numerics.difference import ROOT
 from runner.analysis.numerics.target import OpCall
 from runner.models.rewrites import whole
-from runner.porting.question import PortQuestion
+from runner.porting.question import OLDEST_OPSET, PortQuestion
 from runner.runtimes import interface
 from runner.runtimes.export_failures import converting, exporting
 from runner.runtimes.exporting import Form, TensorsOnly, TorchCall, export, to_onnx
@@ -24,8 +24,6 @@ from runner.runtimes.onnx_engine import name_by_modules
 
 PRODUCER, _FORMAT = "seedtrial", "1"
 _ANY_SIZE, _LARGEST_FILE = 1 << 40, 1_900_000_000
-_OLDEST_OPSET = 18
-"""That torch's newer exporter writes."""
 _FX_NODE = "pkg.torch.onnx.fx_node"
 _imported = partial(interface.imported, packages=PACKAGES)
 _FUSED = {
@@ -76,12 +74,8 @@ def write_onnx(
     """Each module that stays whole is one node, with a function that says what it computes."""
     ir, path, opset = _imported("onnxscript.ir"), question.path, question.opset
     # The quantizer needs each batch norm folded, and the names that blame gave the nodes.
-    if not (opset and opset < _OLDEST_OPSET):
+    if not (opset and opset < OLDEST_OPSET):
         model = _converted(program, list(call.inputs), outputs, opset, fused=bool(question.runtime))
-    elif wholes or question.runtime:
-        raise InputError(
-            f"A module that stays whole, or int8, needs --opset {_OLDEST_OPSET} or later."
-        )
     else:
         model = _traced(call, program, outputs, opset)
     if question.runtime:

@@ -14,6 +14,9 @@ from runner.instrument.model_calls import Sample
 from runner.rewriting.catalogue import Catalogue, catalogue
 from runner.rewriting.rewrite import Rewrite
 
+OLDEST_OPSET = 18
+"""That torch's newer exporter writes."""
+
 
 @dataclass(frozen=True)
 class Replacement:

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
-from runner.analysis.errors import InputError
+from runner.analysis.errors import InputError, listed
 from runner.analysis.notes import Note
 from runner.analysis.numerics.state import random_state_kept
 from runner.analysis.outputs.inside import Inside
@@ -44,7 +44,10 @@ class InAnEngine(Runtime):
     def __call__(self, model: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
         stand_in = self.stand_in(call := TorchCall(model, forward, args, kwargs))
         outputs, returned = stand_in(call.inputs), stand_in.returned
-        return returned.filled([outputs.get(n) for n in tensors_by_name(returned.empty, "output")])
+        wanted = tensors_by_name(returned.empty, "output")
+        if lacking := [name for name, x in wanted.items() if x.ndim and name not in outputs]:
+            self._notes[Note("output_lacking", (stand_in.engine.name, listed(lacking, 3)))] = None
+        return returned.filled([outputs.get(name) for name in wanted])
 
     def look_inside(self, model: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Inside:
         call = TorchCall(model, forward, args, kwargs)
@@ -99,8 +102,10 @@ class OwnFile(InAnEngine):
                 "module."
             )
         if (names := tuple(call.inputs)) not in self._by_names:
-            self._by_names[names] = self._matched(call)
+            self._by_names[names] = self._matched(call).laid_out_for(call.inputs)
         found = self._by_names[names]
+        for name in found.channels_last:
+            self._notes[Note("channels_last", (self._engine.name, name))] = None
         if found.batch_size and not found.takes(call.inputs):
             self._notes[Note("batches_cut", (self._engine.name, str(found.batch_size)))] = None
         return found

@@ -62,6 +62,8 @@ class Engine(ABC):
     """If it is an ONNX file in ONNX Runtime, whose nodes can be run one by one."""
     float_file: Path | None = None
     """The file that this one was quantized from, if that is known."""
+    eps: float = 0.0
+    """That of its weights, if they are known to be stored in a narrow dtype."""
     notes: Sequence[Note] = ()
 
     @abstractmethod

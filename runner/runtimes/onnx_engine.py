@@ -40,6 +40,7 @@ class OnnxEngine(Engine):
         kinds = {x.name: x.type.removeprefix("tensor(").removesuffix(")") for x in given}
         self._dtypes = {name: _DTYPES.get(kind, kind) for name, kind in kinds.items()}
         self._graph = Graph.read(path) if is_narrow else None
+        self.eps = torch.finfo(torch.float16).eps * is_narrow
         if self._graph and any(node.has_subgraphs for node in self._graph.nodes):
             self.notes = [
                 Note(

@@ -28,6 +28,12 @@ class OpenVinoEngine(Engine):
             for number, port in enumerate(model.inputs)
         }
         self.outputs = [port_name(port, number) for number, port in enumerate(model.outputs)]
+        stored = {
+            op.get_output_element_type(0).get_type_name()
+            for op in model.get_ops()
+            if op.get_output_size()
+        }
+        self.eps = torch.finfo(torch.float16).eps * ("f16" in stored)
         self.notes = [
             Note("other_precision", (self.title, name, dtype, "float32"))
             for dtype in other_floats(model)

@@ -1,14 +1,14 @@
 """An engine in a model's place: which input and output is which, and batches of another size."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from runner.analysis.errors import InputError
-from runner.analysis.tensors.walking import tensors_by_name
+from runner.analysis.tensors.walking import tensors_by_name, tensors_in
 from runner.runtimes.exporting import Form
 from runner.runtimes.interface import Engine, Tensors
 
@@ -23,18 +23,32 @@ class StandIn:
     """For each of the engine's inputs, the model's, where their names differ."""
     is_in_order: bool = False
     """Its outputs are all the model's, in order, whatever their names."""
+    channels_last: Collection[str] = ()
+    """The engine's inputs that are images in that layout."""
 
     def feeds(self, inputs: Tensors) -> dict[str, Tensor]:
-        return {
-            name: inputs[self.sources.get(name, name)].detach().cpu().contiguous()
-            for name in self.engine.inputs
-        }
+        return {name: self._given(name, inputs).cpu().contiguous() for name in self.engine.inputs}
+
+    def _given(self, name: str, inputs: Tensors) -> Tensor:
+        x = inputs[self.sources.get(name, name)].detach()
+        return x.movedim(1, -1) if name in self.channels_last else x
+
+    def laid_out_for(self, inputs: Tensors) -> "StandIn":
+        """Unless the model gives images too, whose layout in the file would not be known."""
+        own = [
+            name
+            for name, shape in self.engine.inputs.items()
+            if len(shape) == 4 == (x := self._given(name, inputs)).ndim
+            and shape[3] == x.shape[1] != x.shape[3]
+        ]
+        gives_images = any(x.ndim == 4 for x in tensors_in(self.returned.empty))
+        return self if gives_images else replace(self, channels_last=own)
 
     def takes(self, inputs: Tensors) -> bool:
         return all(
             size in (actual, None)
             for name, shape in self.engine.inputs.items()
-            for size, actual in zip(shape, inputs[self.sources.get(name, name)].shape, strict=False)
+            for size, actual in zip(shape, self._given(name, inputs).shape, strict=False)
         )
 
     @property

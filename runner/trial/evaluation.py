@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from runner.analysis.numerics.steps import StepDifference
 from runner.analysis.outputs.changes import ROUNDING, OutputChanges
 from runner.analysis.outputs.stages import with_scores
 from runner.analysis.statistics.compare import judge, with_outputs
@@ -52,9 +53,11 @@ def judge_evaluation(
         return _as_a_set([], design, labels)
     [old], [new] = runs.baseline, runs.variant
     outputs = _credible_outputs(old, new, found)
+    differences: Sequence[StepDifference] = ()
     is_paired = not match or match.kind is not Sameness.OTHERS
     if outputs and outputs.by_order and match and match.kind is not Sameness.UNKNOWN:
-        outputs = outputs if match.in_order else None  # or each item is held against another
+        if not match.in_order:  # each item would be held against another
+            differences, outputs = outputs.deployed.differences if outputs.deployed else (), None
         is_paired = is_paired and (match.in_order or not found.top1)
     if outputs and outputs.deployed and outputs.unseen:
         found = replace(found, top1=None)  # its predictions are not the largest outputs
@@ -78,6 +81,7 @@ def judge_evaluation(
                 "function that computes it from them with task.statistic, or their column with "
                 "task.item_score."
             )
+    comparison = comparison.warned(*(one.cause for one in differences))
     if diverged:
         errors = (f"{r.identity.variant}: {r.error}" for r in (old, new) if r.error)
         comparison = comparison.warned(*errors)
@@ -122,7 +126,7 @@ def _as_a_set(results: list[Result], design: Design, labels: Labels) -> Judged:
 def _credible_outputs(old: Result, new: Result, found: Review) -> OutputChanges | None:
     """The outputs' changes, less predictions that are a guess or that the scores contradict."""
     unit = max(old.score_precision, new.score_precision)
-    outputs = new.outputs and with_scores(new.outputs, old.score, new.score, unit)
+    outputs = new.outputs and with_scores(new.outputs, old.metric, old.score, new.score, unit)
     if outputs and _OF_A_LOSS.search(old.metric):  # the code makes no predictions of its own
         outputs = replace(outputs, may_have_changed=0)
     if (

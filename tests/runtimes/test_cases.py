@@ -37,7 +37,8 @@ def test_float16_file(case):
     c = project.comparison()
     assert c["verdict"] == "worse" and c["gap"] == pytest.approx(0.757 - 0.918, abs=0.03)
     assert "/norm2/ReduceSum (ReduceSum), in the module norm2. It overflows float16" in ended.out
-    assert [layer["relative"] < 0.01 for layer in c["outputs"]["layers"]][::4] == [True, False]
+    layers = {layer["name"]: layer["relative"] for layer in c["outputs"]["layers"]}
+    assert layers["second"] < 0.01 < layers["last"]
     found = run(
         project, "diff", *OWN_FILE, "--json", "--require=edge", script="eval_torch.py", status=1
     ).json()

@@ -128,6 +128,13 @@ def test_the_three_cases_are_told_apart_in_a_python_without_torch(project, tmp_p
     c = project.comparison()
     assert (c["verdict"], stages(c), c["predictions_changed"]) == ("worse", ["evaluation"], None)
 
+    model, inputs = set_up(project)
+    exported(torch.nn.Sequential(model, torch.nn.Softmax(1)), inputs, "m.onnx")
+    project.edit("b.py", ".argmax()", ".argmin()")
+    ended = compared(project, "evaluate", "max_changed=0.02", python=python, status=1)
+    assert stages(project.comparison()) == ["forward", "evaluation"] and "blame" not in ended.err
+    assert "ends with a softmax" in ended.out and "same order" not in ended.out
+
 
 @slow
 @pytest.mark.parametrize("runtime", ["openvino", "executorch"])
@@ -160,6 +167,34 @@ def test_what_was_not_the_same_or_not_seen_passes_no_gate(project):
         "b.py", 'run(None, {"x": x})[0]', f'run_with_ort_values(None, {{"x": {value}}})[0].numpy()'
     )
     assert "cannot be seen" in compared(project, "evaluate", "max_changed=0.5", status=1).out
+
+
+@slow
+def test_a_mask_that_keeps_the_padding_is_not_put_down_to_the_tokens_alone(project):
+    project.write(
+        "model.py",
+        """
+        import torch
+        class Net(torch.nn.Embedding):
+            def forward(self, input_ids, attention_mask):
+                return (super().forward(input_ids) * attention_mask[..., None]).sum(1)
+        torch.manual_seed(0)
+        model, ids = Net(50, 3), torch.randint(1, 50, (80, 6))
+        ids[64:, 4:] = 0
+        """,
+    )
+    exec(Path("model.py").read_text(), names := {})
+    inputs = {"input_ids": names["ids"], "attention_mask": names["ids"].sign()}
+    torch.onnx.export(
+        names["model"], (*inputs.values(),), "m.onnx", input_names=[*inputs], dynamo=False
+    )
+    project.write("a.py", "from model import *\nmodel.eval()(ids, ids.sign()).argmax(1)")
+    feeds = "{'input_ids': ids.numpy(), 'attention_mask': ids.numpy() * 0 + 1}"
+    session = "import onnxruntime\nonnxruntime.InferenceSession('m.onnx')"
+    project.write("b.py", f"from model import *\n{session}.run(None, {feeds})")
+    printed = compared(project, "diff").out
+    assert "on 16 of 80 items, first on item 64: in input_ids or attention_mask" in printed
+    assert "6 tokens that are not masked, against 4. On the baseline's inputs" in printed
 
 
 IMAGES = np.random.default_rng(0).uniform(size=(6, 3, 8, 8))

@@ -140,3 +140,12 @@ def test_openvino_says_when_it_computes_in_another_precision(tmp_path):
     running = runtime_for(RuntimeSpec("openvino", str(tmp_path / "m.onnx")))
     running(model, model, (x,), {})
     assert [note.values[2:] for note in running.notes] == [("float16", "float32")]
+
+
+def test_weights_that_openvino_stores_in_float16_are_rounding(tmp_path):
+    openvino = pytest.importorskip("openvino")
+    model, x = network()
+    exported(model, x, tmp_path / "m.onnx")
+    openvino.save_model(openvino.Core().read_model(tmp_path / "m.onnx"), tmp_path / "m.xml")
+    found = look(model, x, "openvino", tmp_path / "m.xml").found
+    assert (found.precision, found.is_beyond_rounding) == ("float16", False) and found.error > 1e-5

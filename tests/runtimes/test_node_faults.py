@@ -142,3 +142,20 @@ def test_node_by_node_is_the_whole_graph_with_branches_and_sequences(tmp_path):
     assert "If" in {node.op_type for node in onnx.load(path).graph.node}
     for x in (torch.rand(4, 3), -torch.rand(4, 3)):
         assert np.array_equal(Graph.read(path).outputs_for({"x": x.numpy()})[0], model(x))
+
+
+class Wrapped(torch.nn.Module):
+    def __init__(self, model, before=lambda x: x, after=lambda x: x):
+        super().__init__()
+        self.model, self.before, self.after = model, before, after
+
+    def forward(self, x):
+        return self.after(self.model(self.before(x)))
+
+
+def test_a_file_may_take_its_channels_last_and_is_told_that_it_goes_on_too_long(tmp_path):
+    model, x = network()
+    shipped = Wrapped(model, lambda x: x.permute(0, 3, 1, 2), lambda x: x.softmax(1)).eval()
+    exported(shipped, x.permute(0, 2, 3, 1), tmp_path / "m.onnx")
+    [fault] = look(model, x, file=tmp_path / "m.onnx").found.faults
+    assert fault.node == "/Softmax" and "after the model's last op" in fault.cause

@@ -69,6 +69,19 @@ def test_a_fault_in_a_quantized_file_is_not_put_down_to_quantization(tmp_path):
     assert not found.is_quantized and found.faults[0].place.startswith("blocks.2")
 
 
+class Recurrent(torch.nn.LSTM):
+    def forward(self, x):
+        return super().forward(x)[0][:, -1]
+
+
+def test_a_fused_integer_op_is_quantization_and_no_fault(tmp_path):
+    torch.manual_seed(0)
+    model, x = Recurrent(8, 8, batch_first=True).eval(), torch.randn(4, 5, 8)
+    exported(model, x, source := tmp_path / "float.onnx", dynamic_axes=None)
+    found = look(model, x, file=quantized(source, x, "dynamic")).found
+    assert found.is_quantized and "Its quantization changes" in found.faults[0].cause
+
+
 def test_calibration_on_other_inputs_is_named(tmp_path):
     model, x = network()
     exported(model, x, source := tmp_path / "float.onnx")

@@ -13,7 +13,7 @@ from runner.analysis.tensors.channels import error_of
 from runner.analysis.tensors.distances import finite
 from runner.runtimes.inside.items import Items, OutputsError
 from runner.runtimes.inside.model_values import ModelValue, ModelValues
-from runner.runtimes.inside.node_faults import MOST_FAULTS, NodeWalk, is_float
+from runner.runtimes.inside.node_faults import MOST_FAULTS, NodeWalk, is_float, is_quantized
 from runner.runtimes.inside.quantizers import QuantizedGraph
 from runner.runtimes.onnx_graph import Graph, Values
 from runner.runtimes.stand_in import StandIn
@@ -86,7 +86,7 @@ class Look:
     def _in_onnx(self, few: Items) -> None:
         engine, [call] = self.stand_in.engine, few.calls
         assert engine.onnx_file
-        graph, model = Graph.read(engine.onnx_file), ModelValues(call, whole=True)
+        graph, model = Graph.read(engine.onnx_file), ModelValues(call, engine.eps, whole=True)
         originals = Graph.read(engine.float_file).constants if engine.float_file else {}
         [(feeds, _)] = self.feeds(self.stand_in, call.inputs)
         quantized = QuantizedGraph(graph, model, originals, feeds)
@@ -116,6 +116,8 @@ class Look:
         if not self.found.is_beyond_rounding:
             remark = "On these items that does not reach the outputs." if faults else None
         self._add(faults=tuple(faults), remark=remark)
+        if faults and all(is_quantized(one.op) for one in faults):
+            self._add(is_quantized=True)
         if self.quantized and faults:  # a fault that quantization drowns is not the cause
             in_float = few.compare([self.stand_in.named(graph.outputs_for(feeds))])
             faults = faults if 3 * in_float.size > unfused.size else []
@@ -142,7 +144,7 @@ class Look:
         """A module's error is that of its last value that has a counterpart in the engine."""
         engine, [call] = self.stand_in.engine, few.calls
         values = engine.values(self.stand_in.feeds(call.inputs))
-        model = ModelValues(call, whole=False)
+        model = ModelValues(call, engine.eps, whole=False)
         limit, nearest = self._allow_for(model.eps), dict[ModelValue, float]()
         for size, sample in ((size, x) for size, x in values if is_float(x) and size):
             for _, partner in model.values.nearest(sample, size)[:1]:
@@ -163,9 +165,7 @@ def _where_it_grows(errors: dict[str, float], limit: float) -> str:
     last = max((n for n, name in enumerate(names) if errors[name] <= limit), default=-1)
     if last + 1 < len(names):
         name = names[last + 1]
-        return (
-            f"The error first lasts from the layer {name} on, where it is {percent(errors[name])}."
-        )
+        return f"It begins at the layer {name}, which is off by {percent(errors[name])}."
     return f"The last layer that agrees is {names[last]}." if names else "No layer agrees."
 
 

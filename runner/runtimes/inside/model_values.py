@@ -68,11 +68,11 @@ class Index:
 
 
 class ModelValues:
-    def __init__(self, call: TorchCall, *, whole: bool) -> None:
+    def __init__(self, call: TorchCall, eps: float, *, whole: bool) -> None:
         """Unless `whole`, only a `glimpse` of each value is kept."""
         self.values, self.weights, self._whole = Index(), Index(), whole
         self.modules = {name or ROOT for name, _ in call.model.named_modules()}
-        self.eps = torch.finfo(torch.float32).eps
+        self.eps = max(eps, torch.finfo(torch.float32).eps)
         """That of the coarsest dtype."""
         self.clamps: dict[ModelValue, tuple[float, float]] = {}
         """The least and the most of each value that a ReLU or a clamp gave."""

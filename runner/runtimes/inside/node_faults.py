@@ -6,6 +6,7 @@ agrees with the model again, and does once that value is replaced.
 """
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -36,6 +37,10 @@ class _Repair:
 
 def is_float(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind == "f"
+
+
+def is_quantized(op: str) -> bool:
+    return bool(re.search(r"Quantize|^Q[A-Z]|Integer|NBits", op))
 
 
 class NodeWalk:
@@ -239,6 +244,11 @@ class NodeWalk:
                 node,
                 f"It overflows {dtype} or is not a number, where the model's value is finite.",
             )
+        if is_quantized(node.op):
+            return node, f"Its quantization changes its result by {percent(own.own_size)}."
+        last = self._last.get(repair.name)
+        if last and any(self.matches.get(name) is last for name in nodes[0].reads):
+            return nodes[0], "It comes after the model's last op, whose result the file has right."
         where = f" in {own.confined_to}" if own.confined_to else ""
         size = (
             f"is off by {percent(own.own_size)}" if math.isfinite(own.own_size) else "is not finite"
@@ -265,15 +275,16 @@ class NodeWalk:
         return node.op not in MOVES and is_float(value) and not self._model.values.nearest(value)  # type: ignore[arg-type]
 
     def _weights(self, node: Node) -> Iterator[tuple[Error, ModelValue]]:
-        """Each of its weights, with the model's nearest."""
+        """Each of its weights, with the model's nearest: in its own module, if that has any."""
         for value in (
             self.values[name]
             for name in node.reads
             if name not in self._varying and name in self.values
         ):
             if is_float(value) and value.size > 1:
-                nearest = (one for _, one in self._model.weights.nearest(value)[:2])
-                pairs = [(self._error(one, value), one) for one in nearest]
+                nearest = [one for _, one in self._model.weights.nearest(value)]
+                own = [w for w in nearest if w.place == self._model.module_named(node.module)]
+                pairs = [(self._error(one, value), one) for one in (own or nearest)[:2]]
                 yield from sorted(pairs, key=lambda pair: pair[0].overall)[:1]
 
     def _wrong_weight(self, node: Node) -> str:
@@ -289,9 +300,9 @@ class NodeWalk:
         given: dict[str, Any] = {
             name: f"{one.f:.3g}"
             if one.type == one.FLOAT
-            else one.s.decode() or list(one.ints) or one.i
+            else one.s.decode() or [*one.ints, *(round(x, 6) for x in one.floats)] or one.i
             for name, one in node.attributes.items()
-            if one.type in (one.FLOAT, one.INT, one.INTS, one.STRING)
+            if one.type in (one.FLOAT, one.FLOATS, one.INT, one.INTS, one.STRING)
         }
         parts = [f"{name}={value}" for name, value in given.items()]
         fixed = (self.values.get(name) for name in node.reads if name not in self._varying)
