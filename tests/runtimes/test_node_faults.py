@@ -159,3 +159,14 @@ def test_a_file_may_take_its_channels_last_and_is_told_that_it_goes_on_too_long(
     exported(shipped, x.permute(0, 2, 3, 1), tmp_path / "m.onnx")
     [fault] = look(model, x, file=tmp_path / "m.onnx").found.faults
     assert fault.node == "/Softmax" and "after the model's last op" in fault.cause
+
+
+def test_a_small_fault_is_told_from_the_rounding_of_its_own_node(tmp_path):
+    fault = "/mixer/norm/LayerNormalization", attribute("epsilon", 5e-5)
+    found, [node] = planted(tmp_path / "m.onnx", fault)
+    assert [one.node for one in found.faults] == [node] and found.faults[0].error < 1e-4
+    # This rounds by far more, since its terms cancel.
+    model, x = torch.nn.LayerNorm(64).eval(), 300 + torch.randn(4, 64)
+    exported(model, x, tmp_path / "m.onnx", 14)
+    found = look(model, x, file=tmp_path / "m.onnx").found
+    assert found.error > 1e-5 and not found.faults

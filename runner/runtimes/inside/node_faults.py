@@ -21,7 +21,7 @@ from runner.analysis.tensors.distances import Array, finite
 from runner.runtimes.inside.model_values import ModelValue, ModelValues
 from runner.runtimes.onnx_graph import MOVES, Graph, Node, Values
 
-MOST_FAULTS = 12
+MOST_FAULTS, _TIMES_THE_FLOOR = 12, 50
 _NEAR, _VALUES_TRIED, _PARTNERS_TRIED, _NODES_AHEAD = 0.7, 16, 4, 12
 Matches = dict[str, ModelValue]
 """The model's equal of each value of the graph that has one."""
@@ -58,7 +58,7 @@ class NodeWalk:
         self.values = graph.values_for(feeds, self._settle)
 
     def faults(self, least: float, *, outputs_differ: bool) -> list[NodeFault]:
-        """Those whose own error, or effect on the outputs, is over `least`; the first first."""
+        """The first first. Each is far beyond its own rounding, or has an error over `least`."""
         found: dict[Node, NodeFault] = {}
         for _ in range(4 * MOST_FAULTS if outputs_differ else 0):
             if len(found) == MOST_FAULTS or not (lost := self._lost()):
@@ -81,7 +81,7 @@ class NodeWalk:
                 and name in self._varying
             ):
                 is_off = any(
-                    least / 4 < error < 0.1 for error, _ in self._partners(name, value)[:1]
+                    4 * self.eps < error < 0.1 for error, _ in self._partners(name, value)[:1]
                 )
                 if is_off and len(found) < MOST_FAULTS and (repair := self._repair([name])):
                     found |= self._apply(repair, [name], least)
@@ -90,6 +90,7 @@ class NodeWalk:
     def _apply(self, repair: _Repair, lost: list[str], least: float) -> dict[Node, NodeFault]:
         before, own = self.values, self._error(repair.partner, self.values[repair.name])
         node, cause = self._explained(repair, lost, own)
+        is_off = own.beyond(least) or own.overall > _TIMES_THE_FLOOR * self._floor(repair.name)
         self.matches[repair.name] = repair.partner
         self._claimed.add(repair.partner)
         self.values = self._graph.again(
@@ -97,7 +98,24 @@ class NodeWalk:
         )
         effect, place = self._effect(before), self.place(node, repair.partner)
         fault = NodeFault(node.name, node.op, place, finite(own.own_size), finite(effect), cause)
-        return {node: fault} if own.beyond(least) or effect > least else {}
+        return {node: fault} if is_off or effect > least else {}
+
+    def _floor(self, name: str) -> float:
+        """The error that one unit in the last place of its nodes' inputs makes in that value."""
+        within = self._graph.leading_to([name], self._varying - self.matches.keys())
+        nodes = (self._graph.producer[own] for own in within if own in self._graph.producer)
+        given = {
+            n
+            for node in nodes
+            for n in node.reads
+            if n not in self._graph.producer or n not in within
+        }
+        rng, moved = np.random.default_rng(0), Values()
+        for own in sorted(n for n in given & self._varying if is_float(self.values[n])):
+            x = self.values[own]
+            moved[own] = np.nextafter(x, rng.choice(np.array([-np.inf, np.inf], x.dtype), x.shape))
+        again = self._graph.again(self.values, moved, most=4 * _NODES_AHEAD)[name]
+        return max(error_of(self.values[name], again).overall, self.eps)
 
     def place(self, node: Node, partner: ModelValue | None = None) -> str:
         """By the exporter's metadata, or by the node's weights, or by its values."""
