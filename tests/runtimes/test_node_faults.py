@@ -165,6 +165,11 @@ def test_a_small_fault_is_told_from_the_rounding_of_its_own_node(tmp_path):
     fault = "/mixer/norm/LayerNormalization", attribute("epsilon", 5e-5)
     found, [node] = planted(tmp_path / "m.onnx", fault)
     assert [one.node for one in found.faults] == [node] and found.faults[0].error < 1e-4
+    fault = "/mixer/norm/LayerNormalization", attribute("epsilon", 1.1e-5)
+    [found] = planted(tmp_path / "m.onnx", fault)[0].faults
+    assert found.cause == "It has epsilon=1.1e-05, and the model 1e-05."
+    found, [node] = planted(tmp_path / "m.onnx", ("/head/Gemm", attribute("alpha", 1.00005)))
+    assert [one.node for one in found.faults] == [node] and not found.is_beyond_rounding
     # This rounds by far more, since its terms cancel.
     model, x = torch.nn.LayerNorm(64).eval(), 300 + torch.randn(4, 64)
     exported(model, x, tmp_path / "m.onnx", 14)

@@ -76,6 +76,8 @@ class ModelValues:
         """That of the coarsest dtype."""
         self.clamps: dict[ModelValue, tuple[float, float]] = {}
         """The least and the most of each value that a ReLU or a clamp gave."""
+        self.epsilons = defaultdict[str, set[float]](set)
+        """Those of each module's normalisations."""
         self._running, self._kept = [ROOT], 0
         self._fixed: Any = WeakIdKeyDictionary()
         self._convolved: Any = WeakIdKeyDictionary()
@@ -99,6 +101,8 @@ class ModelValues:
             with suppress(Exception), dispatching(partial(self._compute, within=name)):
                 parts(*args, **kwargs)
         result = op(*args, **kwargs)
+        if name.startswith("native_") and "norm" in name and isinstance(args[-1], float):
+            self.epsilons[self._running[-1]].add(args[-1])
         if name == "convolution":
             self._convolved[result] = self._running[-1], *args[1:3]
         elif "batch_norm" in name and self._whole and args[0] in self._convolved:

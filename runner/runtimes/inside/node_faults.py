@@ -80,11 +80,13 @@ class NodeWalk:
                 and is_float(value := self.values[name])
                 and name in self._varying
             ):
-                is_off = any(
-                    4 * self.eps < error < 0.1 for error, _ in self._partners(name, value)[:1]
-                )
+                nearest = self._partners(name, value)[:1]
+                is_off = name in self._expected or any(4 * self.eps < e < 0.1 for e, _ in nearest)
                 if is_off and len(found) < MOST_FAULTS and (repair := self._repair([name])):
                     found |= self._apply(repair, [name], least)
+        for node in (node for node in self._graph.nodes if node not in found):
+            if len(found) < MOST_FAULTS and (cause := self._wrong_epsilon(node)):
+                found[node] = NodeFault(node.name, node.op, self.place(node), 0, 0, cause)
         return list(found.values())
 
     def _apply(self, repair: _Repair, lost: list[str], least: float) -> dict[Node, NodeFault]:
@@ -273,8 +275,8 @@ class NodeWalk:
         )
         cause = f"Fed the model's own values, it {size}{where}, against the model's {what}"
         cause += f" in {place}." if place and place != self.place(node, repair.partner) else "."
-        if weight := self._wrong_weight(node):
-            return node, f"{cause} {weight}"
+        if why := self._wrong_weight(node) or self._wrong_epsilon(node, repair.partner):
+            return node, f"{cause} {why}"
         others = listed([one.name for one in nodes if one is not node], 3)
         unsure = f" The fault may also be in {others}, which cannot be checked apart from it."
         return node, cause + self._settings(node) + (unsure if others else "")
@@ -313,6 +315,15 @@ class NodeWalk:
             if is_its_own and error.beyond(max(1e-5, 2 * self.eps)):
                 return f"One of its weights differs by {percent(error.overall)} from {weight.what}."
         return ""
+
+    def _wrong_epsilon(self, node: Node, partner: ModelValue | None = None) -> str:
+        """It matters on items with little variance, even if not on these."""
+        if not (own := node.attributes.get("epsilon")):
+            return ""
+        known = self._model.epsilons.get(self.place(node, partner))
+        if not known or any(math.isclose(own.f, eps, rel_tol=1e-3) for eps in known):
+            return ""
+        return f"It has epsilon={own.f:.3g}, and the model {min(known):.3g}."
 
     def _settings(self, node: Node) -> str:
         given: dict[str, Any] = {
