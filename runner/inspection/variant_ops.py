@@ -13,11 +13,11 @@ from runner.analysis.errors import InputError, NotApplicableError
 from runner.analysis.numerics import progress
 from runner.analysis.numerics.state import copy_module
 from runner.analysis.numerics.target import OpCall, Ops, Target, counted, is_named
-from runner.runtimes.exporting import lower
 from runner.inspection.questions import Offender, OpsQuestion, OpsReport
 from runner.inspection.rewritten import Rewritten, keeping_whole
 from runner.instrument.model_calls import Sample
 from runner.rewriting.rewrite import Rewrite, never_fired
+from runner.runtimes.exporting import lower
 
 
 def variant_ops(sample: Sample, question: OpsQuestion) -> OpsReport:

@@ -8,8 +8,8 @@ from torch import nn
 
 import runner
 from runner.analysis.numerics.target import is_named
-from runner.runtimes.exporting import lower
 from runner.rewriting.catalogue import catalogue
+from runner.runtimes.exporting import lower
 from tests.models.catalogue_cases import CASES, cases_of
 from tests.project import ROOT
 

@@ -93,7 +93,7 @@ class Look:
         self.quantized = quantized if quantized.quantizers else None
         graph = quantized.float_graph
         expected = {
-            own: few.expected[0][name] for name, own in self.stand_in.named(graph.outputs).items()
+            own: model.outputs[name] for name, own in self.stand_in.named(graph.outputs).items()
         }
         self.walk = walk = NodeWalk(graph, feeds, model, expected)
         limit = self._allow_for(walk.eps)

@@ -15,11 +15,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from runner.analysis.errors import InputError
 from runner.analysis.numerics.difference import ROOT
+from runner.analysis.outputs.torch_calls import as_arrays
+from runner.analysis.tensors.channels import error_of
 from runner.analysis.tensors.distances import Array
 from runner.analysis.tensors.gpus import without_default_tf32
 from runner.analysis.tensors.torch_internals import decomposition_of, dispatching
 from runner.analysis.tensors.values import as_array
-from runner.analysis.tensors.walking import tensors_in
+from runner.analysis.tensors.walking import tensors_by_name, tensors_in
 from runner.runtimes.exporting import TorchCall
 from runner.runtimes.interface import glimpse
 
@@ -78,6 +80,8 @@ class ModelValues:
         """The least and the most of each value that a ReLU or a clamp gave."""
         self.epsilons = defaultdict[str, set[float]](set)
         """Those of each module's normalisations."""
+        self.rounding = defaultdict[str, float](float)
+        """By how much an op of each module differs from its own form in parts."""
         self._running, self._kept = [ROOT], 0
         self._fixed: Any = WeakIdKeyDictionary()
         self._convolved: Any = WeakIdKeyDictionary()
@@ -86,7 +90,8 @@ class ModelValues:
             if whole and weight.is_floating_point():
                 self._add_weight(name.rpartition(".")[0] or ROOT, name, weight)
         with _op_by_op(call.model, self._running), dispatching(self._compute):
-            call.result()
+            returned = call.result()
+        self.outputs = as_arrays(tensors_by_name(returned, "output"))
         if self._kept > _MOST_VALUES:
             raise InputError("the model's values on one batch take over 2 GB")
 
@@ -97,10 +102,14 @@ class ModelValues:
 
     def _compute(self, op: Any, args: Any, kwargs: Any, within: str = "") -> Any:
         name, given = op.overloadpacket.__name__.strip("_"), tensors_in((args, kwargs))
+        in_parts: list[Tensor] = []
         if self._whole and not within and name in _IN_PARTS and (parts := decomposition_of(op)):
             with suppress(Exception), dispatching(partial(self._compute, within=name)):
-                parts(*args, **kwargs)
+                in_parts = tensors_in(parts(*args, **kwargs))[:1]
         result = op(*args, **kwargs)
+        for x in in_parts:
+            error = error_of(as_array(tensors_in(result)[0]), as_array(x)).overall
+            self.rounding[self._running[-1]] = max(error, self.rounding[self._running[-1]])
         if name.startswith("native_") and "norm" in name and isinstance(args[-1], float):
             self.epsilons[self._running[-1]].add(args[-1])
         if name == "convolution":

@@ -60,6 +60,7 @@ class NodeWalk:
     def faults(self, least: float, *, outputs_differ: bool) -> list[NodeFault]:
         """The first first. Each is far beyond its own rounding, or has an error over `least`."""
         found: dict[Node, NodeFault] = {}
+        self._outputs_differ = outputs_differ
         for _ in range(4 * MOST_FAULTS if outputs_differ else 0):
             if len(found) == MOST_FAULTS or not (lost := self._lost()):
                 break
@@ -92,7 +93,10 @@ class NodeWalk:
     def _apply(self, repair: _Repair, lost: list[str], least: float) -> dict[Node, NodeFault]:
         before, own = self.values, self._error(repair.partner, self.values[repair.name])
         node, cause = self._explained(repair, lost, own)
-        is_off = own.beyond(least) or own.overall > _TIMES_THE_FLOOR * self._floor(repair.name)
+        floor = max(self._floor(repair.name), self._model.rounding[repair.partner.place])
+        is_off = (
+            self._outputs_differ and own.beyond(least)
+        ) or own.overall > _TIMES_THE_FLOOR * floor
         self.matches[repair.name] = repair.partner
         self._claimed.add(repair.partner)
         self.values = self._graph.again(
@@ -100,7 +104,7 @@ class NodeWalk:
         )
         effect, place = self._effect(before), self.place(node, repair.partner)
         fault = NodeFault(node.name, node.op, place, finite(own.own_size), finite(effect), cause)
-        return {node: fault} if is_off or effect > least else {}
+        return {node: fault} if is_off or (self._outputs_differ and effect > least) else {}
 
     def _floor(self, name: str) -> float:
         """The error that one unit in the last place of its nodes' inputs makes in that value."""
