@@ -54,6 +54,12 @@ def with_stages(
             off = f"differ by up to {percent(changes.worst_channel)} in one column or channel"
         name = shown(pair.variant)
         cause = f"The model differs: the inputs are the same, and the outputs of {name} {off}."
+        given = old.summaries(pair.baseline), new.summaries(pair.variant)
+        if more := [own for own in given[1] if own not in paired_inputs(*given)]:
+            cause = (
+                f"The outputs of {name} {off}. Either the model differs, or it is misled by "
+                f"{more[0]}, which only the variant gives it. Its other inputs are the same."
+            )
         difference = StepDifference(
             0, Stage.FORWARD, shown(pair.variant), size, cause + _is_squashed(old, new, pair)
         )

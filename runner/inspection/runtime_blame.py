@@ -133,7 +133,7 @@ def _with_nodes_in_float(found: Blame, seen: RuntimeLook, question: BlameQuestio
     return replace(
         found,
         finding=finding,
-        tolerance=tolerance if math.isfinite(tolerance) else after.size,
+        tolerance=finite(tolerance) or finite(after.size) or 0,
         sites=list(sites.values()),
         remove=[sites[node] for node in sites if node in kept],
         after=_left(after),

@@ -41,13 +41,9 @@ class OnnxEngine(Engine):
         self._dtypes = {name: _DTYPES.get(kind, kind) for name, kind in kinds.items()}
         self._graph = Graph.read(path) if is_narrow else None
         self.eps = torch.finfo(torch.float16).eps * is_narrow
-        if self._graph and any(node.has_subgraphs for node in self._graph.nodes):
-            self.notes = [
-                Note(
-                    "other_precision",
-                    (self.title, f"the loops and branches of {name}", "float16", "float32"),
-                )
-            ]
+        if self._graph and self._graph.has_inner_nodes:
+            inner = f"the loops, branches or functions of {name}"
+            self.notes = [Note("other_precision", (self.title, inner, "float16", "float32"))]
 
     def arrays(self, inputs: Tensors) -> dict[str, Array]:
         return {n: x.to(getattr(torch, self._dtypes[n])).numpy() for n, x in inputs.items()}

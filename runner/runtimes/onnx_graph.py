@@ -79,10 +79,6 @@ class Node:
     def reads(self) -> list[str]:
         return [name for name in (*self.inputs, *self.captured) if name]
 
-    @property
-    def has_subgraphs(self) -> bool:
-        return bool(self.captured)
-
 
 class Graph:
     def __init__(self, model: Any, nodes: Sequence[Node], constants: Values) -> None:
@@ -108,6 +104,12 @@ class Graph:
                 nodes.append(Node.of(node))
         del model.graph.initializer[:]
         return cls(model, nodes, constants)
+
+    @property
+    def has_inner_nodes(self) -> bool:
+        """In loops, branches or functions, each of which runs as a whole."""
+        functions = {(one.domain, one.name) for one in self.model.functions}
+        return any(node.captured or (node.domain, node.op) in functions for node in self.nodes)
 
     def save(self, path: Path) -> None:
         """With only what the outputs need."""

@@ -14,6 +14,8 @@ from runner.runtimes.exporting import TorchCall
 from runner.runtimes.interface import Engine, Tensors, glimpse, imported
 from runner.runtimes.openvino_contents import computed_ports, other_floats, port_name
 
+_TELEMETRY = "openvino_telemetry"
+
 
 class OpenVinoEngine(Engine):
     title = "OpenVINO"
@@ -62,8 +64,12 @@ def convert(call: TorchCall) -> Engine:
 
 def _openvino() -> Any:
     modules: dict[str, Any] = sys.modules
-    modules.setdefault("openvino_telemetry", None)  # older ones have no variable to turn it off
-    return imported("openvino", "openvino")
+    modules.setdefault(_TELEMETRY, None)  # it cannot be imported, as older ones heed no variable
+    try:
+        return imported("openvino", "openvino")
+    finally:
+        if modules[_TELEMETRY] is None:
+            del modules[_TELEMETRY]
 
 
 def _compiled(model: Any) -> Any:

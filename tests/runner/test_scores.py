@@ -122,6 +122,12 @@ def test_an_earlier_score_does_not_stand_in_for_a_nan(output):
     assert math.isnan(read(output, "acc"))
 
 
+def test_the_line_that_wrote_a_logs_entry_is_no_score():
+    warning = "W1230 23:53:02.241000 6258 torch/utils/_pytree.py:630] <enum 'A'> is deprecated"
+    entry = "I1230 23:53:03.000000 6258 train.py:120] accuracy: 0.48"
+    assert read(f"{warning}\n{entry}", None) == 0.48
+
+
 def test_the_curve_and_a_fractions_step():
     score = printed_score("acc: 1/8\nloss: 0.3\nacc: 6/8", ScoreQuery("acc"))
     assert (score.curve, score.out_of) == ([0.125, 0.75], 8)

@@ -17,6 +17,7 @@ from runner.cache.run_folder import shared_scratch
 from runner.runtimes.openvino_contents import other_floats, port_name
 
 TITLES = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO", "executorch": "ExecuTorch"}
+_ON_THE_CPU = "CPUExecutionProvider"
 Arrays = dict[str, Array]
 
 
@@ -92,8 +93,10 @@ def _arrays(values: Mapping[str, Any]) -> Arrays:
 
 
 def onnx_precision(session: Any, name: str) -> list[Note]:
-    """Where a provider lacks a float16 kernel, the graph that it runs has casts of its own."""
+    """Where the CPU lacks a float16 kernel, the graph that it runs has casts of its own."""
     runtime = sys.modules["onnxruntime"]
+    if {*session.get_providers()} - {_ON_THE_CPU, "AzureExecutionProvider"}:
+        return []
     with suppress(Exception), tempfile.TemporaryDirectory(dir=shared_scratch()) as folder:
         options = runtime.SessionOptions()
         options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -102,7 +105,7 @@ def onnx_precision(session: Any, name: str) -> list[Note]:
             "session.optimized_model_external_initializers_file_name", "weights"
         )
         runtime.InferenceSession(
-            session._model_path or session._model_bytes, options, session.get_providers()
+            session._model_path or session._model_bytes, options, [_ON_THE_CPU]
         )
         if b"InsertedPrecisionFreeCast" in Path(folder, "graph.onnx").read_bytes():
             return [Note("other_precision", (TITLES["onnxruntime"], name, "float16", "float32"))]

@@ -3,10 +3,8 @@
 import os
 import re
 import threading
-from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +68,8 @@ class Watcher:
         self._names: dict[object, str] = {}
         self._sites: dict[object, _Site] = {}
         self._last_path: str | None = None
-        self._precisions: dict[object, Callable[[], list[Note]]] = {}
+        self._checked: set[object] = set()
+        """The models whose precision is known."""
         self._notes: dict[Note, None] = {}
         self._lock, self._pid = threading.Lock(), os.getpid()
         ReadRecorder.current.at_exit.append(self._exit)
@@ -91,16 +90,19 @@ class Watcher:
             if os.getpid() != self._pid:  # a fork
                 self._pid, self._recorder, self._sites = os.getpid(), None, {}
             if name.startswith("onnxruntime"):
-                file = os.path.basename(args[0]._model_path or "the model")
-                self._precisions[args[0]._model_path or id(args[0])] = partial(
-                    onnx_precision, args[0], file
-                )
+                self._check_precision(args[0])
             if name in UNWATCHED_CALLS:
                 self._notes[Note("runtime_unwatched", (title, name.rpartition(".")[2]))] = None
                 mark_incomplete(self._outputs_to)
             else:
                 self._add(title, seen(name, native, args, kwargs, returned))
         return returned
+
+    def _check_precision(self, session: Any) -> None:
+        if (model := session._model_path or id(session)) not in self._checked:
+            self._checked.add(model)
+            file = os.path.basename(session._model_path or "the model")
+            self._notes |= dict.fromkeys(onnx_precision(session, file))
 
     def _add(self, title: str, call: RuntimeCall) -> None:
         inputs, outputs = (
@@ -133,10 +135,7 @@ class Watcher:
         if os.getpid() != self._pid:
             return
         with self._lock, unrecorded(), within_a_model(), suppress(FileNotFoundError):
-            for note in {
-                **self._notes,
-                **{n: None for own in self._precisions.values() for n in own()},
-            }:
+            for note in self._notes:
                 append_line(self._folder.path / RUNTIME_NOTES, vars(note))
             if not self._recorder:
                 return

@@ -1,6 +1,7 @@
 """The error by layer inside an engine, and in an ONNX file the nodes at fault."""
 
 import math
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,7 +19,7 @@ from runner.runtimes.inside.quantizers import QuantizedGraph
 from runner.runtimes.onnx_graph import Graph, Values
 from runner.runtimes.stand_in import StandIn
 
-_ITEMS = 2
+_ITEMS, _COPIES_OF_THE_WEIGHTS = 2, 6
 _PRECISIONS = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float32": 0}
 
 
@@ -86,6 +87,11 @@ class Look:
     def _in_onnx(self, few: Items) -> None:
         engine, [call] = self.stand_in.engine, few.calls
         assert engine.onnx_file
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        if 4 * _COPIES_OF_THE_WEIGHTS * sum(w.numel() for w in call.model.parameters()) > memory:
+            raise InputError(
+                f"that needs memory for {_COPIES_OF_THE_WEIGHTS} copies of the weights"
+            )
         graph, model = Graph.read(engine.onnx_file), ModelValues(call, engine.eps, whole=True)
         originals = Graph.read(engine.float_file).constants if engine.float_file else {}
         [(feeds, _)] = self.feeds(self.stand_in, call.inputs)
