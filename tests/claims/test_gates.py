@@ -180,7 +180,7 @@ def test_a_score_from_a_file_that_the_swap_is_not_in(project):
         """
     project.write("ev.py", scored)
     evaluate(project, FAR, "margin=0.01", "require=not_worse", status=1)
-    assert "ONNX Runtime, which lacks the rewrite" in project.comparison()["sentence"]
+    assert "another runtime, which lacks the rewrite" in project.comparison()["sentence"]
 
 
 @pytest.mark.parametrize("culprits", [[4321], [17, 2600]])
