@@ -17,7 +17,7 @@ from runner.analysis.tensors.walking import tensors_by_name
 from runner.cache.recording import unrecorded
 from runner.runtimes.exporting import Form, TorchCall
 from runner.runtimes.inside.items import Items
-from runner.runtimes.inside.looking import look_inside
+from runner.runtimes.inside.looking import Look
 from runner.runtimes.interface import Engine, Forward, Runtime
 from runner.runtimes.stand_in import StandIn
 
@@ -52,7 +52,7 @@ class InAnEngine(Runtime):
     def look_inside(self, model: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Inside:
         call = TorchCall(model, forward, args, kwargs)
         with unrecorded(), random_state_kept():
-            return look_inside(Items([call]), [self.stand_in(call)])
+            return Look(Items([call]), [self.stand_in(call)]).found
 
 
 class Converted(InAnEngine):

@@ -4,27 +4,12 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
+from onnx_faults import attribute, op
 
 from runner.analysis.tensors.channels import error_of
 from runner.runtimes.onnx_graph import Graph
 from tests.runtimes.networks import exported, look, network, without_names
-
-
-def attribute(name, value):
-    def plant(node, _):
-        kept = [one for one in node.attribute if one.name != name]
-        del node.attribute[:]
-        node.attribute.extend([*kept, helper.make_attribute(name, value)])
-
-    return plant
-
-
-def op(name):
-    def plant(node, _):
-        node.op_type = name
-
-    return plant
 
 
 def weight(change, place=1):

@@ -23,10 +23,6 @@ _ITEMS, _COPIES_OF_THE_WEIGHTS = 2, 6
 _PRECISIONS = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float32": 0}
 
 
-def look_inside(items: Items, stand_ins: Sequence[StandIn]) -> Inside:
-    return Look(items, stand_ins).found
-
-
 class Look:
     """It compares the outputs on all the items, and then looks inside on those that moved most."""
 
