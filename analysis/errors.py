@@ -18,6 +18,11 @@ def listed(names: Sequence[str], most: int) -> str:
     return ", ".join(names[:most]) + more
 
 
+def counted(count: int, noun: str) -> str:
+    """Such as "1 run", "2,000 runs" or "2 passes"."""
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
 def percent(share: float) -> str:
     return f"{100 * share:.3g}%" if share < 9.99 else f"{share:.3g} times their size"
 

@@ -174,7 +174,7 @@ def _only_series(found: Sequence[NamedNumber], source: str) -> list[NamedNumber]
     names = {number.name for number in last if number.name.lower() not in COUNTERS}
     if len(names) != 1:
         raise (InputError if names else NoScoreError)(
-            f"There are {len(names)} possible scores in {source}. Name one with task.metric. "
+            f"There are {len(names)} possible scores in {source}. Name one with task.metric=NAME. "
             + _listing(last)
         )
     return [number for number in keys or found if number.name in names]

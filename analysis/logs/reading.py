@@ -75,7 +75,7 @@ def _by_name(text: str, query: ScoreQuery) -> ReportedScore:
         try:
             return choose(found, query, "what it printed")
         except NoScoreError as error:
-            raise NoScoreError(f"It printed no score. {error}") from None
+            raise NoScoreError(f"Its score was not found. {error}") from None
 
 
 def _by_pattern(text: str, pattern: str, query: ScoreQuery) -> ReportedScore:

@@ -67,8 +67,8 @@ def _other_options(case: Case) -> str | None:
                 if one.get(key) != other.get(key) and (one.get(key) or other.get(key)):
                     was, now = (repr(o[key]) if key in o else "left out" for o in (one, other))
                     return (
-                        f"Both call {op}, but its {key} is {was} in the reference and {now} in the "
-                        "candidate."
+                        f"Both call {op}, but the argument {key} is {was} in the reference and "
+                        f"{now} in the candidate."
                     )
     return None
 
@@ -154,7 +154,7 @@ def _size(case: Case, name: str) -> str:
     return (
         f"by {100 * error:.{int(error < 0.1)}f}%"
         if error >= 0.001
-        else f"by {error:.2g} of its size"
+        else f"by a relative error of {error:.2g}"
     )
 
 
@@ -184,13 +184,13 @@ def _beyond_the_output(case: Case) -> str:
     name = case.apart[0]
     for side, value in zip(SIDES, best.values[name], strict=True):
         if not value.any():
-            return f"{agree} the {side} has no {name}: a cut gradient."
+            return f"{agree} the {side} has no {name}: the gradient is cut off there."
     wrong = _wrong_backward(case)
     traces = [side.trace.cuts if side.trace else 0 for side in case.exact.sides]
     if wrong is not None and traces[wrong] > traces[1 - wrong]:
         return (
             f"{agree} the {name} differs {_size(case, name)}: the {SIDES[wrong]} detaches a value, "
-            "a cut gradient."
+            "the gradient is cut off there."
         )
     if found := _relation(case, name):
         return f"{agree} the candidate's {name} is {found}."

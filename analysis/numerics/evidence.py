@@ -46,11 +46,11 @@ def rounding(ordinary: Sequence[Case]) -> str:
         return max((relative_error(*sides) for both in seen for sides in both.outputs), default=0)
 
     dtype = dtype_name(ordinary[0].dtype)
-    text = f"the outputs differ by {worst(False):.2g} of their size in {dtype}"
+    text = f"the outputs differ by a relative error of {worst(False):.2g} in {dtype}"
     if not worst(False):
         return (
-            f"The same function, to rounding: the outputs are equal in {dtype}, and the rest "
-            "nearly."
+            f"The same function, to rounding: the outputs are equal in {dtype}, and all else "
+            "differs only by rounding."
         )
     if dtype != "float64" and all(case.has_exact for case in ordinary):
         text += f", and by {worst(True):.2g} in float64"
@@ -71,7 +71,7 @@ def nearer(ordinary: Sequence[Case]) -> tuple[str | None, str | None]:
             )
             return best, (
                 f"Nearer the float64 {name}: {'' if best == 'neither' else 'the '}{best} "
-                f"(reference {errors[0]:.2g} off, candidate {errors[1]:.2g})."
+                f"(the reference is {errors[0]:.2g} off, and the candidate {errors[1]:.2g})."
             )
     return None, None
 
@@ -99,11 +99,11 @@ def notes(everything: Sequence[Case]) -> Iterator[str]:
             yield "Neither side has a gradient, so none was compared."
     pair = everything[0].pair
     shared = pair.matching_names.keys(), set(pair.matching_names.values())
-    for name, state, matched in zip(SIDES, pair.state, shared, strict=True):
+    for name, state, matched in zip(SIDES[::-1], pair.state, shared, strict=True):
         if alone := [
             quantity.removeprefix(GRADIENT) for quantity in state if quantity not in matched
         ]:
-            yield f"The other side has no equal of the {name}'s {listed(alone, 3)}: not compared."
+            yield f"The {name} has no {listed(alone, 3)}, so that was not compared."
 
 
 def picture(ordinary: Sequence[Case]) -> dict[str, Any] | None:

@@ -46,7 +46,8 @@ def named_factor(factor: float, sizes: Iterable[int]) -> str:
     words = min(formulas, key=lambda words: abs(formulas[words] / factor - 1), default="")
     exact = formulas.get(words, 1)
     fits = abs(factor - exact) < min(1e-3 * abs(exact - 1), 1e-5 * exact)
-    return f"{factor:.7g}" + (f", which is {words}" if fits and not words.isdecimal() else "")
+    is_plain = f"{factor:.7g}".isdecimal()
+    return f"{factor:.7g}" + (f", which is {words}" if fits and not is_plain else "")
 
 
 def _permutation(old: Tensor, new: Tensor, tolerance: float, axes: Sequence[str]) -> str | None:

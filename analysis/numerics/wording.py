@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ..coverage import other_packages
-from ..errors import listed
+from ..errors import counted, listed
 
 if TYPE_CHECKING:
     from .difference import Difference, Measurement, Timing
@@ -17,14 +18,13 @@ THE_CALL = "the call"
 """In place of a quantity, where a side raises or returns another form."""
 _UNSEEN = "What was not compared may differ. A trial covers a whole run, on every rank."
 _ROUNDING = (
-    "A trial is seldom worth it: rounding acts like another seed. If you need evidence, {} with "
-    "the control ulp_noise beside it."
+    "A trial is seldom worth it: a change in rounding moves the score as another seed would."
 )
 _ADVICE = {
     "identical": "No trial is needed: on this device both arms compute the same numbers.",
-    "rounding": _ROUNDING.format("run one"),
+    "rounding": _ROUNDING,
     "edge": "Guard that case, or check that your inputs stay clear of it.",
-    "different": "If that is not a bug, a trial is worth running: only it can say what this costs.",
+    "different": "If that is a bug, fix it. If not, a trial over seeds can say what it costs.",
 }
 
 
@@ -50,7 +50,7 @@ def advice(found: Difference, *, provisos: bool = True) -> str:
             "Before a trial, add --whole-run: one run says whether training ever gets there."
         )
     elif kind == "rounding" and found.trains and not (run or found.also_changes):
-        parts[0] = _ROUNDING.format("add --whole-run, or then run a trial")
+        parts.append("To check that it stays rounding as the model trains, add --whole-run.")
     if harmless and found.unseen and not found.also_changes:
         parts = [_UNSEEN]
     parts += found.provisos if harmless and provisos else ()
@@ -73,7 +73,13 @@ def _advice_on_two_runs(found: Difference) -> str:
             "No trial is needed: on this device both arms' models compute the same numbers. If "
             "their scores differ, look at the code that computes those."
         )
-    return "A trial is seldom worth it: rounding acts like another seed."
+    return _ROUNDING
+
+
+def in_terms_of_arms(text: str) -> str:
+    """For a diff of two arms, whose ops the comparison knows as the reference and the candidate."""
+    text = re.sub(r"\b([Tt]he) reference\b", r"\1 baseline", text)
+    return re.sub(r"\b([Tt]he) candidate\b", r"\1 variant", text)
 
 
 def headline(found: Difference) -> str:
@@ -110,14 +116,13 @@ def _further_differences(found: Difference) -> list[str]:
     if not found.differences or found.next_step:
         return []
     lines = [f"  {one}" for one in found.differences[1:]]
-    steps = f"{found.steps_compared:,} step{'s' * (found.steps_compared != 1)}"
-    heading = f"Given the baseline's values from there on, in {steps} they also differ in these:"
-    alone = (
-        "Given the baseline's values from there on, no other kind of difference was found in "
-        f"{steps}."
+    rest = (
+        "After each difference the variant was given the baseline's values. In "
+        f"{counted(found.steps_compared or 0, 'step')},"
     )
-    lines = [heading, *lines] if lines else [alone] * bool(found.steps_compared)
-    return [*lines, "Where there are two values, the variant's comes first."]
+    if lines:
+        return [f"{rest} they also differ in these:", *lines]
+    return [f"{rest} no other kind of difference was found."] * bool(found.steps_compared)
 
 
 def _rounding_by_stage(found: Difference) -> list[str]:
@@ -130,15 +135,15 @@ def _rounding_by_stage(found: Difference) -> list[str]:
         for m in found.measurements
         if m.relative and m.place is None
     ]
-    heading = ("Put down to rounding", "largest relative error", "measured floor")
+    heading = ("Stage", "largest relative error counted as rounding", "what rounding alone does")
     return _table([heading, *rows]) if rows and not found.next_step else []
 
 
 def _whole_run(found: Difference) -> Iterator[str]:
     if run := found.whole_run:
-        outcome = "The sides never parted by more than rounding."
+        outcome = "They never differed by more than rounding."
         if run.reached_at is not None:
-            outcome = f"The sides parted at {run.steps_apart} of them, first at {run.reached_at}."
+            outcome = f"They differed at {run.steps_apart} of them, first at step {run.reached_at}."
         yield (
             f"Whole run: {run.compared_steps} of its {run.steps} steps were compared, up to step "
             f"{run.last_compared_step}. {outcome}"
@@ -152,7 +157,7 @@ def _trigger(found: Difference) -> list[str]:
         return []
     lines = list(trigger.inputs)
     if trigger.quantity != THE_CALL:
-        sides = f"reference {trigger.reference}, candidate {trigger.candidate}"
+        sides = f"{trigger.reference} in the reference, {trigger.candidate} in the candidate"
         if trigger.quantity.startswith("gradient") and not found.whole_run:
             sides += " (for a random gradient of the output)"
         lines.append(f"{trigger.quantity}: {sides}")
@@ -167,7 +172,7 @@ def _places(found: Difference) -> list[str]:
     rows = [
         (p.name, p.shown_kind, _figure(p.relative), p.rewrite) for p in found.places if p in kept
     ]
-    heading = ("Fired in", "class", "relative", "rewrite")
+    heading = ("Module", "class", "relative error", "rewrite")
     if found.next_step:
         heading, rows = ("Module", "", "own error", "node"), [(a, "", c, d) for a, _, c, d in rows]
     lines = _table([heading, *rows]) if rows else []
@@ -200,7 +205,7 @@ def _layers(found: Difference) -> list[str]:
         return []
     shown = dict.fromkeys((*layers[:: -(-len(layers) // (_LAYERS - 1))], layers[-1]))
     rows = [(layer.name, _figure(layer.relative)) for layer in shown]
-    return _table([("Layer, from the first that differs", "relative"), *rows])
+    return _table([("Layer, from the first that differs", "relative error"), *rows])
 
 
 def _time(timing: Timing) -> str:
@@ -212,7 +217,7 @@ def _time(timing: Timing) -> str:
 
     passes = [both("forward", timing.forward)]
     passes += [both("backward", timing.backward)] if timing.backward else []
-    place = f" at {timing.place}" if timing.place else ""
+    place = f" in {timing.place}" if timing.place else ""
     return f"Time{place}, on {timing.device}: {', '.join(passes)}."
 
 

@@ -52,5 +52,9 @@ class Inside:
     @property
     def finding(self) -> str:
         """Where the outputs' error comes from."""
-        first = f"The first node beyond rounding is {self.faults[0]}" if self.faults else ""
+        first = (
+            f"The first node that differs by more than rounding is {self.faults[0]}"
+            if self.faults
+            else ""
+        )
         return " ".join(filter(None, (self.confined, first, self.remark)))

@@ -86,7 +86,7 @@ def with_scores(
     reach = (2 if re.search("acc", metric, re.I) else 10) * share * (100 if abs(old) > 1 else 1)
     unexplained, scores = (
         abs(new - old) - 1.01 * unit - reach,
-        f"the score is {new:g} against {old:g}",
+        f"the score is {new:g} against the baseline's {old:g}",
     )
     if found.agree and unexplained > 10 * max(found.error.relative, 1e-6) * abs(old):
         cause = (
@@ -159,7 +159,7 @@ def _other_inputs(
         if masks and sizes[0][first] != sizes[1][first]:  # items are kept without their padding
             name = f"{name} or {masks[-1]}"
             before, after = (int(own[first]) for own in sizes)
-            how = f"that item has {after} tokens that are not masked, against {before}"
+            how = f"that item has {after} tokens that are not masked, and the baseline's {before}"
         cause = f"The inputs differ {where}" + (
             f": in {name}, {how}." if how else f", in {name}. {why}"
         )
@@ -188,7 +188,7 @@ def _how(pairs: Sequence[tuple[Array, Array]]) -> tuple[str | None, float | None
         return None, None
     shapes = [x.shape for x in pairs[0]]
     if not _laid_out(*pairs[0]):
-        return f"an item has the shape {shapes[1]}, against {shapes[0]}", None
+        return f"an item has the shape {shapes[1]}, and the baseline's {shapes[0]}", None
     alike = [both for both in pairs if [x.shape for x in both] == shapes]
     old, new = (np.stack(side) for side in zip(*alike, strict=True))
     size = relative_error(np.stack([_laid_out(a, b)[0] for a, b in alike]), new)

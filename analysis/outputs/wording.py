@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ..errors import percent
+from ..errors import counted, percent
 from .changes import ROUNDING, MovedItem, OutputChanges, OutputError
 
 _OTHER_OUTPUTS = 3
@@ -33,13 +33,13 @@ def error(found: OutputChanges) -> str:
     if found.error is None:
         return "No output could be compared."
     if found.identical:
-        return f"The outputs are equal on all {found.items:,} items."
+        return f"The outputs are equal on every item ({found.items:,})."
     others = [
         f"{name}: {_sizes(own)}" for name, own in found.by_output.items() if own != found.error
     ]
     also = f" Other outputs: {'; '.join(others[:_OTHER_OUTPUTS])}." if others else ""
     also += f" That leaves out {found.broken:,} items that are not finite." if found.broken else ""
-    return f"Output error on {found.items:,} items: {_sizes(found.error)}.{also}"
+    return f"Output error on {counted(found.items, 'item')}: {_sizes(found.error)}.{also}"
 
 
 def sentences(found: OutputChanges) -> Iterator[str]:

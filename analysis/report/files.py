@@ -2,6 +2,7 @@
 
 import base64
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
 import jinja2
@@ -12,10 +13,10 @@ from ..numerics.steps import Ledger
 from ..outputs import wording as output_wording
 from ..statistics import wording
 from . import text
-from .findings import Findings
+from .findings import MAX_PLOTTED, Findings
+from .next_step import NextStep
 from .tables import items_csv, scores_csv
 
-_MAX_PLOTTED = 40  # a comparison's plots take half a second
 _MAX_FAILURES_SHOWN = 50
 
 
@@ -36,7 +37,7 @@ def _pictures(findings: Findings) -> dict[str, bytes]:
 
     several = len(findings.evidence) > 1
     drawn = {"forest": plots.forest(findings.comparisons) if several else None}
-    for number, found in enumerate(findings.evidence[:_MAX_PLOTTED], 1):
+    for number, found in enumerate(findings.evidence[:MAX_PLOTTED], 1):
         drawn[f"{number}-interval"] = plots.interval(found.comparison)
         drawn[f"{number}-evidence"] = plots.evidence(found)
         drawn[f"{number}-examples"] = plots.examples(found.examples) if found.examples else None
@@ -49,15 +50,27 @@ def _pictures(findings: Findings) -> dict[str, bytes]:
     return {name: picture for name, picture in drawn.items() if picture}
 
 
-def render_steps(found: Difference, ledger: Ledger, title: str, command: str) -> dict[str, bytes]:
-    """The report on two runs in lockstep."""
+def render_diff(
+    found: Difference, ledger: Ledger, title: str, command: str, next_steps: Sequence[NextStep]
+) -> dict[str, bytes]:
+    """The report of `diff`. The ledger is empty unless two runs were compared in lockstep."""
     from . import plots, step_plots
 
-    drawn = {"steps": step_plots.steps(ledger), "items": step_plots.items(ledger.items)}
+    drawn, layers = {"error": plots.error(found) if found.steps_compared is None else None}, None
+    if found.steps_compared is not None:
+        drawn = {"steps": step_plots.steps(ledger), "items": step_plots.items(ledger.items)}
+        layers = plots.by_layer(found.layers)
     pictures = {name: picture for name, picture in drawn.items() if picture}
-    layers = {"layers": picture} if (picture := plots.by_layer(found.layers)) else {}
-    values = {"found": found, "items": ledger.items, "title": title, "command": command}
-    page = _page("steps.html", pictures | layers, diff_wording=diff_wording, **values)
+    page = _page(
+        "diff.html",
+        pictures | ({"layers": layers} if layers else {}),
+        diff_wording=diff_wording,
+        found=found,
+        items=ledger.items,
+        title=title,
+        command=command,
+        next_steps=next_steps,
+    )
     return {"report.html": page} | {f"{name}.png": picture for name, picture in pictures.items()}
 
 
@@ -72,6 +85,7 @@ def _page(template: str, pictures: dict[str, bytes], **values: object) -> bytes:
     templates.filters["figure"] = lambda value, digits=3: (
         "none" if value is None else f"{value:.{digits}g}"
     )
+    templates.filters["of_arms"] = diff_wording.in_terms_of_arms
     page = templates.get_template(template).render(
         pictures={name: base64.b64encode(picture).decode() for name, picture in pictures.items()},
         colours=text.COLOURS,

@@ -9,8 +9,10 @@ from ..statistics.comparison import Comparison, Requirement
 from ..statistics.design import Design
 from ..statistics.rows import Floats
 from .example import Example
+from .next_step import NextStep
 
 FORMAT = 1
+MAX_PLOTTED = 40  # a comparison's plots take half a second
 Curve = Sequence[tuple[int, float]]
 
 
@@ -85,6 +87,7 @@ class Findings:
     """Why each variant that has no verdict has none."""
     troubled: bool = False
     """A run crashed, an input was edited or the trial was cut short, even if no gap shows it."""
+    next_steps: Sequence[NextStep] = ()
 
     @property
     def comparisons(self) -> list[Comparison]:
@@ -121,6 +124,7 @@ class Findings:
             "refused": self.refused,
             "environment": self.environment,
             "reading": self.reading,
+            "next_steps": [step.to_dict() for step in self.next_steps],
         }
 
 

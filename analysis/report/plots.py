@@ -1,4 +1,4 @@
-"""The report's plots. Users' names stay in the page around them, where any script can be shown."""
+"""The report's plots. Their font lacks most scripts, so a name that is not ASCII is left out."""
 
 import io
 from collections.abc import Sequence
@@ -16,8 +16,10 @@ from ..statistics.comparison import Comparison
 from ..statistics.interval import estimate
 from ..statistics.rows import Floats
 from ..statistics.stopping import looks
+from ..statistics.wording import metric_name
+from .charts import at_shared_steps
 from .example import Example
-from .findings import Curve, Evidence
+from .findings import Evidence
 from .text import COLOURS
 
 BASELINE, VARIANT, _BAND = "#555555", "#d9730d", "#dfe9f5"
@@ -49,9 +51,7 @@ def interval(c: Comparison) -> bytes | None:
     axes.plot(c.interval, [0, 0], color=COLOURS[c.verdict], lw=3, solid_capstyle="butt")
     axes.plot(c.gap, 0, "o", color=COLOURS[c.verdict], ms=7, mec="white")
     left, right = ("better", "worse") if c.lower_is_better else ("worse", "better")
-    axes.set_xlabel(
-        f"\u2190 variant {left}        gap: variant minus baseline        variant {right} \u2192"
-    )
+    axes.set_xlabel(f"\u2190 variant {left}        {_gap(c)}        variant {right} \u2192")
     axes.set_title("The gap and its interval" + (", with the margin shaded" if c.margin else ""))
     return png(figure)
 
@@ -99,7 +99,7 @@ def evidence(found: Evidence) -> bytes | None:
         return _items(found) if found.baseline.ndim == 1 and found.comparison.interval else None
     paired = found.comparison.paired and (finite[0] & finite[1]).sum() > 1
     panels = [_scores, _gaps, _accrual] if paired else [_scores]
-    if any(found.curves[0]):
+    if any(len(curve) > 1 for curve in found.curves[0]):
         panels.append(_curves)
     if any(map(all, zip(*found.score_curves, strict=True))):
         panels += [_score_curves, _score_gaps]
@@ -138,7 +138,7 @@ def _items(found: Evidence) -> bytes | None:
         axes.hist(gaps[gaps != 0], 41, range=(-reach, reach), color=VARIANT)
         axes.axvline(0, color="black", lw=0.8)
         axes.yaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.set(xlabel="variant minus baseline", ylabel="items")
+        axes.set(xlabel=_gap(found.comparison), ylabel="items")
     axes.set_title(f"The {changes.changed} of {found.comparison.seeds} items that changed")
     return png(figure)
 
@@ -155,7 +155,7 @@ def _scores(axes: Axes, found: Evidence) -> None:
         names: dict[float, str] = dict(enumerate(found.seeds))
         axes.xaxis.set_major_formatter(lambda place, _: names.get(place, ""))
     unit = c.labels.unit if c.paired else "run"
-    axes.set(title=f"Scores by {unit}", xlabel=unit, ylabel="score")
+    axes.set(title=f"Scores by {unit}", xlabel=unit, ylabel=_metric(c))
     _legend(axes)
 
 
@@ -168,7 +168,7 @@ def _gaps(axes: Axes, found: Evidence) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(5))
     axes.yaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set(
-        title="The gaps", xlabel="variant minus baseline", ylabel=f"{found.comparison.labels.unit}s"
+        title="The gaps", xlabel=_gap(found.comparison), ylabel=f"{found.comparison.labels.unit}s"
     )
 
 
@@ -194,19 +194,21 @@ def _accrual(axes: Axes, found: Evidence) -> None:
     axes.plot(list(levels), gap, "o-", ms=3, lw=1, color=COLOURS[c.verdict])
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     unit = c.labels.unit
-    axes.set(title=f"The interval as {unit}s accrue", xlabel=f"{unit}s", ylabel="gap")
+    axes.set(
+        title=f"The interval as {unit}s accrue", xlabel=f"{unit}s", ylabel=f"gap in {_metric(c)}"
+    )
 
 
 def _curves(axes: Axes, found: Evidence) -> None:
     for curves, name, colour in zip(
         found.curves, ("baseline", "variant"), (BASELINE, VARIANT), strict=True
     ):
-        if whole := _whole(curves):
-            steps, losses = np.array(whole)[0, :, 0], np.array(whole)[:, :, 1]
+        if any(curves):
+            steps, losses = at_shared_steps(curves)
             low, middle, high = np.percentile(losses, [10, 50, 90], axis=0)
             axes.fill_between(steps, low, high, color=colour, alpha=0.2, lw=0)
             axes.plot(steps, middle, color=colour, label=name, lw=1.2)
-    axes.set(title="Training loss", xlabel="step", ylabel="median, and middle 80% of seeds")
+    axes.set(title="Training loss", xlabel="step", ylabel="loss (median; 80% of seeds shaded)")
     _legend(axes)
 
 
@@ -215,7 +217,7 @@ def _score_curves(axes: Axes, found: Evidence) -> None:
         found.score_curves, ("baseline", "variant"), (BASELINE, VARIANT), strict=True
     ):
         _fan(axes, [np.array(curve) for curve in curves if curve], colour, name)
-    axes.set(title="The score during training", ylabel="each seed, and the median")
+    axes.set(title="The score during training", ylabel=_metric(found.comparison))
     _legend(axes)
 
 
@@ -223,7 +225,7 @@ def _score_gaps(axes: Axes, found: Evidence) -> None:
     pairs = [(old, new) for old, new in zip(*found.score_curves, strict=True) if old and new]
     axes.axhline(0, color="black", lw=0.8)
     _fan(axes, [np.subtract(new[: len(old)], old[: len(new)]) for old, new in pairs], VARIANT)
-    axes.set(title="The gap during training", ylabel="variant minus baseline")
+    axes.set(title="The gap during training", ylabel=_gap(found.comparison))
 
 
 def _fan(axes: Axes, curves: Sequence[Floats], colour: str, label: str | None = None) -> None:
@@ -233,20 +235,21 @@ def _fan(axes: Axes, curves: Sequence[Floats], colour: str, label: str | None = 
     middle = np.median([curve[:shared] for curve in curves], axis=0)
     axes.plot(range(1, shared + 1), middle, color=colour, lw=1.5, label=label)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.set_xlabel("reported values, in order")
-
-
-def _whole(curves: Sequence[Curve]) -> list[Curve]:
-    """Those that did not diverge on the way."""
-    longest = max(curves, key=len, default=())
-    steps = [step for step, _ in longest]
-    return [curve for curve in curves if curve and [step for step, _ in curve] == steps]
+    axes.set_xlabel("evaluation (thin: each seed; thick: the median)")
 
 
 def _finite_gaps(found: Evidence) -> Floats:
     both = np.isfinite(found.baseline) & np.isfinite(found.variant)
     gaps: Floats = found.variant[both] - found.baseline[both]
     return gaps
+
+
+def _metric(c: Comparison) -> str:
+    return metric_name(c.labels.metric)[:30] if c.labels.metric.isascii() else "score"
+
+
+def _gap(c: Comparison) -> str:
+    return f"{_metric(c)}: variant minus baseline"
 
 
 def _legend(axes: Axes) -> None:

@@ -48,15 +48,15 @@ WORDING = {
         "rewrite is not in that file."
     ),
     "not_fired_yet": (
-        "The rewrite {0} has not fired in {1} steps. Unless it is used later, as in evaluation, "
+        "The rewrite {0} was not called in {1} steps. Unless it is used later, as in evaluation, "
         "stop now: the trial would be refused."
     ),
     # How the code ran
     "compiled_the_model": "{} calls the model, so the model was compiled, and not all of that.",
     "compile_off": "torch.compile was turned off: it may undo the op under test.",
-    "mixed_precision": "The code asks for mixed precision, which may drown the rewrite.",
+    "mixed_precision": "The code asks for mixed precision, which may hide the rewrite's effect.",
     "tf32": (
-        "The code's convolutions or matrix products run in TF32 on this GPU, which may drown the "
+        "The code's convolutions or matrix products run in TF32 on this GPU, which may hide the "
         "rewrite. NVIDIA_TF32_OVERRIDE=0 turns that off."
     ),
     "cuda_graph": (
@@ -96,7 +96,7 @@ WORDING = {
     "scored_on_nan": "It was scored on outputs that hold NaN.",
     "ended_on_nan": "It ended on outputs that hold NaN.",
     # How an evaluation draws random numbers
-    "draws_initial_weight": "the weight {0} keeps its random initial value",
+    "draws_initial_weight": "the parameter {0} keeps its random initial value",
     "draws_in_model": "the model draws them, as with dropout left on",
     "draws_outside_model": "as for a shuffle, a sample of items or noise",
     "draws_unseeded": "from a generator that no seed reaches",

@@ -1,4 +1,4 @@
-"""Figures and settings as the differences between two runs give them: the variant's first."""
+"""Figures and settings as the differences between two runs give them."""
 
 import math
 import re
@@ -19,16 +19,17 @@ def amount(relative: float) -> str:
         return "in which values are finite"
     if 0.01 <= relative < 10:
         return f"by {100 * relative:.{2 if relative < 0.995 else 3}g}%"
-    return f"by {_number(relative, 2)} {'times' if relative > 1 else 'of'} their size"
+    size = _number(relative, 2)
+    return f"by {size} times their size" if relative > 1 else f"by a relative error of {size}"
 
 
 def against(own: Any, old: Any, *, digits: int = 4) -> str:
     """With as many digits as it takes to tell them apart."""
     if not (isinstance(own, float | int) and isinstance(old, float | int)) or type(own) is bool:
-        return f"{own} against {old}"
+        return f"{own} against the baseline's {old}"
     while digits < 12 and own != old and _number(own, digits) == _number(old, digits):
         digits += 1
-    return f"{_number(own, digits)} against {_number(old, digits)}"
+    return f"{_number(own, digits)} against the baseline's {_number(old, digits)}"
 
 
 def factor(value: float) -> str:
@@ -49,10 +50,6 @@ def other_settings(own: Mapping[str, Any], old: Mapping[str, Any]) -> dict[str, 
 def sentence(*clauses: str) -> str:
     text = ", ".join(clauses[:-1]) + (", and " if len(clauses) > 1 else "") + clauses[-1]
     return f"{text[0].upper() if text.startswith(('the ', 'its ')) else text[0]}{text[1:]}."
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
 
 
 def _is_close(own: Any, old: Any) -> bool:

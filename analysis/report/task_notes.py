@@ -1,15 +1,19 @@
 """What the kinds of task say about their runs. It is here so that it is in no cache key."""
 
-SHARED_SCORE_FILE = "Runs share task.score_file, so they go one at a time. See {run_dir}."
-SHARED_FOLDER = (
-    "Runs may share a checkpoint folder, so they go one at a time. To use every core, pass "
-    "{run_dir} in the arguments, or set workers."
+SHARED_SCORE_FILE = (
+    "Runs share task.score_file, so they go one at a time. To use every core, have each write it "
+    "under {run_dir}, a new folder for each run."
 )
-UNDECLARED_DATA = "its data is not declared; name it with task.inputs, and runs are reused"
+SHARED_FOLDER = (
+    "Runs go one at a time, in case they write the same files. If they do not, add workers=N. Or "
+    "give your script {run_dir}, a new folder for each run, as its output folder."
+)
+UNDECLARED_DATA = "its data may have changed; to reuse runs, name the data with task.inputs=GLOB"
 TF32 = "TF32 was asked for. On a GPU its rounding is far coarser than most rewrites'."
 DETERMINISTIC = (
     "Deterministic mode was asked for. On a GPU it replaces bilinear resizing by other ops."
 )
+_SAYS_LITTLE = "Then the verdict says little about a model that works."
 _HOW_TO_PASS_THE_SEED = {
     "command": "Pass the seed, as in --seed {seed}.",
     "script": "Pass the seed, as in task.args='--seed {seed}'.",
@@ -50,7 +54,18 @@ def rewrite_may_score(metric: str) -> str:
 
 
 def hardly_learnt(chance: float) -> str:
+    return f"The baseline has hardly learnt: a constant answer scores {chance:.2f}. {_SAYS_LITTLE}"
+
+
+def as_good_as_guessing(metric: str, score: float, classes: int) -> str:
     return (
-        f"The baseline has hardly learnt: a constant answer scores {chance:.2f}. The verdict says "
-        "little about a model that works."
+        f"The baseline may not have learnt anything: its {metric}, {score:.3g}, is no better than "
+        f"guessing among {classes} classes. {_SAYS_LITTLE}"
+    )
+
+
+def loss_did_not_fall(first: float, last: float) -> str:
+    return (
+        f"The baseline may not have learnt anything: its training loss went from {first:.3g} to "
+        f"{last:.3g}. {_SAYS_LITTLE}"
     )

@@ -2,12 +2,14 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator, Sequence
 
+from ..numerics import wording as diff_wording
 from ..numerics.difference import Difference
-from ..numerics.wording import headline as diff_headline
 from ..statistics import wording
 from ..statistics.comparison import Comparison, Requirement
 from .findings import Findings
+from .next_step import NextStep
 
 COLOURS = {
     "worse": "#b3261e",
@@ -64,9 +66,10 @@ def as_text(
             f"{label(c)}: {c.verdict}{' (partial)' if c.missing_runs else ''}",
             f"  {c}",
         ]
-        lines += [f"  {line}" for line in _first_difference(diff)]
         lines += [f"  Warning: {warning}" for warning in c.warnings]
-        lines += [f"  {note}" for note in c.notes if note not in shared]
+        lines += [f"  {line}" for line in _what_changed(diff)]
+        left_out = {*shared, *wording.fine_print(c)}
+        lines += [f"  {note}" for note in c.notes if note not in left_out]
     for name, why in findings.refused.items():
         lines += ["", f"{name}: no verdict", f"  {why}"]
     if len(findings.comparisons) > 1:
@@ -87,12 +90,19 @@ def as_text(
     return "\n".join(lines[1:])
 
 
-def _first_difference(diff: Difference | None) -> list[str]:
-    if not diff or diff.steps_compared is None:
+def _what_changed(diff: Difference | None) -> list[str]:
+    """What a reader of the verdict must know of the diff."""
+    if not diff:
         return []
-    if diff.differences:
+    if diff.steps_compared is not None and diff.differences:
         return [f"First difference: {diff.differences[0]}"]
-    return [f"Compared step by step on one seed: {diff_headline(diff)}"]
+    if diff.steps_compared is not None:
+        return [f"Compared step by step on one seed: {diff_wording.headline(diff)}"]
+    lines = [f"Hazard: {hazard}" for hazard in diff.hazards[:1]]
+    if not diff.within("rounding"):
+        some = " on some inputs" if diff.kind == "edge" else ""
+        lines.insert(0, f"The variant computes another function{some}. {diff.cause}")
+    return list(map(diff_wording.in_terms_of_arms, lines))
 
 
 def _changed(c: Comparison) -> str:
@@ -108,7 +118,8 @@ def _changed(c: Comparison) -> str:
 def shared_notes(findings: Findings) -> list[str]:
     """What several comparisons would each say, to be said once."""
     first, *others = findings.comparisons
-    return [note for note in first.notes if others and all(note in c.notes for c in others)]
+    notes = [note for note in first.notes if note not in wording.fine_print(first)]
+    return [note for note in notes if others and all(note in c.notes for c in others)]
 
 
 def as_markdown(findings: Findings) -> str:
@@ -116,25 +127,47 @@ def as_markdown(findings: Findings) -> str:
     if len(findings.comparisons) == 1:
         [c] = findings.comparisons
         lines += [f"Verdict: **{c.verdict}**. {_plain(str(c))}", ""]
-        remarks = (*_first_difference(findings.evidence[0].diff), *c.warnings, *c.notes)
+        remarks = (*c.warnings, *_what_changed(findings.evidence[0].diff), *c.notes)
         lines += [f"- {_plain(text)}" for text in remarks]
     else:
         level = f"{100 * findings.comparisons[0].confidence_level:.4g}%"
+        units = units_heading(findings)
         lines += [
-            f"| Comparison | Verdict | Gap | {level} interval | Margin | {counted(findings)} |",
+            f"| Comparison | Verdict | Gap | {level} interval | Margin | {units} |",
             "| --- " * 6 + "|",
         ]
         lines += [f"| {' | '.join(map(_plain, cells(c)))} |" for c in findings.comparisons]
         lines += [""] + [
             f"- {_plain(label(c))}: {_plain(warning)}"
-            for c in findings.comparisons
-            for warning in (*reservations(c), *c.warnings)
+            for c, diff in ((found.comparison, found.diff) for found in findings.evidence)
+            for warning in (*reservations(c), *c.warnings, *_what_changed(diff))
         ]
-    fence = "`" * max(3, *(len(ticks) + 1 for ticks in re.findall("`*", findings.command)))
-    return "\n".join([*lines, "", fence, findings.command, fence, ""])
+        lines += [
+            f"- {_plain(label(c))}: {_plain(why)}"
+            for c in findings.comparisons
+            if (why := wording.why_the_pvalue_misleads(c))
+        ]
+    return "\n".join([*lines, *_commands(findings.command, findings.next_steps), ""])
 
 
-def counted(findings: Findings) -> str:
+def diff_as_markdown(found: Difference, command: str, next_steps: Sequence[NextStep]) -> str:
+    headline, _, rest = diff_wording.in_terms_of_arms(str(found)).partition("\n\n")
+    lines = [f"**{_plain(headline)}**", "", *_verbatim(rest), *_commands(command, next_steps)]
+    return "\n".join(lines)
+
+
+def _commands(command: str, next_steps: Sequence[NextStep]) -> Iterator[str]:
+    yield from ("", "The command:", "", *_verbatim(command))
+    for step in next_steps:
+        yield from ("", f"Next, {step.purpose}:", "", *_verbatim(step.command))
+
+
+def _verbatim(text: str) -> tuple[str, str, str]:
+    fence = "`" * max(3, *(len(ticks) + 1 for ticks in re.findall("`*", text)))
+    return fence, text, fence
+
+
+def units_heading(findings: Findings) -> str:
     first = findings.comparisons[0]
     return "Items" if first.items else "Test sets" if first.is_of_one_set else "Seeds"
 

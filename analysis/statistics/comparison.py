@@ -51,6 +51,8 @@ class Labels:
     """The settings that differ between the trial's comparisons."""
     unit: str = "seed"
     """The word for the design's unit. Like all of these it is only shown, and decides nothing."""
+    title: str | None = None
+    """Such as "new.py against old.py", where the names above would say less."""
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,8 @@ class Comparison:
     margin: float | None
     margin_is_default: bool
     pvalue: float | None
+    pvalue_threshold: float
+    """What `pvalue` must be below for a real gap: alpha, shared among comparisons and looks."""
     seeds: int
     paired: bool
     lower_is_better: bool
@@ -138,6 +142,8 @@ class Comparison:
     interval_without_collapses: tuple[float, float] | None = None
     anytime_interval: tuple[float, float] | None = None
     stopped_early: bool = False
+    planned_seeds: int | None = None
+    """In a trial that may stop early."""
     missing_runs: int = 0
     predictions_changed: float | None = None
     """The share of predictions that the rewrite changed, where both arms had the same weights."""
@@ -170,6 +176,7 @@ class Comparison:
             margin=design.margin,
             margin_is_default=design.margin is None,
             pvalue=None,
+            pvalue_threshold=design.level,
             seeds=seeds,
             paired=design.paired,
             lower_is_better=design.lower_is_better,

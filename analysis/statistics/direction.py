@@ -35,3 +35,9 @@ def usual_direction(metric: str) -> Literal["min", "max"] | None:
     if higher and not _TURNS_IT_ROUND.search(words):
         return "max"
     return None
+
+
+def is_accuracy(metric: str) -> bool:
+    """Whether it is named like the share of items whose largest output is the right class."""
+    named = re.search(r"(?<![a-z])(acc(uracy)?|top.?1)(?![a-z])", metric, re.I)
+    return bool(named) and usual_direction(metric) == "max" and not re.search("[2-9]|10", metric)

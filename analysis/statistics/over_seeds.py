@@ -1,11 +1,9 @@
 """The rule over seeds, applied to one trial, with the figures that go beside its verdict."""
 
 import math
-import warnings
 from dataclasses import replace
 
 import numpy as np
-import scipy
 from scipy import special
 
 from ..tensors.distances import finite
@@ -16,6 +14,7 @@ from .interval import MIN_SEEDS, Estimate
 from .rows import Floats
 from .rule import Decision
 from .stopping import anytime_multiplier
+from .supporting import supporting_figures
 from .warnings import warnings_for
 
 _GUARDS = (
@@ -27,7 +26,6 @@ _GUARDS = (
     "margin_below_precision",
     "skewed",
 )
-_MAX_PERMUTED = 5000
 
 
 def judge_seeds(
@@ -65,7 +63,7 @@ def judge_seeds(
         margin=finite(decision.margin[0]),
         pvalue=_pvalue(estimate),
         guards=tuple(guards),
-        support=support or _supporting_figures(baseline, variant, paired=design.paired),
+        support=support or supporting_figures(baseline, variant, paired=design.paired),
         identical=bool(decision.identical[0]),
         step=design.step or (finite(decision.step[0]) or None if estimate.tied[0] else None),
         test_items=design.test_items,
@@ -77,6 +75,7 @@ def judge_seeds(
         ),
         anytime_interval=_anytime(estimate, design) if design.extends_seeds else None,
         stopped_early=design.stopped_early,
+        planned_seeds=design.max_seeds,
     )
     return replace(comparison, warnings=warnings_for(comparison, design, baseline, variant))
 
@@ -122,60 +121,3 @@ def _pvalue(estimate: Estimate) -> float | None:
     if error == 0:
         return float(gap == 0)
     return finite(2 * special.stdtr(estimate.degrees_of_freedom[0], -abs(gap) / error))
-
-
-def _supporting_figures(baseline: Floats, variant: Floats, *, paired: bool) -> Support:
-    """Other views of the same scores, which decide nothing."""
-    old, new = np.isfinite(baseline), np.isfinite(variant)
-    baseline, variant = (
-        baseline[old & new if paired else old],
-        variant[old & new if paired else new],
-    )
-    if min(len(baseline), len(variant)) < 2:
-        return Support()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # constant scores give NaN, which becomes None below
-        figures = _paired(baseline, variant) if paired else _unpaired(baseline, variant)
-    return Support(**{name: float(v) for name, v in figures.items() if math.isfinite(v)})
-
-
-def _paired(baseline: Floats, variant: Floats) -> dict[str, float]:
-    gaps = variant - baseline
-    untied = len(np.unique(np.abs(gaps))) == len(gaps) <= 50 and gaps.all()
-    method = "exact" if untied else "asymptotic"  # scipy's own choice takes seconds on ties
-    return {
-        "wilcoxon_pvalue": scipy.stats.wilcoxon(gaps, method=method).pvalue if gaps.any() else 1.0,
-        "permutation_pvalue": _permutation_pvalue((gaps,)),
-        "probability_higher": float(np.mean(np.sign(gaps) + 1) / 2),
-        "correlation": np.corrcoef(baseline, variant)[0, 1],
-        "skew": scipy.stats.skew(gaps, bias=False),
-    }
-
-
-def _unpaired(baseline: Floats, variant: Floats) -> dict[str, float]:
-    ranks = scipy.stats.mannwhitneyu(variant, baseline)
-    return {
-        "wilcoxon_pvalue": ranks.pvalue,
-        "permutation_pvalue": _permutation_pvalue((variant, baseline)),
-        "probability_higher": ranks.statistic / (len(baseline) * len(variant)),
-    }
-
-
-def _permutation_pvalue(samples: tuple[Floats, ...]) -> float:
-    """Flips the signs of one sample, or shuffles two."""
-    if sum(map(len, samples)) > _MAX_PERMUTED:
-        return math.nan
-
-    def gap(first: Floats, *second: Floats, axis: int) -> Floats:
-        mean: Floats = first.mean(axis) - sum(sample.mean(axis) for sample in second)
-        return mean
-
-    test = scipy.stats.permutation_test(
-        samples,
-        gap,
-        permutation_type="samples" if len(samples) == 1 else "independent",
-        vectorized=True,
-        batch=1000,
-        rng=np.random.default_rng(0),
-    )
-    return float(test.pvalue)

@@ -62,14 +62,14 @@ def _over_a_set(c: Comparison, design: Design) -> Iterator[str]:
 
 
 def _over_items(c: Comparison) -> Iterator[str]:
-    yield "The interval is over test items, not seeds: it is about these weights alone."
+    yield "The interval is over test items, so it is about these weights alone, not retraining."
     if c.margin is None:
         yield "Over test items there is no default margin: set margin to the gap that matters."
     if c.margin and c.interval and c.margin_interval:
         if max(map(abs, c.interval)) < c.margin <= max(map(abs, c.margin_interval)):
             yield (
-                "Few items carry the gap, and others like them may be missing from this set. With "
-                f"room for those, the gap is {wording.span(c.margin_interval)}, which does not "
+                "Few items carry the gap, and another test set may have more like them. Allowing "
+                f"for those, the gap is {wording.span(c.margin_interval)}, which does not "
                 "rule out the margin."
             )
     if "exact_test" in c.guards:
@@ -93,24 +93,24 @@ def _over_seeds(c: Comparison, design: Design, scores: Floats) -> Iterator[str]:
         )
     elif "few_seeds" in c.guards:
         yield (
-            f"Few seeds: a verdict needs {MIN_SEEDS} or more with finite scores, or "
-            f"{rule.MIN_SEEDS_LARGE_GAP} and an interval wholly beyond a margin that you set. "
-            f"A require check always needs {MIN_SEEDS}."
+            f"Few seeds: a verdict needs {MIN_SEEDS} with finite scores. If you set margin, "
+            f"{rule.MIN_SEEDS_LARGE_GAP} can show a gap that is far larger than it."
         )
     elif "rough_margin" in c.guards and c.seeds < rule.MIN_SEEDS_DEFAULT_MARGIN:
         yield (
-            f"Few seeds: under {rule.MIN_SEEDS_DEFAULT_MARGIN}, the spread is too rough a margin "
-            "to call anything equivalent."
+            f"Few seeds: equivalent needs {rule.MIN_SEEDS_DEFAULT_MARGIN} seeds, or {MIN_SEEDS} "
+            "if you set margin."
         )
     elif "rough_margin" in c.guards:
         yield (
             "The default margin is itself an estimate, and the interval comes too near it to be "
             "called equivalent. Set margin."
         )
-    if "coarse" in c.guards:
+    if "coarse" in c.guards or (len(scores) > 2 and not np.ptp(scores)):
+        needs = f" With such scores, equivalent and not_worse need {rule.MIN_SEEDS_COARSE} seeds."
         yield (
-            "Coarse scores: all are equal, so the size of a step is unknown, and equivalent and "
-            f"not_worse need {rule.MIN_SEEDS_COARSE} seeds."
+            f"Every run scored {scores[0]:.6g}. The model may not have learnt anything, or the "
+            f"score may be too coarse to show a gap.{needs * ('coarse' in c.guards)}"
         )
     if len(scores) >= 100 and np.isin(scores, (0, 1)).all():
         yield (
@@ -146,12 +146,13 @@ def _over_seeds(c: Comparison, design: Design, scores: Floats) -> Iterator[str]:
     skew = c.support.skew
     if skew is not None and abs(skew) > max(1, 2 * math.sqrt(6 / c.seeds)):
         yield (
-            f"The gaps are strongly skewed ({skew:+.1f}). The verdict allows for that, but errors "
-            "are still a little likelier than alpha."
+            f"The gaps are strongly skewed ({skew:+.1f}): a few seeds differ far more than the "
+            "rest. The verdict allows for that, but is a little less sure than its interval says."
         )
     if design.extends_seeds:
         anytime = wording.span(c.anytime_interval) if c.anytime_interval else "still unbounded"
         yield (
-            f"This trial extends one of {design.extends_seeds} seeds. If that verdict led you to "
-            f"add seeds, go by the anytime-valid interval: {anytime}."
+            f"This trial extends one of {design.extends_seeds} seeds. Adding seeds until a verdict "
+            "appears makes a false one likelier. If you did so, go by the anytime-valid interval, "
+            f"which allows for it: {anytime}."
         )

@@ -7,15 +7,17 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ..coverage import Coverage, other_packages
+from ..errors import counted
 from ..outputs import wording as output_wording
 
 if TYPE_CHECKING:
     from .comparison import Comparison
 
 HOW_TO_GET_AN_INTERVAL = (
-    "For an interval, which says whether the gap would hold on other items, add task.items=top1 if "
-    "the score is the accuracy of the largest logit, or task.items=FILE for scores by item."
+    "For a confidence interval, add task.items=top1 if the score is top-1 accuracy, or "
+    "task.items=FILE if the code writes a score for each item."
 )
+_USUAL_ALPHA = 0.05
 _METRICS = {"miou": "mIoU"}
 TRAINED_ALIKE = "the same weights and scores, bit for bit"
 
@@ -44,7 +46,7 @@ def span(interval: tuple[float, float]) -> str:
 def title(comparison: Comparison) -> str:
     labels = comparison.labels
     task = f" on {labels.task}" if labels.task else ""
-    return f"{labels.variant} against {labels.baseline}{task}"
+    return labels.title or f"{labels.variant} against {labels.baseline}{task}"
 
 
 def sentence(c: Comparison) -> str:
@@ -73,8 +75,8 @@ def _finding(c: Comparison) -> str:
         return f"the verdict{gap} is withheld"
     if c.method == TRAINED_ALIKE:
         return (
-            f"the changed code or packages ran, and on {c.seeds} whole seeds the weights and the "
-            "scores are the same, bit for bit"
+            f"the changed code or packages ran, and on {c.seeds} seeds the trained weights and "
+            "the scores are the same, bit for bit"
         )
     if c.is_of_one_set:
         return _finding_on_a_set(c)
@@ -122,14 +124,18 @@ def _finding(c: Comparison) -> str:
     margin = f"the margin ({c.margin:g})"
     if c.margin_is_default:
         margin = f"{spread} ({number(c.margin)})"
+    if c.verdict == "equivalent" and c.stopped_early and not c.beyond_noise:
+        return f"the gap ({figures}) is smaller than {margin}"  # more seeds may find it real
     if c.verdict == "equivalent":
         return f"{opening} {'but' if c.beyond_noise else 'and'} smaller than {margin}"
     if -c.margin < low and high < c.margin:
-        return f"{opening}; it looks smaller than {margin}, but a warning keeps that open"
+        return (
+            f"{opening}; it looks smaller than {margin}, but that is not settled: see the warning"
+        )
     if not c.beyond_noise:
         return f"{opening}, but a gap as large as {margin} is not ruled out"
     if c.verdict == "inconclusive":
-        return f"{opening}, but a warning keeps the verdict open"
+        return f"{opening}, but that gives no verdict: see the warning"
     if low > c.margin or high < -c.margin:
         return f"{opening}: the variant is {side} by more than {margin}"
     return f"{opening}: the variant is {side}, by an amount that may or may not exceed {margin}"
@@ -141,14 +147,14 @@ def _finding_on_a_set(c: Comparison) -> str:
     if c.gap is None:
         return "there are no scores to compare"
     gap = f"the gap is {number(c.gap, signed=True)} {metric_name(c.labels.metric)}"
-    text = f"for this test set alone and with no interval, {gap}"
+    text = f"{gap} (for this test set alone, with no interval)"
     if c.margin is None:
         return text
     margin = f"the margin ({c.margin:g})"
     if c.verdict == "equivalent":
         return f"{text}, which is smaller than {margin}"
     if c.verdict == "inconclusive":
-        return f"{text}, but a warning keeps the verdict open"
+        return f"{text}, but that gives no verdict: see the warning"
     return f"{text}: the variant is {c.verdict} by {margin} or more"
 
 
@@ -163,7 +169,7 @@ def coverage(c: Comparison) -> Coverage:
 
 
 def notes(c: Comparison) -> Iterator[str]:
-    yield from _on_the_scores(c) if c.method != TRAINED_ALIKE else ()
+    yield from (*_on_the_scores(c), *fine_print(c)) if c.method != TRAINED_ALIKE else ()
     yield from filter(None, [other_packages(c.packages)])
     if c.coverage.left_out:
         yield f"Not covered: {'; '.join(c.coverage.left_out)}."
@@ -179,41 +185,75 @@ def _on_the_scores(c: Comparison) -> Iterator[str]:
         return
     if c.gap is not None and old.runs == new.runs == 1 and not c.items:
         yield (
-            "The cheapest way to an answer: if only inference changed, score both arms item by "
-            "item on the same weights (compare --items). If training changed, four more runs can "
-            "show a large gap: two more seeds of each arm with a margin, or four more of the "
-            "baseline in compare. Equivalent takes five of each."
+            "If only inference changed, the cheapest answer is to score both arms item by item on "
+            "the same weights (compare --items). If training changed, it takes three runs of each "
+            "arm and a margin to show a large gap, and five of each to show equivalent. In "
+            "compare, five runs of the baseline against this one can show a large gap too."
         )
-    elif c.gap is not None and (c.items or "few_seeds" in c.guards):
+    elif c.gap is not None:
         title = "Scores on these items" if c.items else "Mean scores"
         yield f"{title}: baseline {old.mean:.6g}, variant {new.mean:.6g}."
     yield from output_wording.sentences(c.outputs) if c.outputs else ()
     if c.items and c.items.inferred and c.items.changed:
         yield (
-            f"Of {c.seeds} items, at most {c.items.lost} were lost and {c.items.gained} gained, by "
-            "the two scores and the changed predictions."
+            f"Of {c.seeds} items, at most {c.items.lost} went from right to wrong and "
+            f"{c.items.gained} from wrong to right."
         )
     elif c.items and c.items.changed:
         ways = "" if c.items.lost is None else f": {c.items.lost} lost and {c.items.gained} gained"
         yield f"The score changed on {c.items.changed} of {c.seeds} items{ways}."
         if c.verdict == "equivalent" and not c.outputs:
             yield "So the variant scores as well, but is not the same model."
-    if c.verdict == "equivalent":
-        yield (
-            f"{c.seeds} {unit}s cannot rule out rare failures, in up to "
-            f"{100 * (1 - 0.05 ** (1 / c.seeds)):.2g}% of {unit}s."
-        )
     if c.predictions_changed is not None and not c.outputs:
         yield f"The rewrite changed {100 * c.predictions_changed:.3g}% of the predictions."
+    if c.stopped_early:
+        yield _early_stop(c)
     if c.seeds_needed:
         yield f"About {c.seeds_needed} {unit}s in all should decide it, if the gap stays as it is."
-    if c.stopped_early:
-        yield "It stopped early, once decided. A gap measured at such a stop runs a little large."
+    if c.verdict == "equivalent":
+        yield (
+            f"{c.seeds} {unit}s cannot rule out a rare failure that hits up to "
+            f"{100 * (1 - 0.05 ** (1 / c.seeds)):.2g}% of {unit}s."
+        )
+    if c.margin_is_default and c.margin is not None and "mixed_settings" not in c.guards:
+        yield (
+            "No margin was given, so it is the SD of the baseline's scores. Set margin to the "
+            "smallest gap that matters to you."
+        )
+
+
+def _early_stop(c: Comparison) -> str:
+    stop = f"Stopped early, at {c.seeds} of {c.planned_seeds} seeds."
+    if c.verdict == "inconclusive":
+        return stop
+    decided = "the gap is smaller than the margin"
+    if c.verdict != "equivalent":
+        decided = f"the variant is {c.verdict}"
+    left_open = "whether there is any gap at all"
+    if c.beyond_noise or c.verdict != "equivalent":
+        left_open = "its exact size, which an early stop tends to overstate"
+    return f"{stop} Decided: {decided}. Not decided: {left_open}."
+
+
+def fine_print(c: Comparison) -> Iterator[str]:
+    """The notes that a terminal leaves to the report."""
     if c.step and c.test_items:
         yield f"The score moves in steps of {number(c.step)}, on {c.test_items} test items."
     elif c.step:
-        yield f"The smallest step seen between two scores is {number(c.step)}."
+        yield f"Scores often tie. The smallest step seen between two is {number(c.step)}."
     elif c.test_items:
-        yield f"Each score comes from {c.test_items} test items."
-    if c.margin_is_default and c.margin is not None and "mixed_settings" not in c.guards:
-        yield "The margin is the seed-to-seed spread. Set margin to the gap that matters to you."
+        yield f"Each score comes from {counted(c.test_items, 'test item')}."
+    yield from filter(None, [why_the_pvalue_misleads(c)])
+
+
+def why_the_pvalue_misleads(c: Comparison) -> str | None:
+    """Where it looks significant, and yet the gap is not called real."""
+    if c.pvalue is None or c.beyond_noise or c.pvalue >= max(c.pvalue_threshold, _USUAL_ALPHA):
+        return None
+    opening = f"The p-value, {c.pvalue:.2g}, does not make the gap real"
+    if c.pvalue < c.pvalue_threshold:
+        return f"{opening}: it does not allow for the warnings on this verdict."
+    why = "at this alpha and number of comparisons"
+    if c.planned_seeds:
+        why = "since checking the scores every few seeds gives chance several tries"
+    return f"{opening}: here that takes p < {c.pvalue_threshold:.2g}, {why}."

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict
 from runner.cache.fingerprints import LENGTH, fingerprint
 
 _FINGERPRINT = re.compile(rf"[0-9a-f]{{{LENGTH}}}")
-_BASELINE = "the baseline's training"
+BASELINE = "the baseline's training"
 
 
 class Identity(BaseModel):
@@ -35,7 +35,7 @@ class Identity(BaseModel):
 
     def evaluated_on(self, baseline: "Identity") -> "Identity":
         """This arm's identity when it is evaluated on the weights of `baseline`."""
-        environment = self.environment | {_BASELINE: fingerprint(baseline.key)}
+        environment = self.environment | {BASELINE: fingerprint(baseline.key)}
         return Identity.model_validate(self.model_dump() | {"environment": environment})
 
     def changes_since(self, old: "Identity") -> list[str]:

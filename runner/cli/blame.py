@@ -1,17 +1,17 @@
-"""Rank a variant's rewrites, or the nodes of an exported model, by their effect on the outputs."""
+"""Find which rewrite, layer or exported node moves a model's outputs most. It needs no labels."""
 
 import math
 import re
-import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from runner.analysis.errors import InputError, percent
-from runner.cli.console import Exit, answer, say
+from runner.analysis.report.next_step import NextStep
+from runner.cli.console import Exit, answer, next_steps_text, say
 from runner.cli.inspection import answer_entries, fields_of, heading, names, parse_with_command
 from runner.cli.parser import Parser
-from runner.config.inline import split_command
+from runner.config.command_line import CommandLine
 from runner.config.plan import ArmPair, plan_for, with_all_threads
 from runner.execution.inspecting import Inspect
 from runner.inspection.questions import Blame, BlameQuestion, FloatStep, SiteEffect
@@ -25,17 +25,21 @@ from runner.store.trials import new_id
 from runner.tasks.interface import Arm
 from runner.trial.inspecting import inspect_pairs
 
+_EXAMPLES = """\
+seedtrial blame --swap torch.nn.LayerNorm=my_ops.Norm -- python eval.py
+seedtrial blame variant=onnxruntime variant.file=model.onnx -- python eval.py
+seedtrial blame variant=int8 max_changed=0.01 -- python eval.py"""
 _SITES_SHOWN, _ITEMS, _MOST_ITEMS = 8, 32, 512
 
 
 def main(arguments: Sequence[str]) -> Exit:
-    parser = Parser("blame", __doc__)
-    parser.add_argument("settings", nargs="*", help="a trial's settings: variant=NAME out=DIR ...")
+    parser = Parser("blame", __doc__, _EXAMPLES)
+    parser.add_argument("settings", nargs="*", help="key=value, such as variant=NAME or out=DIR")
     parser.add_argument(
-        "--items", type=int, help="about how many to capture (32, or enough for max_changed)"
+        "--items", type=int, help="about how many test items to use (32, or enough for max_changed)"
     )
     parser.add_argument(
-        "--tolerance", type=float, help="the relative error of outputs that count as restored"
+        "--tolerance", type=float, help="the outputs' relative error that the repair aims for"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     options = parse_with_command(parser, arguments)
@@ -57,7 +61,9 @@ def main(arguments: Sequence[str]) -> Exit:
         if question.runtime:
             path = folder / f"{stems[id(variant)]}_repaired.onnx"
             if path.exists() and not is_ours(path):
-                raise InputError(f"{path} would be replaced, and is not ours. Choose another out.")
+                raise InputError(
+                    f"{path} would be replaced, and seedtrial did not write it. Choose another out."
+                )
             enough = 3 / max(most_changed, 3 / _MOST_ITEMS) if most_changed is not None else 0
             items = options.items or max(_ITEMS, math.ceil(enough))
             question = replace(
@@ -67,14 +73,16 @@ def main(arguments: Sequence[str]) -> Exit:
         return [Inspect(variant, variant, seed, question, follow=True, wanted=wanted)]
 
     found, refused = inspect_pairs(plan, requests, say)
-    entries, texts = [], []
+    entries, texts, line = [], [], CommandLine.parse("blame", [*options.settings, *options.rest])
     for pair, blame in found:
         stem = stems[id(pair.variant)]
         repaired, singles = _write_variants(folder, stem, pair, blame)
         entry = names(pair) | fields_of(blame) | {"repaired": repaired and str(repaired)}
-        entries.append(entry | {"each_alone": list(map(str, singles))})
-        advice = _advice(arguments, options.settings, blame, repaired, singles)
-        texts.append("\n".join([*_lines(pair, blame), *advice]))
+        steps = list(_next_steps(line, blame, repaired, singles))
+        entry |= {"each_alone": list(map(str, singles))}
+        entries.append(entry | {"next_steps": [step.to_dict() for step in steps]})
+        lines = [*_lines(pair, blame), *_files_written(blame, repaired)]
+        texts.append("\n".join(lines) + next_steps_text(steps))
     if options.json:
         answer_entries(entries)
     else:
@@ -116,13 +124,15 @@ def _lines(pair: ArmPair, blame: Blame) -> Iterator[str]:
     )
     before, after = blame.before.predictions_changed, blame.after.predictions_changed
     if before:
-        then = f", and then {percent(after)}" if blame.remove and after is not None else ""
+        then = (
+            f", and after the repair {percent(after)}" if blame.remove and after is not None else ""
+        )
         yield f"  On {blame.items} items, {percent(before)} of the predictions changed{then}."
     shown = blame.sites[:_SITES_SHOWN]
     width = max(map(len, ["Module", *(site.place for site in shown)]))
     if shown:
-        site, what = ("Module", "Node") if shown[0].node else ("Site", "Rewrite")
-        yield from ("", f"{'Effect':>10}  {site:<{width}}  {what}")
+        what = "Node" if shown[0].node else "Rewrite"
+        yield from ("", f"{'Effect':>10}  {'Module':<{width}}  {what}")
     for s in shown:
         yield f"{_effect(s.effect)}  {s.place:<{width}}  {s.node or s.rewrite}{_among(s)}"
     if more := len(blame.sites) - len(shown):
@@ -131,7 +141,7 @@ def _lines(pair: ArmPair, blame: Blame) -> Iterator[str]:
         yield from ("", f"{'Effect':>10}  Rewrite")
         yield from (f"{_effect(one.effect)}  {one.rewrite}" for one in blame.rewrites)
     if blame.steps:
-        yield from ("", "In float     Error  Predictions changed  Further nodes")
+        yield from ("", "In float     Error  Predictions changed  Nodes added")
     count = 0
     for step in (
         [FloatStep([], "", blame.before.error, before), *blame.steps] if blame.steps else ()
@@ -148,30 +158,32 @@ def _lines(pair: ArmPair, blame: Blame) -> Iterator[str]:
     yield from ("", *blame.notes) if blame.notes else ()
 
 
-def _advice(
-    arguments: Sequence[str],
-    settings: Sequence[str],
-    blame: Blame,
-    repaired: Path | None,
-    singles: Sequence[Path],
-) -> Iterator[str]:
-    def command(words: list[str], files: Sequence[Path]) -> str:
-        own = split_command(arguments)[1]
-        kept = [word for word in settings if not word.startswith(("variant=", "variant.", "out="))]
-        chosen = f"variant={','.join(file.stem for file in files)}"
-        words = ["seedtrial", *words, "--config-dir", str(files[0].parent.parent), chosen, *kept]
-        return shlex.join([*words, *(["--", *own] if own else [])])
-
-    words = [] if blame.trains else ["evaluate"]
+def _files_written(blame: Blame, repaired: Path | None) -> Iterator[str]:
     if repaired:
         which = "those sites" if blame.remove[1:] else "that site"
         which = "with those in float" if blame.keep_float else f"without {which}"
         yield f"The variant {which}: {repaired}"
-        yield f"  {command(words, [repaired])}"
     elif blame.remove and not blame.remove[0].node:
-        yield "No site is left once those are removed, so there is no variant to write."
+        yield "Every site is at fault, so there is no repaired variant to write."
+
+
+def _next_steps(
+    line: CommandLine, blame: Blame, repaired: Path | None, singles: Sequence[Path]
+) -> Iterator[NextStep]:
+    scoring = replace(line.without("out="), name="" if blame.trains else "evaluate")
+
+    def with_variants(files: Sequence[Path]) -> CommandLine:
+        others = scoring.without("variant=", "variant.", "--swap", "--config-dir")
+        names = ",".join(file.stem for file in files)
+        return others.adding("--config-dir", str(files[0].parent.parent), f"variant={names}")
+
+    if repaired:
+        yield with_variants([repaired]).as_next_step("to score the repaired variant")
     if singles and (blame.trains or not repaired):
-        yield from ("To try each rewrite alone:", f"  {command(words, singles)}")
+        yield with_variants(singles).as_next_step("to try each rewrite alone")
+    elif not (repaired or blame.remove):
+        purpose = "in training" if blame.trains else "on the whole test set"
+        yield scoring.as_next_step(f"to see what it does to the score {purpose}")
 
 
 def _effect(effect: float | None) -> str:

@@ -12,6 +12,7 @@ from runner.analysis.items.reading import ItemColumns, item_files, read_items, t
 from runner.analysis.items.verdicts import findings_for_items
 from runner.analysis.items.whole_set import statistic_named
 from runner.analysis.report.findings import Findings
+from runner.analysis.report.next_step import NextStep, example_margin
 from runner.analysis.report.text import as_text
 from runner.analysis.scores.columns import Columns
 from runner.analysis.scores.layout import read_scores
@@ -22,11 +23,30 @@ from runner.analysis.statistics.warnings import DOUBTFUL_MARGIN
 from runner.analysis.tables.formats import read_table
 from runner.analysis.tables.paths import ARM, files_by_arm
 from runner.analysis.tables.table import Table
-from runner.cli.console import Exit, answer, answer_json, say
+from runner.cli.console import Exit, answer, answer_json, answer_next_steps, say
 from runner.cli.parser import Parser
 from runner.cli.saved_outputs import are_outputs, from_outputs
 from runner.secrets import redact
 from runner.store import outputs
+
+_EXAMPLES = """\
+seedtrial compare scores.csv --margin 0.005    (columns such as variant, seed, accuracy)
+seedtrial compare runs/old runs/new --metric val_loss
+seedtrial compare --items fp32.csv int8.csv --margin 0.01"""
+_ONE_OF_TWO = {
+    "row": (
+        ("--last", "last", "of a run with a row for each epoch, take the last"),
+        ("--best", "best", "take the best of those rows"),
+    ),
+    "lower_is_better": (
+        ("--lower-is-better", True, "as for a loss; by default the metric's name decides"),
+        ("--higher-is-better", False, "as for an accuracy"),
+    ),
+    "paired": (
+        ("--paired", True, "pair the runs by their order, where they have no seeds"),
+        ("--unpaired", False, "treat the arms' runs as unrelated"),
+    ),
+}
 
 
 def main(arguments: Sequence[str]) -> Exit:
@@ -35,7 +55,7 @@ def main(arguments: Sequence[str]) -> Exit:
     command = redact(shlex.join(["python", "-m", "runner", "compare", *arguments]))
     if are_outputs(options):
         margin = _margin(options.margin, percent=False)
-        return _conclude(from_outputs(options, margin, command), options, read=[])
+        return _conclude(from_outputs(options, margin, command), options, [], arguments)
     paths, arms = options.paths, {}
     one_table = len(paths) == 1 and not os.path.isdir(paths[0]) and not _is_glob(paths[0])
     if paths and not one_table:
@@ -43,10 +63,18 @@ def main(arguments: Sequence[str]) -> Exit:
     read = [file for files in arms.values() for file in files] or list(map(Path, paths))
     if options.out:
         outputs.check(options.out, spare=read)
-    return _conclude(_findings(*_table(options, arms), options, command), options, read)
+    return _conclude(_findings(*_table(options, arms), options, command), options, read, arguments)
 
 
-def _conclude(findings: Findings, options: argparse.Namespace, read: list[Path]) -> Exit:
+def _conclude(
+    findings: Findings, options: argparse.Namespace, read: list[Path], arguments: Sequence[str]
+) -> Exit:
+    for c in findings.comparisons[:1]:
+        if c.margin is None and c.gap is not None and c.baseline_scores.mean is not None:
+            margin, purpose = example_margin(c.baseline_scores.mean)
+            again = redact(shlex.join(["compare", *arguments, "--margin", margin]))
+            is_open = c.verdict == "inconclusive"
+            findings = replace(findings, next_steps=[NextStep(purpose, again)] if is_open else [])
     for sentence in findings.reading:
         say(sentence)
     if options.json:
@@ -58,48 +86,51 @@ def _conclude(findings: Findings, options: argparse.Namespace, read: list[Path])
 
         outputs.write(options.out, render(findings), spare=read)
         say(f"Report: {options.out / 'report.html'}")
+    answer_next_steps(() if options.json else findings.next_steps)
     return Exit.DONE if findings.meets(options.require, options.max_changed) else Exit.NOT_MET
 
 
 def _parser() -> Parser:
-    parser = Parser("compare", __doc__)
+    parser = Parser("compare", __doc__, _EXAMPLES)
     add = parser.add_argument
     add("paths", nargs="*", help="one table of all arms, or a file, folder or glob for each arm")
-    add("--sheet", help="the sheet of a workbook")
-    add("--items", action="store_true", help="the rows are test items, scored by two fixed models")
-    add("--id-column", help="with --items, the column that matches the items")
-    add("--weight", help="with --items, a column of weights, such as each item's tokens")
-    add("--label-column", help="with --items, the right answers, where the arms hold predictions")
-    add("--statistic", help="with --items, a score of the whole set: macro_f1, or my.function")
-    add("--in-line", choices=("first", "last"), help="where a log's line has several values")
-    add("--labels", type=Path, help="for saved outputs, the right classes")
-    add("--class-axis", help="for saved outputs, the axis of the classes, or none")
-    add("--item-per-file", action="store_true", help="saved outputs have no axis for the batch")
-    add("--max-changed", type=float, help="exit 1 if a larger share of predictions changed")
-    rows = parser.add_mutually_exclusive_group()
-    for row in ("last", "best"):
-        text = f"of a run with a row for each epoch, take the {row}"
-        rows.add_argument(f"--{row}", dest="row", action="store_const", const=row, help=text)
-    add("--experiment", help="an MLflow experiment, in place of a table")
-    add("--filter", default="", help="an MLflow search filter for its runs")
+    add("--margin", help="the smallest gap that matters, as 0.005 or 0.5%% (default: one seed SD)")
+    add("--metric", help="the column, or MLflow metric, that holds the score")
     add("--baseline", help="the arm to compare against")
     add("--variant", action="append", default=[], help="arms to compare; by default all the others")
-    add("--metric", help="the column, or MLflow metric, that holds the score")
-    add("--arm-column", "--arm-param", help="the column, or MLflow param, that names the arm")
-    add("--seed-column", "--seed-param", help="the column, or MLflow param, that pairs the runs")
-    add("--by", action="append", default=[], help="a column or param whose values are kept apart")
-    add("--margin", help="the gap that matters, such as 0.005 or 0.5%%; by default one seed SD")
     add("--alpha", type=float, default=0.05, help="the error rate (default 0.05)")
     add("--require", choices=("equivalent", "not_worse"), help="exit 1 otherwise; needs --margin")
     add("--out", type=Path, help="a folder for the report")
     add("--json", action="store_true", help="print one JSON object")
-    for name, yes, no in (
-        ("lower_is_better", "--lower-is-better", "--higher-is-better"),
-        ("paired", "--paired", "--unpaired"),
-    ):
-        either = parser.add_mutually_exclusive_group()
-        either.add_argument(yes, dest=name, action="store_true", default=None)
-        either.add_argument(no, dest=name, action="store_false", default=None)
+
+    runs = parser.add_argument_group("how to read the runs")
+    add = runs.add_argument
+    add(
+        "--arm-column", "--arm-param", metavar="NAME", help="the column or param that names the arm"
+    )
+    add("--seed-column", "--seed-param", metavar="NAME", help="the one that pairs the runs")
+    add("--by", action="append", default=[], help="a column or param whose values are kept apart")
+    add("--sheet", help="the sheet of a workbook")
+    add("--in-line", choices=("first", "last"), help="where a log's line has several values")
+    add("--experiment", help="an MLflow experiment, in place of a table")
+    add("--filter", default="", help="an MLflow search filter for its runs")
+    for name, choices in _ONE_OF_TWO.items():
+        either = runs.add_mutually_exclusive_group()
+        for flag, value, text in choices:
+            either.add_argument(flag, dest=name, action="store_const", const=value, help=text)
+
+    add = parser.add_argument_group("two fixed models, item by item").add_argument
+    add("--items", action="store_true", help="the rows are test items, not runs")
+    add("--id-column", metavar="NAME", help="the column that matches the items")
+    add("--weight", help="a column of weights, such as each item's tokens")
+    add("--label-column", metavar="NAME", help="the right answers, where the arms hold predictions")
+    add("--statistic", help="a score of the whole set, such as macro_f1 or my.function")
+
+    add = parser.add_argument_group("saved outputs: .npy, .npz or .safetensors").add_argument
+    add("--labels", type=Path, help="a file of the right classes")
+    add("--class-axis", metavar="N", help="the axis of the classes, or none")
+    add("--item-per-file", action="store_true", help="the files have no axis for the batch")
+    add("--max-changed", type=float, help="exit 1 if a larger share of predictions changed")
     return parser
 
 

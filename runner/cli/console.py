@@ -2,15 +2,18 @@
 
 import json
 import os
+import shlex
+import shutil
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from enum import IntEnum
 from typing import Any
 
 from tqdm import tqdm
 
+from runner.analysis.report.next_step import NextStep
 from runner.secrets import redact
 
 
@@ -33,6 +36,22 @@ def say(text: str) -> None:
 def answer(text: str) -> None:
     with suppress(BrokenPipeError):
         print(text, flush=True)
+
+
+def program() -> str:
+    """How to start seedtrial from the user's shell."""
+    return (
+        "seedtrial" if shutil.which("seedtrial") else shlex.join([sys.executable, "-m", "runner"])
+    )
+
+
+def next_steps_text(steps: Iterable[NextStep]) -> str:
+    return "".join(f"\n\nNext, {step.purpose}:\n  {program()} {step.arguments}" for step in steps)
+
+
+def answer_next_steps(steps: Iterable[NextStep]) -> None:
+    if text := next_steps_text(steps):
+        answer(text[1:])
 
 
 def answer_json(value: Any) -> None:

@@ -1,4 +1,4 @@
-"""Say how a rewrite's numbers differ, or at which step and stage two runs part."""
+"""Say what a rewrite changes, or at which step two training runs part, and why."""
 
 import argparse
 import os
@@ -7,17 +7,19 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from runner.analysis.errors import InputError
 from runner.analysis.numerics import progress
 from runner.analysis.numerics.difference import MODES, Difference, Kind
-from runner.cli.console import Exit, answer, answer_json, say
+from runner.analysis.numerics.wording import in_terms_of_arms
+from runner.cli.console import Exit, answer, answer_json, answer_next_steps, say
+from runner.cli.diff_reports import DiffReports
 from runner.cli.inspection import heading, names, parse_with_command
 from runner.cli.parser import Parser
-from runner.cli.step_reports import StepReports
-from runner.config.plan import ArmPair, plan_for
+from runner.config.plan import plan_for
 from runner.execution.inspecting import Inspect, WatchRun
 from runner.execution.lockstep import DEFAULT_STEPS, Compared, InLockstep
 from runner.execution.requests import Request
@@ -26,24 +28,38 @@ from runner.instrument.model_calls import Wanted
 from runner.store.files import write_whole
 from runner.tasks.interface import Arm
 from runner.trial.inspecting import inspect_pairs
+from runner.trial.next_steps import after_a_diff
+
+_EXAMPLES = """\
+seedtrial diff --swap torch.nn.functional.gelu=my_ops.gelu -- python train.py
+seedtrial diff --against-command 'python old.py' -- python new.py
+seedtrial diff --against main --require rounding -- python train.py
+seedtrial diff pair.py    (a file that defines reference, candidate and inputs())
+
+The answer is identical, rounding (the same function), edge (it differs only on
+some unusual inputs) or different."""
 
 
 def main(arguments: Sequence[str]) -> Exit:
-    parser = Parser("diff", __doc__)
+    parser = Parser("diff", __doc__, _EXAMPLES)
+    parser.add_argument("what", nargs="*", help="key=value, such as variant=NAME; or a pair file")
     parser.add_argument(
-        "what", nargs="*", help="a pair file, or a trial's settings: variant=NAME ..."
+        "--require",
+        choices=[kind.value for kind in Kind][:-1],
+        help="exit 1 if they differ by more than this",
     )
     parser.add_argument(
-        "--require", choices=[kind.value for kind in Kind][:-1], help="exit 1 beyond this class"
+        "--mode", choices=[*MODES, "both"], help="compare in train mode, eval mode or both"
     )
-    parser.add_argument("--mode", choices=[*MODES, "both"], help="the mode that decides the class")
     parser.add_argument("--fixed-shapes", action="store_true", help="try no other shape or layout")
-    parser.add_argument("--whole-run", action="store_true", help="compare along the whole run")
+    parser.add_argument(
+        "--whole-run", action="store_true", help="check a rewrite along a whole training run"
+    )
     parser.add_argument(
         "--steps",
         type=_steps,
         metavar="N",
-        help=f"compare two runs for so many optimizer steps, or all ({DEFAULT_STEPS})",
+        help=f"optimizer steps to compare: a number, or all (default {DEFAULT_STEPS})",
     )
     parser.add_argument("--plot", type=Path, metavar="PNG", help="draw the error of every layer")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
@@ -57,34 +73,61 @@ def main(arguments: Sequence[str]) -> Exit:
     asked = DiffOptions(modes, options.fixed_shapes)
     if options.plot and (options.plot.suffix != ".png" or not options.plot.parent.is_dir()):
         raise InputError(f"--plot {options.plot} must be a .png file in a folder that exists.")
-    found: Sequence[tuple[ArmPair | None, Difference]]
-    refused, in_lockstep = False, []
-    if "=" not in first or Path(first).is_file():
-        if options.whole_run or options.steps:
-            raise InputError("--whole-run and --steps are not for this: a pair file has no run.")
-        found = [(None, _pair_file(Path(first), [*rest, *options.rest], asked))]
-    else:
-        plan = plan_for([*options.what, *options.rest], may_change_nothing=True)
-        reports = StepReports(plan, f"seedtrial diff {shlex.join(arguments)}")
-        answers, refused = inspect_pairs(plan, partial(_request, options, asked, reports), say)
-        in_lockstep = [(pair, one) for pair, one in answers if isinstance(one, Compared)]
-        found = [(p, one.difference if isinstance(one, Compared) else one) for p, one in answers]
-    worst = max(range(len(found)), key=lambda number: found[number][1].kind.rank)
+    if "=" in first and not Path(first).is_file():
+        return _in_a_task(options, asked, f"seedtrial diff {shlex.join(arguments)}")
+    if options.whole_run or options.steps:
+        raise InputError("A pair file has no training run. Leave out --whole-run and --steps.")
+    found = _pair_file(Path(first), [*rest, *options.rest], asked)
     if options.json:
-        entries = [(names(pair) if pair else {}) | one.to_dict() for pair, one in found]
-        answer_json(entries[worst] | ({"variants": entries} if len(entries) > 1 else {}))
+        answer_json(found.to_dict())
     else:
-        answer("\n\n\n".join(f"{heading(p)}\n{one}" if p else str(one) for p, one in found))
+        answer(str(found))
+    return _conclude([found], options)
+
+
+def _in_a_task(options: argparse.Namespace, asked: DiffOptions, command: str) -> Exit:
+    plan = plan_for([*options.what, *options.rest], may_change_nothing=True)
+    reports = DiffReports(plan, command)
+    requests = partial(_request, options, asked, reports)
+    answers, refused = inspect_pairs(plan, requests, say, reports.prepare)
+    found, entries, texts, steps, failed = [], [], [], [], False
+    for pair, one in answers:
+        difference, failure = (
+            (one.difference, one.failure) if isinstance(one, Compared) else (one, None)
+        )
+        steps.append([] if failure else after_a_diff(plan, pair, difference))
+        found.append(difference)
+        entries.append(
+            names(pair) | difference.to_dict() | {"next_steps": [s.to_dict() for s in steps[-1]]}
+        )
+        texts.append(f"{heading(pair)}\n{in_terms_of_arms(str(difference))}")
+        if failure:
+            failed = True
+            say(f"Error: {failure}")
+    if options.json:
+        worst = entries[found.index(_worst(found))]
+        answer_json(worst | ({"variants": entries} if len(entries) > 1 else {}))
+    else:
+        answer("\n\n\n".join(texts))
+    status = _conclude(found, options)
+    for (pair, one), own in zip(answers, steps, strict=True):
+        reports.write(pair, one, own)
+    answer_next_steps(() if options.json else dict.fromkeys(chain(*steps)))
+    return Exit.BAD_INPUT if refused else Exit.FAILED if failed else status
+
+
+def _worst(found: Sequence[Difference]) -> Difference:
+    return max(found, key=lambda one: one.kind.rank)
+
+
+def _conclude(found: Sequence[Difference], options: argparse.Namespace) -> Exit:
     if options.plot:
-        _plot(found[worst][1], options.plot)
-    for pair, compared in in_lockstep:
-        reports.write(pair, compared)
-    if refused:
-        return Exit.BAD_INPUT
-    if any(compared.failure for _, compared in in_lockstep):
-        return Exit.FAILED
-    met = (one.meets(options.require) for _, one in found)
-    return Exit.NOT_MET if options.require and not all(met) else Exit.DONE
+        _plot(_worst(found), options.plot)
+    if not options.require:
+        return Exit.DONE
+    met = all(one.meets(options.require) for one in found)
+    say(f"--require {options.require} is {'met' if met else 'not met'}.")
+    return Exit.DONE if met else Exit.NOT_MET
 
 
 def _steps(text: str) -> int | str:
@@ -96,7 +139,7 @@ def _steps(text: str) -> int | str:
 def _request(
     options: argparse.Namespace,
     asked: DiffOptions,
-    reports: StepReports,
+    reports: DiffReports,
     baseline: Arm,
     variant: Arm,
     seed: int,

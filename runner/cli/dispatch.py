@@ -17,71 +17,69 @@ from runner.store.files import StorageError
 
 _COMMANDS = ("blame", "compare", "diff", "evaluate", "list", "ops", "port", "ui")
 HELP = """\
-Is it the rewrite, or seed noise?
+Is it the rewrite, or seed noise? Put your own command, unedited, after --.
 
-  seedtrial --swap torch.nn.ReLU=torch.nn.SiLU task.metric=accuracy -- python train.py
-  seedtrial --against main task.metric=val_loss budget=8h -- torchrun --nproc_per_node=2 train.py
+I rewrote an op. Train with and without it on many seeds (a trial), and get a verdict:
+  seedtrial --swap torch.nn.ReLU=my_ops.ReLU task.metric=accuracy -- python train.py --seed {seed}
+My two runs differ. Find the first step at which they part, and why:
+  seedtrial diff --against-command 'python old.py' -- python new.py
+My exported model is worse. Find by how much, and at which node:
+  seedtrial evaluate variant=onnxruntime variant.file=model.onnx margin=0.01 -- python eval.py
+Try it on a built-in model:
+  seedtrial variant=chained_interp seed='range(50)' stop=early
 
-Each trains your unedited command with and without the change, on many seeds, and gives a verdict.
-In the command, {seed} is the run's seed and {run_dir} a new folder for it.
+Commands, each with its own --help. With none, it is a trial. python -m runner is the same program.
+  diff       what a rewrite changes, in seconds; or where two runs part
+  evaluate   does the trained model still work?
+  blame      which rewrite, layer or node is at fault?
+  ops        which ops does the model lower to, and which does a target lack?
+  port       rewrite a trained model for a target, export it and check the file
+  compare    a verdict on scores that you already have
+  list       variants, tasks and past trials
+  ui         the MLflow dashboard
+
+The change. The two sides that are compared, baseline and variant, are called arms.
   --swap OLD=NEW[@WHERE]   replace a function, method or module class; several make one variant
-  --against REV            compare the working tree with a git revision
-  --against-command CMD    the baseline is that command, which may have another Python or launcher
+  --against REV            the baseline is this git revision
+  --against-command CMD    the baseline is this command
   --extra-args ARGS        the variant adds these arguments; several make several variants
-  task.metric              the score's name, as it is printed or as task.score_file has it
-  task.direction           max or min, where the name does not tell
-  task.override_seed       true, if the code hard-codes its seed
-  budget                   plan the seeds that fit in a time such as 8h
+  variant=NAME             a built-in variant, or a file of yours under --config-dir DIR
 
-  seedtrial variant=chained_interp seed='range(50)'    the same, on a built-in model
-  seedtrial diff variant=chained_interp | diff PAIR.py   what the rewrite changes, in seconds
-  seedtrial diff --against-command CMD -- COMMAND      at which step do two runs part, and why?
-  seedtrial evaluate --swap OLD=NEW -- python eval.py  does the trained model still work?
-  seedtrial blame --swap OLD=NEW -- python eval.py     which rewrite is at fault, and where?
-  seedtrial port --target FILE -- python eval.py       rewrite it for a target, and export it
-  seedtrial ops variant=l2norm_fused [--target FILE]   the ops that it lowers to
-  seedtrial compare scores.csv | --experiment NAME     a verdict on scores that you have
-  seedtrial list                                       variants, tasks and past trials
-  seedtrial ui                                         the MLflow dashboard
+A trial's settings, written key=value. In your command, {seed} becomes the run's seed, and {run_dir}
+a new folder for the run.
+  task.metric          the name under which your code prints its score
+  task.direction       max or min, where that name does not tell
+  task.override_seed   true, if your code hard-codes its seed
+  margin               the smallest gap that matters, in the score's units (default: one seed SD)
+  seed                 the seeds to run (default: 'range(50)')
+  budget               run only the seeds that fit in a time such as 8h
+  stop                 early, to stop once it is decided (default: all)
+  require              equivalent or not_worse: exit 1 otherwise; needs margin
+  task, size, data     for a built-in model: unet or video; small or full; synthetic or folder
+  --cfg job            print every setting, such as alpha, device, workers, out and train.steps
 
-`python -m runner` is the same program. Each command has its own --help.
-
-A trial's settings, written key=value. A list such as a,b gives one comparison for each value.
-  variant     one or more rewrites, or 'glob(*)'; your own go under --config-dir DIR
-  baseline    the arm to compare against                               baseline
-  seed        the planned seeds, in order                              range(50)
-  task        unet, video, script (task.path=...), function (task.train=...)
-  size        small, or full for a GPU                                 small
-  data        synthetic, or folder with data.root=DIR                  synthetic
-  apply       training, or inference to rewrite a trained model        training
-  margin      the gap that matters, in the metric's units              one seed SD
-  alpha       the error rate                                           0.05
-  stop        all, or early once decided                               all
-  require     equivalent or not_worse: exit 1 otherwise; needs margin
-  device, workers, stack, threads, timeout, fresh, out, train.steps, model._target_ ...
-  --cfg job   print every setting
-
-Exit status: 0 done, 1 a gate not met, 2 bad input, 3 runs crashed or results could not be
+Exit status: 0 done, 1 a requirement not met, 2 bad input, 3 runs crashed or results could not be
 stored, 130 interrupted."""
 EVALUATE_HELP = """\
-Does the trained model still work? Your unedited evaluation runs once for each arm.
+Does the trained model still work? Your unedited PyTorch evaluation runs with and without a change.
+You get both scores, the predictions that changed, the error of the outputs and a verdict.
 
-  seedtrial evaluate --swap torch.nn.functional.gelu=my_ops.gelu -- python eval.py
-  seedtrial evaluate variant=onnxruntime margin=0.01 task.items=top1 -- python eval.py
+  seedtrial evaluate variant=onnxruntime variant.file=model.onnx margin=0.01 -- python eval.py
+  seedtrial evaluate --swap torch.nn.functional.gelu=my_ops.gelu margin=0.01 -- python eval.py
+  seedtrial evaluate --against-command 'python eval.py' margin=0.01 -- python deployed.py
 
-It gives both scores, the predictions that changed, the error of the outputs and a verdict.
-  --swap, --against, --against-command, --extra-args, variant    the change, as in a trial
+  --swap, --against, --against-command, --extra-args    the change, as in seedtrial --help
   variant          onnxruntime, int8, openvino, executorch, tvm, torch_compile, float16, bfloat16
-  variant.file     your own file for that runtime, such as model.onnx
+  variant.file     your own file for that runtime; without it, the model is converted for you
+  margin           the smallest gap that matters, in the score's units; a verdict needs it
   task.metric      the score's name, if the code prints several numbers
-  task.items       top1, if the score is the accuracy of the largest logit; or a file of scores by
-                   item that the code writes. Either gives the verdict an interval.
-  margin           the gap that matters, in the metric's units
+  task.items       for a confidence interval: top1 if the score is top-1 accuracy, or a file to
+                   which the code writes a score for each item
   require          equivalent or not_worse: exit 1 otherwise
-  max_changed      exit 1 if a larger share of the predictions changed
-  task.inputs      globs for its data and weights, which let later commands reuse its passes
+  max_changed      exit 1 if a larger share of the predictions changed, as in max_changed=0.01
+  task.inputs      globs for the data and weights, which let later commands reuse the runs
 
-For a function: task=function task.train=my.module.evaluate. For our loop: weights=FILE."""
+For a function: task=function task.train=my.module.evaluate. For a built-in task: weights=FILE."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -1,6 +1,6 @@
 """What the commands that look at a task's sample share: `diff`, `ops`, `blame` and `port`."""
 
-from argparse import Namespace
+from argparse import SUPPRESS, Namespace
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -15,18 +15,30 @@ from runner.inspection.questions import Blame, OpsReport
 
 def parse_with_command(parser: Parser, arguments: Sequence[str]) -> Namespace:
     """Adds the flags that name a change. `rest` has them, and the command, for `plan_for`."""
-    parser.add_argument("--config-dir", help="a folder with your own variants")
-    parser.add_argument("--swap", action="append", default=[], metavar="OLD=NEW", help="a rewrite")
-    parser.add_argument("--against", metavar="REV", help="for diff, a git revision to compare with")
-    parser.add_argument("--against-command", metavar="CMD", help="for diff, the baseline's command")
-    parser.add_argument(
-        "--extra-args",
+    add = parser.add_argument_group("the change").add_argument
+    add(
+        "--swap",
         action="append",
         default=[],
-        metavar="ARGS",
-        help="for diff, arguments that the variant adds",
+        metavar="OLD=NEW",
+        help="replace a function or module",
     )
-    parser.epilog = "Your own command goes last, after --."
+    for flag, metavar, text in (
+        ("--against", "REV", "the baseline is this git revision"),
+        ("--against-command", "CMD", "the baseline is this command"),
+        ("--extra-args", "ARGS", "the variant adds these arguments to the command"),
+    ):
+        several = (
+            {"action": "append", "default": []} if flag == "--extra-args" else dict[str, Any]()
+        )
+        add(
+            flag,
+            metavar=metavar,
+            help=text if parser.prog.endswith("diff") else SUPPRESS,
+            **several,
+        )
+    add("--config-dir", metavar="DIR", help="a folder with your own variant files")
+    parser.usage = "%(prog)s [options] [key=value ...] [-- YOUR COMMAND]"
     ours, command = split_command(arguments)
     while "--extra-args" in ours[:-1]:  # argparse would take its value for a flag
         at = ours.index("--extra-args")
@@ -54,9 +66,7 @@ def names(pair: ArmPair) -> dict[str, Any]:
 
 
 def heading(pair: ArmPair) -> str:
-    old, new = pair.baseline.variant.name, pair.variant.variant.name
-    swept = "".join(f", {key}={value}" for key, value in pair.swept.items())
-    return f"{new if old == new else f'{new} against {old}'} on {pair.variant.task.name}{swept}"
+    return pair.title + "".join(f", {key}={value}" for key, value in pair.swept.items())
 
 
 def answer_entries(entries: Sequence[dict[str, Any]]) -> None:

@@ -1,4 +1,4 @@
-"""The variants, the tasks, and past trials with their verdicts."""
+"""List the variants, the tasks, and this folder's past trials with their verdicts."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 import runner.conf
-from runner.analysis.errors import InputError
+from runner.analysis.errors import InputError, counted
 from runner.cli.console import Exit, answer, answer_json
 from runner.cli.parser import Parser
 from runner.store.files import FORMAT
@@ -63,7 +63,8 @@ def _trial(record: TrialRecord) -> dict[str, Any]:
         "command": record.command,
         "out": record.out,
         "comparisons": [
-            c.model_dump(exclude={"pvalue", "margin", "support"}) for c in record.comparisons
+            c.model_dump(exclude={"pvalue", "pvalue_threshold", "margin", "support"})
+            for c in record.comparisons
         ],
     }
 
@@ -82,5 +83,5 @@ def _lines(listing: dict[str, list[dict[str, Any]]]) -> Iterator[str]:
         yield f"  {trial['id']}  {trial['state']}: {trial['title']}  {trial['out']}"
         for c in trial["comparisons"]:
             gap = "" if c["gap"] is None else f"gap {c['gap']:+.2g}, "
-            count = f"{c['seeds']} {c['unit']}{'' if c['seeds'] == 1 else 's'}"
-            yield f"    {c['variant']} on {c['task']}: {c['verdict']} ({gap}{count})"
+            title = c["title"] or f"{c['variant']} on {c['task']}"
+            yield f"    {title}: {c['verdict']} ({gap}{counted(c['seeds'], c['unit'])})"

@@ -7,7 +7,7 @@ import yaml
 
 from runner.analysis.errors import listed
 from runner.analysis.numerics.target_files import read_target
-from runner.cli.console import Exit, answer, say
+from runner.cli.console import Exit, answer, answer_next_steps, say
 from runner.cli.inspection import answer_entries, fields_of, heading, names, parse_with_command
 from runner.cli.parser import Parser
 from runner.config.plan import ArmPair, plan_for
@@ -21,11 +21,14 @@ from runner.trial.inspecting import inspect_pairs
 
 _KNOWN_BUGS = ("batchnorm_invstd_as_var", "clip_misordered")
 _MODULES_SHOWN = 4
+_EXAMPLES = """\
+seedtrial ops variant=l2norm_fused
+seedtrial ops --target npu.yaml -- python eval.py"""
 
 
 def main(arguments: Sequence[str]) -> Exit:
-    parser = Parser("ops", __doc__)
-    parser.add_argument("settings", nargs="*", help="a trial's settings: variant=NAME ...")
+    parser = Parser("ops", __doc__, _EXAMPLES)
+    parser.add_argument("settings", nargs="*", help="key=value, such as variant=NAME")
     parser.add_argument("--target", type=Path, help="a YAML list of supported or unsupported ops")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     options = parse_with_command(parser, arguments)
@@ -42,6 +45,9 @@ def main(arguments: Sequence[str]) -> Exit:
         answer_entries([names(pair) | fields_of(report) for pair, report in found])
     else:
         answer("\n\n\n".join("\n".join(_lines(pair, report)) for pair, report in found))
+        if len(found) == 1 and found[0][1].unsupported:
+            port = plan.line.for_command("port").adding(f"--target={options.target}")
+            answer_next_steps([port.as_next_step("to have them replaced in the trained model")])
     if refused:
         return Exit.BAD_INPUT
     unmet = (r.unsupported or (target and r.coverage.unseen) for _, r in found)
@@ -60,6 +66,7 @@ def _lines(pair: ArmPair, report: OpsReport) -> Iterator[str]:
     width = max(map(len, old | new), default=0)
     unseen = "; ".join(report.coverage.unseen)
     yield heading(pair) + (f". Not seen: {unseen}." if unseen else "")
+    yield from _against_the_target(report)
     yield from ("", f"{'Core ATen op':<{width}}  baseline  variant  from")
     for op in sorted(old | new):
         counts = [sum(arm.get(op, {}).values()) for arm in (old, new)]
@@ -69,9 +76,13 @@ def _lines(pair: ArmPair, report: OpsReport) -> Iterator[str]:
         for title, ops in (("Added:", report.added), ("Removed:", report.removed)):
             yield title if ops else f"{title} nothing"
             yield from (f"  {op} in {_modules(places)}" for op, places in ops.items())
+
+
+def _against_the_target(report: OpsReport) -> Iterator[str]:
     if report.unsupported is not None:
-        yield ""
-        every = "every op that was seen, but some were not" if unseen else "every op"
+        every = (
+            "every op that was seen, but some were not" if report.coverage.unseen else "every op"
+        )
         yield "The target cannot run:" if report.unsupported else f"The target can run {every}."
         for offender in report.unsupported:
             remedy = "no built-in variant removes it"

@@ -2,14 +2,22 @@
 
 import argparse
 import re
+import textwrap
 from typing import NoReturn
 
 from runner.analysis.errors import InputError, suggest
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, command: str, description: str | None) -> None:
-        super().__init__(f"seedtrial {command}", description=description, allow_abbrev=False)
+    def __init__(self, command: str, description: str | None, examples: str = "") -> None:
+        examples = examples and f"\n\nexamples:\n{textwrap.indent(examples, '  ')}"
+        super().__init__(
+            f"seedtrial {command}",
+            usage="%(prog)s [options]",
+            description=f"{description}{examples}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
 
     def error(self, message: str) -> NoReturn:
         if unknown := re.match(r"unrecognized arguments: (--[\w-]+)", message):

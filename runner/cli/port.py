@@ -14,13 +14,14 @@ from runner.analysis.errors import InputError
 from runner.analysis.numerics.target import Target
 from runner.analysis.numerics.target_files import read_target
 from runner.analysis.outputs.changes import ROUNDING
+from runner.analysis.report.next_step import NextStep
 from runner.changes import RuntimeChange, Variant
 from runner.cli import blame, trial
-from runner.cli.console import Exit, answer, say
+from runner.cli.console import Exit, answer, answer_next_steps, say
 from runner.cli.inspection import parse_with_command
 from runner.cli.parser import Parser
-from runner.cli.trial import without_the_question
-from runner.config.inline import Inline, split_command
+from runner.config.command_line import CommandLine
+from runner.config.inline import Inline
 from runner.config.plan import Plan, plan_for, refuse_what_needs_fixed_weights
 from runner.execution.inspecting import Inspect
 from runner.inspection.questions import DiffOptions, DiffQuestion
@@ -37,15 +38,22 @@ from runner.trial.inspecting import inspect_pairs, weights_to_port
 _VARIANT, _REPORT = "variant.yaml", "port.json"
 _UNFINISHED, _LOCK = ".unfinished-", ".lock"
 _WANTED = Wanted(items=32, batches=6)
+_EXAMPLES = """\
+seedtrial port --target npu.yaml margin=0.01 export=model.onnx -- python eval.py
+seedtrial port variant=int8 export=int8.onnx -- python eval.py
+
+A target file lists what the target lacks, as in: unsupported: [gelu, layer_norm]"""
 
 
 def main(arguments: Sequence[str]) -> Exit:
-    parser = Parser("port", __doc__)
+    parser = Parser("port", __doc__, _EXAMPLES)
     parser.add_argument(
         "settings", nargs="*", help="export=FILE.onnx or FILE.pt2, and the settings of evaluate"
     )
-    parser.add_argument("--target", type=Path, help="a YAML list of the target's ops")
-    parser.add_argument("--fixed-shapes", action="store_true", help="let no size of an input vary")
+    parser.add_argument(
+        "--target", type=Path, help="a YAML file of the ops that the target lacks, or has"
+    )
+    parser.add_argument("--fixed-shapes", action="store_true", help="fix the shapes of the inputs")
     parser.add_argument("--batch-size", type=int, metavar="N", help="fix all shapes, with N items")
     parser.add_argument("--opset", type=int, metavar="N", help="the ONNX file's opset")
     options = parse_with_command(parser, arguments)
@@ -58,6 +66,7 @@ def main(arguments: Sequence[str]) -> Exit:
     settings += [] if "out" in given else [f"out=outputs/{new_id()}"]
     settings += weights_to_port([*settings, *options.rest], say)
     plan = _plan([*settings, *options.rest], arguments)
+    line = CommandLine.parse("port", [*settings, *options.rest])
     out = Path(plan.settings.out or "")
     export = Path(given.get("export", out / "model.onnx"))
     int8 = plan.pairs[0].variant.variant.runtime
@@ -87,8 +96,8 @@ def main(arguments: Sequence[str]) -> Exit:
         answer("\n".join(as_lines(ported)))
         if ported.left:
             say(
-                "No file is written. Add a replacement of your own with --swap, or run that module "
-                "whole."
+                "No file is written. Add a replacement of your own with --swap OLD=NEW. Or, if the "
+                "target runs that module as one op, list its class under whole: in the target file."
             )
             return Exit.NOT_MET
         purpose = f"For the target {options.target.name}." if options.target else "For no target."
@@ -106,10 +115,12 @@ def main(arguments: Sequence[str]) -> Exit:
             for file in earlier:
                 file.unlink()
     answer(f"\nThe model: {export}\nIts rewrites: {out / _VARIANT}")
+    steps = list(findings.next_steps)
     if findings.comparisons[0].verdict == "worse" and int8:
-        say("To find the nodes to keep in float, give blame the same variant and command.")
+        steps.append(line.for_command("blame").as_next_step("to find the nodes to keep in float"))
     elif findings.comparisons[0].verdict == "worse" and ported.rewrites:
-        _after_a_loss(ported, settings, out, split_command(arguments)[1])
+        steps += _after_a_loss(ported, line, out)
+    answer_next_steps(steps)
     return status
 
 
@@ -128,7 +139,8 @@ def _plan(settings: Sequence[str], arguments: Sequence[str]) -> Plan:
                 "port takes rewrites of your own, and int8 with no file, but this variant changes "
                 f"{other}."
             )
-    return replace(plan, command=shlex.join(["python", "-m", "runner", "port", *arguments]))
+    command = shlex.join(["python", "-m", "runner", "port", *arguments])
+    return replace(plan, command=command, line=CommandLine.parse("port", arguments))
 
 
 def _evaluating(plan: Plan, file: Path, files: dict[str, bytes]) -> Plan:
@@ -187,19 +199,16 @@ def _staging(export: Path) -> Iterator[Path]:
         lock.release()
 
 
-def _after_a_loss(
-    ported: Ported, settings: Sequence[str], out: Path, command: list[str] | None
-) -> None:
-    variant, kept = f"variant={out / _VARIANT}", without_the_question(settings)
+def _after_a_loss(ported: Ported, line: CommandLine, out: Path) -> Iterator[NextStep]:
+    """Runs blame, and offers a trial where training might make up for the loss."""
+    line = line.for_command("").without("--swap").adding(f"variant={out / _VARIANT}")
     answer("")
     try:
-        blame.main([*kept, variant, f"out={out}", *(["--", *command] if command else [])])
+        blame.main(line.adding(f"out={out}").arguments)
     except InputError as error:
         say(f"blame could not run: {error}")
     if any(not one.exact and (one.error or 0) > ROUNDING for one in ported.replaced):
-        words = [word for word in kept if not word.startswith("weights=")]
-        trains = " -- YOUR_TRAINING_COMMAND" if command else ""
-        answer(
-            "\nNo exact replacement fits, and training may make up for the loss. For a trial of "
-            f"that:\n  {shlex.join(['seedtrial', variant, *words])}{trains}"
+        trains = ("YOUR_TRAINING_COMMAND",) if line.users_command else ()
+        yield replace(line.without("weights="), users_command=trains).as_next_step(
+            "since no exact replacement fits, to see whether training makes up for the loss"
         )

@@ -1,4 +1,4 @@
-"""Start the MLflow dashboard on loopback, and print the link to the latest trial."""
+"""Start the MLflow dashboard on loopback, and print the link to the latest answer."""
 
 import os
 import secrets
@@ -41,10 +41,16 @@ def main(arguments: Sequence[str]) -> Exit:
         logger.catch_up([record.id for record in latest if name == usual and record.verdict])
     if store.tracking_uri().startswith(("http://", "https://")):
         scheme, _, rest = store.tracking_uri().partition("://")
-        answer(logger.link(f"{scheme}://{rest.rpartition('@')[2]}"))
+        _show(*logger.links(f"{scheme}://{rest.rpartition('@')[2]}"))
         return Exit.DONE
     port = _free_port(options.port)
-    return _serve(port, logger.link(f"http://{_HOST}:{port}"))
+    return _serve(port, logger.links(f"http://{_HOST}:{port}"))
+
+
+def _show(latest: str, table: str) -> None:
+    answer(latest)
+    say("That is the latest answer. Click Show more for its plots, or Artifacts for the report.")
+    say(f"All answers in one table: {table}")
 
 
 def _free_port(wanted: int | None) -> int:
@@ -57,7 +63,7 @@ def _free_port(wanted: int | None) -> int:
     raise InputError(f"--port {wanted} cannot be used ({problem}). Choose another.")
 
 
-def _serve(port: int, link: str) -> Exit:
+def _serve(port: int, links: tuple[str, str]) -> Exit:
     # The store's URI may hold a password, which a command line would show to every user.
     environment = {"MLFLOW_BACKEND_STORE_URI": store.tracking_uri()}
     environment["MLFLOW_SERVER_ENABLE_JOB_EXECUTION"] = "false"
@@ -77,8 +83,8 @@ def _serve(port: int, link: str) -> Exit:
         shown = False
         while server.poll() is None and not interrupted():
             if not shown and (shown := _answers(port)):
-                answer(link)
-                say("The report is under Artifacts. Press Ctrl-C to stop the dashboard.")
+                _show(*links)
+                say("Press Ctrl-C to stop the dashboard.")
             time.sleep(0.2)
         if interrupted():
             return Exit.INTERRUPTED

@@ -17,7 +17,9 @@ from runner.secrets import without_passwords
 from runner.tasks.revisions import commit_of
 
 _LONGEST_NAME = 60
-_FLAGS = ("--swap", "--against", "--against-command", "--extra-args")
+NEW_COMMAND = "new_command"
+"""The variant's name under --against-command."""
+FLAGS = ("--swap", "--against", "--against-command", "--extra-args")
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Inline:
             words = "_".join(re.findall(r"\w[\w.+-]*", without_passwords(args))) or "args"
             own = "+".join(filter(None, (name, words)))[:_LONGEST_NAME]
             found[f"{own}_{len(found) + 1}" if own in (*found, "baseline") else own] = args
-        name = name or ("working_tree" if self.against else "new_command" if self.command else "")
+        name = name or ("working_tree" if self.against else NEW_COMMAND if self.command else "")
         return found or ({name: None} if name else {})
 
     def variant_file(self, *, is_baseline: bool, args: str | None = None) -> dict[str, Any]:
@@ -87,7 +89,7 @@ def _baselines_command(given: Sequence[str]) -> tuple[str, ...]:
 def split_inline(arguments: Sequence[str]) -> tuple[list[str], Inline]:
     """The arguments for Hydra, and the rest."""
     ours, command = split_command(arguments)
-    rest, values = [], {flag: list[str]() for flag in _FLAGS}
+    rest, values = [], {flag: list[str]() for flag in FLAGS}
     remaining = iter(ours)
     for argument in remaining:
         flag, equals, value = argument.partition("=")

@@ -20,7 +20,8 @@ from runner.cache.fingerprints import file_fingerprint
 from runner.changes import RuntimeChange
 from runner.config.arguments import literal
 from runner.config.arms import build_arm, compose, own_task, task_sections
-from runner.config.inline import Inline, split_inline
+from runner.config.command_line import CommandLine
+from runner.config.inline import NEW_COMMAND, Inline, split_inline
 from runner.config.settings import Settings, read_seeds, sweep_values
 from runner.config.sweep import BUILT_IN, config_errors, extra_variants, read_sweep
 from runner.modes import Mode
@@ -48,6 +49,16 @@ class ArmPair:
     @property
     def mode(self) -> Mode:
         return self.variant.mode
+
+    @property
+    def title(self) -> str:
+        """Such as "ReLU_to_SiLU against baseline on train.py", or "new.py against old.py"."""
+        old, new = self.baseline, self.variant
+        if old.task.title != new.task.title and new.variant.name == NEW_COMMAND:
+            return f"{new.task.title} against {old.task.title}"
+        if old.variant.name == new.variant.name:
+            return str(new)
+        return f"{new.variant.name} against {old.variant.name} on {new.task.title}"
 
     def skip(self, reason: str) -> "Skip":
         arm = self.variant
@@ -82,6 +93,8 @@ class Plan:
     inline: Inline = field(default_factory=Inline)
     files: Mapping[str, bytes] = field(default_factory=dict)
     """To be kept with the verdict's own."""
+    line: CommandLine = field(default_factory=CommandLine)
+    """What was typed, from which the commands to run next are made."""
 
     @property
     def arms(self) -> list[Arm]:
@@ -113,7 +126,8 @@ def plan_for(
         if any(text.startswith("apply=") for text in overrides):
             raise InputError("apply= is for a trial, and evaluate trains nothing. Leave it out.")
         overrides = [*with_all_threads(overrides), "apply=evaluation"]
-    return _make_plan(read_sweep(overrides), inline, command, baseline_alone=baseline_alone)
+    plan = _make_plan(read_sweep(overrides), inline, command, baseline_alone=baseline_alone)
+    return replace(plan, line=CommandLine.parse("evaluate" if evaluates else "", arguments))
 
 
 def with_all_threads(overrides: Sequence[str]) -> list[str]:
@@ -160,8 +174,8 @@ def _make_plan(
     if not (variants or inline.variants or baseline_alone):
         raise InputError(
             f"Name a variant to compare with {settings.baseline}: --swap OLD=NEW, --against REV, "
-            "--against-command CMD, --extra-args ARGS, "
-            "or a file such as variant=chained_interp. See: seedtrial list"
+            "--against-command CMD, --extra-args ARGS, or one that seedtrial list shows, such as "
+            "variant=chained_interp. For examples: seedtrial --help"
         )
     variants = variants or [settings.baseline]
 
@@ -332,7 +346,7 @@ def _refuse_no_change(pair: ArmPair) -> None:
     if not changed:
         raise InputError(
             f"variant={name} changes nothing: it has the same rewrites and settings as "
-            f"{pair.baseline.variant.name}, so it would be reported as harmless."
+            f"{pair.baseline.variant.name}, so there is nothing to compare."
         )
     pair.mode.check_variant(name, changed)
 

@@ -84,13 +84,11 @@ def _answer(changes: OutputChanges) -> Difference:
         scope=f"all {changes.items:,} items",
         steps_compared=0,
         differences=differences,
-        next_step="For a verdict on the scores, use seedtrial evaluate.",
+        next_step="Only evaluate gives a verdict on the scores.",
     )
     if changes.deployed.is_in_the_file:
-        blame = f"seedtrial blame variant=onnxruntime variant.file={changes.deployed.file}"
-        found = replace(
-            found, next_step=f"To find the node, give the baseline's command to: {blame}"
-        )
+        advice = "The fault is in the file, so blame can find its node."
+        found = replace(found, next_step=advice, model_file=changes.deployed.file)
     if differences:
         return replace(found, kind=Kind.DIFFERENT, cause=" ".join(one.cause for one in differences))
     cause = f"The outputs in {changes.deployed.runtime} agree to {error or 0:.1g}."

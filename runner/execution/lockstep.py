@@ -11,11 +11,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from runner.analysis.errors import InputError
+from runner.analysis.errors import InputError, counted
 from runner.analysis.numerics.difference import Difference
 from runner.analysis.numerics.steps import Ledger, Stage, merged
 from runner.analysis.report.run_notes import word
-from runner.analysis.report.step_wording import counted
 from runner.cache.run_folder import local_scratch
 from runner.execution.deployed import compare_scripts
 from runner.execution.messages import Reply
@@ -34,7 +33,7 @@ _SECONDS_A_LINE, _POLL_SECONDS, _IDLE_SHARE = 10.0, 0.05, 0.02
 _MAY_BE_NOISE = 1e-3
 _STARTING_AGAIN = {
     "dropout_off": (
-        "The arms split their items otherwise, so dropout would draw other masks. Starting again "
+        "The arms batch their items differently, so dropout's masks would differ. Starting again "
         "with it off."
     ),
     "compiles": "The arms differ in their calls of torch.compile. Starting again with it on.",

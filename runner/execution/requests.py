@@ -71,7 +71,7 @@ class CheckedArm:
         return differences(self.contents, key_contents(self.arm, sources))
 
     def __str__(self) -> str:
-        return f"{self.identity.variant} on {self.identity.task}"
+        return str(self.arm)
 
 
 @dataclass(frozen=True)

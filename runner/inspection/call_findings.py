@@ -14,6 +14,7 @@ from runner.analysis.numerics.classification import (
     classify,
 )
 from runner.analysis.numerics.difference import (
+    ROOT,
     Difference,
     Kind,
     Place,
@@ -101,7 +102,7 @@ class CallClassifier:
         try:
             found = classify(site.pair, site.call, effort, errors)
         except NothingComparedError as error:
-            self.not_compared[f"At {site.place}: {error.finding}"] += 1
+            self.not_compared[f"In {_module(site.place)}: {error.finding}"] += 1
             return None
         known[:] = [*known[1 - _REMEMBERED :], Finding(*about, errors, found, effort.probes)]
         return known[-1]
@@ -141,14 +142,14 @@ def combined(found: Sequence[PlaceResult]) -> Difference:
     own = [(place, one) for place, one in found if not place.same_as] or found
     place, worst = found[0]
     hazards = {
-        place.rewrite: [f"at {place.name}, {hazard}" for hazard in one.hazards]
+        place.rewrite: [f"in {_module(place.name)}, {hazard}" for hazard in one.hazards]
         for place, one in reversed(own)
         if one.hazards
     }
     unprobed = [place.name for place, _ in found if not place.probed]
     return replace(
         worst,
-        cause=f"At {place.name}, {after_comma(worst.cause)}",
+        cause=f"In {_module(place.name)}, {after_comma(worst.cause)}",
         measurements=tuple(replace(m, place=p.name) for p, d in found for m in d.measurements),
         hazards=tuple(hazard for texts in hazards.values() for hazard in texts),
         notes=tuple(dict.fromkeys([*_other_causes(own, place), *worst.notes, *_reached(own)])),
@@ -203,7 +204,7 @@ def _other_causes(found: Sequence[PlaceResult], headline: Place) -> Iterator[str
     for place, one in found:
         if place.rewrite not in said and not one.within("rounding"):
             said.add(place.rewrite)
-            yield f"Also, at {place.name}, {after_comma(one.cause)}"
+            yield f"Also, in {_module(place.name)}, {after_comma(one.cause)}"
 
 
 def _reached(found: Sequence[PlaceResult]) -> Iterator[str]:
@@ -213,4 +214,8 @@ def _reached(found: Sequence[PlaceResult]) -> Iterator[str]:
     for place, trigger in {place.rewrite: (place, trigger) for place, trigger in edges}.values():
         near = "come near" if trigger.reached else "stay clear of"
         if not trigger.is_given:
-            yield f"At {place.name}, {REAL_ACTIVATIONS} {near} {trigger.probe}."
+            yield f"In {_module(place.name)}, {REAL_ACTIVATIONS} {near} {trigger.probe}."
+
+
+def _module(place: str) -> str:
+    return "the model's own forward" if place == ROOT else f"module {place}"

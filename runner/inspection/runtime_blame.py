@@ -22,7 +22,7 @@ from runner.runtimes.int8 import Int8
 from runner.runtimes.onnx_graph import Node
 
 _TOLERANCE, _FEW_NODES, _CHECKS = 0.05, 4, 3
-_NONE_NEEDED = "No node need stay in float. {}, and the aim is at most {}."
+_NONE_NEEDED = "No node needs to stay in float. {}, which is within the aim: {}."
 
 
 @leaving_no_trace()
@@ -122,7 +122,7 @@ def _with_nodes_in_float(found: Blame, seen: RuntimeLook, question: BlameQuestio
     if not kept and is_enough(whole):
         finding = _NONE_NEEDED.format(seen.outputs, aim)
     elif not kept:
-        finding = f"No few nodes were found that help in float. {seen.outputs}."
+        finding = f"Keeping a few nodes in float does not help. {seen.outputs}."
     else:
         which = "it" if len(kept) == 1 else f"{len(kept)} of the {len(sites)} quantized nodes"
         finding = f"{'At fault' if len(kept) == 1 else 'Worst'}: {worst} {seen.outputs}, and with "

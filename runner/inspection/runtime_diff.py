@@ -95,7 +95,7 @@ def runtime_diff(sample: Sample, question: DiffQuestion) -> Difference:
     assert question.runtime
     seen = look_at(sample, question.runtime, (question.baseline, question.variant), 32)
     inside, title = seen.look.found, seen.look.stand_in.engine.title
-    found = replace(EQUAL, next_step="To score it on the whole test set, use seedtrial evaluate.")
+    found = replace(EQUAL, next_step="Other items may differ more.")
     if inside.is_beyond_rounding:
         first = inside.faults[0] if inside.faults else None
         cause = f"{seen.outputs}. {inside.finding}".strip()
@@ -111,12 +111,7 @@ def runtime_diff(sample: Sample, question: DiffQuestion) -> Difference:
                     0, Stage.FORWARD, first.place if first else None, inside.error, cause
                 ),
             ),
-            next_step="seedtrial evaluate says what that costs"
-            + (
-                ", and seedtrial blame which nodes to keep in float."
-                if inside.is_quantized
-                else "."
-            ),
+            next_step="This says nothing yet of what it does to the score.",
         )
     elif inside.error:
         cause = f"{seen.outputs} in {title}, which is the rounding of {inside.precision}."

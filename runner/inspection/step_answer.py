@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence
 
 from runner.analysis.coverage import Coverage
+from runner.analysis.errors import counted
 from runner.analysis.numerics.difference import Difference, Kind, Layer, Measurement
 from runner.analysis.numerics.steps import Ledger, Stage, StepDifference
 from runner.analysis.numerics.wording import LATER_STEPS
 from runner.analysis.report.run_notes import NOT_REACHED, UNSEEN
-from runner.analysis.report.step_wording import SKIPPED_BY_A_SCALER, counted
+from runner.analysis.report.step_wording import SKIPPED_BY_A_SCALER
 from runner.analysis.tensors.distances import finite
 
 _NOUNS = {
@@ -81,12 +82,14 @@ def _mode_of(difference: StepDifference) -> str | None:
 
 
 def _agreeing_until(first: StepDifference, ledger: Ledger) -> str:
+    """The earlier steps if there are any, and otherwise the earlier stages of this one."""
     missed = {stage for (stage, _), (step, _) in ledger.skipped.items() if step <= first.step}
     stages = [s for s in _WORTH_SAYING if s.order < first.stage.order and ledger.compared[s]]
     nouns = [_NOUNS[stage] for stage in stages if stage not in missed]
     if not (nouns and first.step):
         return ""
-    return f" Up to there, {_joined(nouns)} agree."
+    before = " The steps before it agree." if first.step > 1 and not missed else ""
+    return before or f" Up to there, {_joined(nouns)} agree."
 
 
 def _scope(ledger: Ledger) -> str:

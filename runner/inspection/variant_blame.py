@@ -181,7 +181,7 @@ def _finding(
             f"{remove[0].place} is enough. {checked}"
         )
     if len(remove) == 1:
-        return f"At fault: {remove[0].place} ({remove[0].rewrite}). {checked}"
+        return f"At fault: module {remove[0].place} ({remove[0].rewrite}). {checked}"
     rewrites = list(dict.fromkeys(site.rewrite for site in remove))
     if len(remove) <= _FEW:
         names = ", ".join(site.place for site in remove)
@@ -196,7 +196,8 @@ def _notes(
     sample: Sample, rewrites: Sequence[Rewrite], whole: ReplayResult, few: Replay
 ) -> Iterator[str]:
     yield (
-        f"Effects are the outputs' relative error with that site or rewrite alone, on the "
+        "A site is one rewrite in one module. Its effect is the outputs' relative error with only "
+        f"that in force, on the "
         f"{f'{few.items} items' if few.items > 1 else 'item'} that moved most."
     )
     if not sample.never_trained:

@@ -21,6 +21,7 @@ _OBSERVERS = (
     "scored_items:ScoredItems",
     "other_runtimes:OtherRuntimes",
     "divergence:Divergence",
+    "learning:Learning",
     "losses:LossValues",
     "audit:SwapAudit",
     "first_steps:FirstSteps",

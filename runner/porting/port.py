@@ -69,7 +69,7 @@ def port(sample: Sample, question: PortQuestion) -> Ported:
             if number < _MOST_ROUNDS and chooser.answer(offenders):  # exporters fix their windows
                 continue
             raise InputError(
-                f"The exported file gives other outputs than the model at other sizes along "
+                f"The exported file differs from the model at other sizes along "
                 f"{wrong[0]}, which varies. Pad or resize the inputs to one shape."
             )
         if not offenders or number == _MOST_ROUNDS or not chooser.answer(offenders):
@@ -110,7 +110,7 @@ def _try_file(
     if not any(found.agrees for found in tried.values()) and file.is_another_model():
         hooks = " A module that stays whole loses its hooks." if question.target.whole else ""
         raise InputError(
-            "The exported file gives other outputs than the model on the batch that it was "
+            "The exported file differs from the model on the batch that it was "
             f"exported on, so the export has changed the model.{hooks}"
         )
     return tried

@@ -59,9 +59,11 @@ def as_json(ported: Ported) -> bytes:
 
 
 def as_lines(ported: Ported) -> Iterator[str]:
-    yield "Replaced:" if ported.replaced else "Nothing of the catalogue was needed or would do."
+    yield "Replaced:" if ported.replaced else "No op was replaced from the catalogue."
     for one in ported.replaced:
-        kind = "exact" if one.exact else "exact but at edges" if one.kind == "edge" else "not exact"
+        kind = (
+            "exact" if one.exact else "exact except at ties" if one.kind == "edge" else "not exact"
+        )
         cost = "not finite" if one.error is None else f"{one.error:.2g}"
         yield (
             f"  {one.op} by {' and '.join(one.variants)} ({kind}; "
@@ -73,7 +75,7 @@ def as_lines(ported: Ported) -> Iterator[str]:
         return
     sizes = {name: ", ".join(str(n or "any") for n in own) for name, own in ported.inputs.items()}
     takes = ", ".join(f"{name} ({shape})" for name, shape in sizes.items())
-    yield f"The file's own nodes suit the target. It takes {takes}."
+    yield f"The target can run every node of the file. Its inputs: {takes}."
     yield from (*ported.notes, "")
 
 

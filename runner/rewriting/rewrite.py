@@ -68,7 +68,7 @@ def rewrite_from_text(text: str) -> dict[str, Any]:
         )
     old, new, where = match.groups()
     if old == new:
-        raise InputError(f"--swap {text} changes nothing, so it would be reported as harmless.")
+        raise InputError(f"--swap {text} changes nothing: both names are the same.")
     patterns = where.split(",") if where and "," in where else where
     return {"replace": old, "with": new, "where": patterns}
 
@@ -80,7 +80,7 @@ def never_fired(fired: Mapping[str, Mapping[str, int]], missed: Sequence[str]) -
         return None
     return " ".join(
         [
-            f"The rewrite {idle[0]} never fires, so it would be reported as harmless.",
+            f"The rewrite {idle[0]} never fires: the model did not call it.",
             *missed,
             "Check that the model's forward uses that very function or module, and that any "
             "where: matches the name of a module.",

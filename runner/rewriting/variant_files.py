@@ -27,8 +27,9 @@ def read_rewrites(path: Path) -> tuple[Rewrite, ...]:
     for key in content.keys() - {"description", "rewrites", *KEYS}:
         if not (key == "task" and isinstance(content[key], str)):
             raise InputError(
-                f"{path} sets {key}, and only its rewrites could be used here. In a command, put "
-                "it under --config-dir and name it there."
+                f"{path} sets {key}, but a variant given by its path can only have rewrites. Save "
+                f"it as my_conf/variant/{path.stem}.yaml, and pass: --config-dir my_conf "
+                f"variant={path.stem}"
             )
     rewrites = content.get("rewrites")
     if not isinstance(rewrites, list) or not all(isinstance(one, dict) for one in rewrites):
@@ -47,4 +48,6 @@ def as_variant_file(description: str, rewrites: Sequence[Rewrite], **settings: o
 
 def refuse_to_replace(path: Path) -> None:
     if path.exists() and not path.read_bytes().startswith(_MARK):
-        raise InputError(f"{path} would be replaced, and is not ours. Choose another out folder.")
+        raise InputError(
+            f"{path} would be replaced, and seedtrial did not write it. Choose another out."
+        )

@@ -26,7 +26,7 @@ def check(folder: Path, spare: Collection[Path] = ()) -> None:
         raise InputError(f"The output folder {folder} cannot be used: {error.strerror}.") from None
     if taken and not _is_ours(folder / _VERDICT):
         raise InputError(
-            f"{taken[0]} would be replaced, and is not ours. Choose another out folder."
+            f"{taken[0]} would be replaced, and seedtrial did not write it. Choose another out."
         )
 
 
@@ -48,6 +48,12 @@ def write(folder: Path, rendered: Mapping[str, bytes], spare: Collection[Path] =
 
 def pictures(folder: Path) -> dict[str, bytes]:
     return {path.stem: path.read_bytes() for path in (folder / _PLOTS).glob("*.png")}
+
+
+def main_pictures(folder: Path) -> list[Path]:
+    """The plots that show a verdict best."""
+    names = ["forest", *(f"{n}-evidence" for n in range(1, 5)), "1-layers"]
+    return [path for name in names if (path := folder / _PLOTS / f"{name}.png").exists()]
 
 
 def is_output(path: Path) -> bool:

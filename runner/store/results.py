@@ -65,7 +65,7 @@ class Outcome(Stored):
     item_ids: list[str] | None = None
     item_weights: list[float] | None = None
     curve: list[tuple[int, float]] = Field(default_factory=list)
-    """The mean training loss over each stretch of steps, by its last step."""
+    """The training loss by step. In our loop it is the mean of the stretch that ends there."""
     fired: dict[str, dict[str, int]] = Field(default_factory=dict)
     """For each rewrite, its calls in each module."""
     warnings: list[str] = Field(default_factory=list)

@@ -12,7 +12,8 @@ from filelock import FileLock, Timeout
 from pydantic import Field
 
 from runner.analysis.outputs.changes import OutputError
-from runner.analysis.statistics.comparison import Support
+from runner.analysis.report.charts import Charts
+from runner.analysis.statistics.comparison import ArmSummary, Support
 from runner.store import files
 from runner.store.files import Stored
 
@@ -44,6 +45,15 @@ class StoredComparison(Stored):
     support: Support
     predictions_changed: float | None = None
     output_error: OutputError | None = None
+    metric: str = "score"
+    title: str | None = None
+    pvalue_threshold: float | None = None
+    baseline_scores: ArmSummary | None = None
+    variant_scores: ArmSummary | None = None
+
+
+class _StoredCharts(Stored):
+    comparisons: list[Charts]
 
 
 class TrialRecord(Stored):
@@ -101,6 +111,16 @@ class Trials:
             return files.load(self._folder / trial / "trial.json", TrialRecord)
         except files.DamagedFileError:
             return None
+
+    def save_charts(self, trial: str, charts: list[Charts]) -> None:
+        files.save(self._folder / trial / "charts.json", _StoredCharts(comparisons=charts))
+
+    def charts(self, trial: str) -> list[Charts]:
+        """The series that the dashboard draws for each comparison."""
+        try:
+            return files.load(self._folder / trial / "charts.json", _StoredCharts).comparisons
+        except files.DamagedFileError:
+            return []
 
     def all(self) -> list[TrialRecord]:
         """Oldest first."""

@@ -51,6 +51,11 @@ class Task(Section):
     def input_globs(self) -> tuple[str, ...]:
         return (self.inputs,) if isinstance(self.inputs, str) else self.inputs or ()
 
+    @property
+    def title(self) -> str:
+        """What messages call it, such as unet or train.py."""
+        return self.name
+
     @abstractmethod
     def run(self, run: "Run") -> list[Outcome]:
         """Train and score, with the variant's rewrites in force. One outcome for each seed."""
@@ -163,8 +168,11 @@ class Arm:
     def shown(self) -> dict[str, str]:
         return {key: self.masked.get(key, text) for key, text in self.settings().items()}
 
+    def __str__(self) -> str:
+        return f"{self.variant.name} on {self.task.title}"
+
     def explain(self, problem: str) -> str:
-        return f"variant={self.variant.name} on task={self.task.name}: {problem}"
+        return f"{self}: {problem}"
 
 
 @dataclass(frozen=True)

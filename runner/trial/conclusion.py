@@ -164,6 +164,7 @@ def _labels(pair: CheckedPair, metric: str, how: str) -> Labels:
         subject=redact(subject),
         settings=settings | swept,
         swept=tuple(swept),
+        title=pair.planned.title,
     )
 
 

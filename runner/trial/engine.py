@@ -8,7 +8,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from runner.analysis.errors import InputError, listed
+from runner.analysis.errors import InputError, counted, listed
+from runner.analysis.report.charts import charts_of
 from runner.analysis.report.files import render
 from runner.analysis.report.findings import Findings
 from runner.analysis.statistics.interval import MIN_SEEDS
@@ -25,6 +26,7 @@ from runner.tasks.interface import ContaminatedError
 from runner.trial.conclusion import conclude, same_runs
 from runner.trial.executor import Executor, Listener, StoppedError
 from runner.trial.final_checks import Diffs, final_checks
+from runner.trial.next_steps import after_a_verdict
 from runner.trial.pairs import CheckedPair, checked_pairs, checks
 from runner.trial.procedures import procedure_for
 from runner.trial.rereading import reread
@@ -92,10 +94,11 @@ def run_trial(plan: Plan, listener: Listener | None = None) -> Findings:
         judged = {key for pair in table.pairs for key in pair.keys}
         crashed = any(key in judged or not one.refused for (key, _), one in table.crashes.items())
         findings = replace(findings, troubled=bool(stopped or crashed or table.edited))
+        findings = replace(findings, next_steps=after_a_verdict(plan, findings))
         listener.concluded(findings)
         record = _store(findings, used, record, trials, earlier, plan.files)
         verb = "Trained" if any(p.planned.mode.trains_variant for p in pairs) else "Scored"
-        listener.note(f"{verb} {findings.trained} runs and reused {findings.reused}.")
+        listener.note(f"{verb} {counted(findings.trained, 'run')} and reused {findings.reused}.")
         listener.note(f"Report: {Path(record.out, 'report.html')}")
         logger.end(record)
         for mode in {pair.mode for pair in plan.pairs}:
@@ -110,7 +113,7 @@ def _reuse(table: RunTable, attempt: str, listener: Listener, *, fresh: bool) ->
         if result.score_line and count == 1:
             listener.note(f"Read {result.score} from: {result.score_line}")
         table.enter(result)
-        reasons = [f"Read {count} stored runs again, and did not retrain them."]
+        reasons = [f"Read the scores of {counted(count, 'stored run')} again, and reran none."]
     for reason in reasons:
         listener.note(reason)
 
@@ -124,7 +127,7 @@ def _fit_to_budget(
     """
     left = max(budget - (time.monotonic() - began), 0)
     count = record.budgeted_seeds or max(bisect(seconds_by_seed(table, pool.workers), left), 1)
-    note = f"A budget of {duration(budget)} fits {count} seed{'s' if count > 1 else ''}."
+    note = f"A budget of {duration(budget)} fits {counted(count, 'seed')}."
     if count < MIN_SEEDS:
         note += f" That is too few for any but a large gap: a verdict takes {MIN_SEEDS}."
     to.note(note)
@@ -195,5 +198,6 @@ def _store(
         "verdict": verdict,
     }
     record = record.model_copy(update=ending)
+    trials.save_charts(record.id, charts_of(findings))
     trials.save(record)
     return record

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from runner.analysis.errors import InputError
+from runner.analysis.errors import InputError, counted
 from runner.analysis.report.findings import Findings
 from runner.execution.job import Stage
 from runner.execution.messages import Note
@@ -67,7 +67,7 @@ class Executor:
             devices = {checked.placement.environment["device"] for checked in table.arms.values()}
             most = "Up to " if self._schedule.look(table.pairs[0]) else ""
             self._listener.note(
-                f"{most}{self._total} runs to do and {len(table.results)} stored; "
+                f"{most}{counted(self._total, 'run')} to do and {len(table.results)} stored; "
                 f"workers={self._pool.workers} on {', '.join(sorted(devices))}."
             )
         self._run_and_review(1, every_arm=budgeted)
@@ -217,7 +217,7 @@ class Executor:
                 continue
             if not crash.refused and pairs == self._table.pairs:
                 raise StoppedError(f"Stopped, since the first run of {name} crashed.")
-            kept = "\nThe run is kept: correcting that setting trains nothing again."
+            kept = "\nThe run is kept, so correcting that setting does not repeat it."
             why = f"{crash.error}{kept if crash.unread else ''}" if crash.refused else "it crashed."
             for pair in pairs:
                 self._refuse(pair, InputError(f"{name}: {why}"))

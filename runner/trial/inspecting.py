@@ -23,10 +23,12 @@ def inspect_pairs(
     plan: Plan,
     requests_for: Callable[[Arm, Arm, int], Sequence[Request[Any]]],
     say: Callable[[str], None],
+    meanwhile: Callable[[], None] = lambda: None,
 ) -> tuple[list[tuple[ArmPair, Any]], bool]:
     """Each pair's last answer, and whether any has none. Raises only if no pair has one.
 
-    `requests_for` is given a pair's baseline and variant, and a seed.
+    `requests_for` is given a pair's baseline and variant, and a seed. `meanwhile` is called
+    once the workers are busy.
     """
     context = Context.here(Path(plan.settings.results).absolute(), Path(tempfile.gettempdir()))
     requests = [requests_for(pair.baseline, pair.variant, plan.seeds[0]) for pair in plan.pairs]
@@ -39,6 +41,7 @@ def inspect_pairs(
                 if turn < len(own) and not isinstance(answers[n], Failure)
             ]
             wave = pool.start([requests[n][turn] for n in going]) if going else None
+            meanwhile()
             for n, answer in zip(going, pool.answers(wave, say=say) if wave else (), strict=True):
                 answers[n] = answer
     found, skips, errors = [], list(plan.skips), list[Exception]()

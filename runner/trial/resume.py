@@ -64,6 +64,6 @@ def _edited_since(record: TrialRecord, results: Results, detector: EditDetector)
 
 def _title(pairs: Sequence[CheckedPair]) -> str:
     variants = list(dict.fromkeys(pair.variant.identity.variant for pair in pairs))
-    tasks = dict.fromkeys(pair.variant.identity.task for pair in pairs)
+    tasks = dict.fromkeys(pair.variant.arm.task.title for pair in pairs)
     names = ", ".join(variants) if len(variants) <= 3 else f"{len(variants)} variants"
     return f"{names} on {', '.join(tasks)}"

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from runner.analysis.errors import InputError, listed
 from runner.cache.fingerprints import FileHashes
+from runner.cache.keys import BASELINE
 from runner.cache.reads import ChangeDetector
 from runner.cache.written import written_since
 from runner.execution.requests import CheckedArm
@@ -106,7 +107,7 @@ class RunTable:
             if not fresh and not self.stored.ids(key):
                 if old := self.stored.nearest(checked.identity):
                     since = _changed(checked.identity.changes_since(old))
-                    yield f"{checked} has no stored runs that fit: since the nearest, {since}."
+                    reasons[since] += 1
             for reason, _ in reasons.most_common(1):
                 trains = not checked.arm.mode.is_evaluation and key not in sources
                 yield f"{checked} is {'trained' if trains else 'evaluated'} again because {reason}."
@@ -241,4 +242,10 @@ def _changed(changes: Sequence[str]) -> str:
     others = [name for name in changes if not name.startswith("runner/")]
     if len(changes) - len(others) > 3:  # as after an upgrade
         changes = ["seedtrial's own code", *others]
-    return f"{listed(changes, 6)} changed"
+    plain = {
+        "task.own_command": "the command",
+        "task.command": "the command",
+        BASELINE: "its baseline",
+    }
+    names = dict.fromkeys(plain.get(name.partition(" (")[0], name) for name in changes)
+    return f"{listed(list(names), 6)} changed"

@@ -40,7 +40,7 @@ def with_item_match(c: Comparison, found: ItemMatch, *, required: bool) -> Compa
     if found.kind is Sameness.SAME:
         return c.covering(Coverage((f"the same {old:,} inputs in both arms' evaluations",)))
     if found.kind is Sameness.PREPARED_OTHERWISE:
-        return c.covering(Coverage(("the same test items in both arms, prepared otherwise",)))
+        return c.covering(Coverage(("the same test items in both arms, preprocessed differently",)))
     if found.kind is Sameness.UNKNOWN:
         why = (
             f"their inputs differ ({counts}), as they would with a sampled validation, a new "
@@ -52,7 +52,7 @@ def with_item_match(c: Comparison, found: ItemMatch, *, required: bool) -> Compa
             why = "one evaluates a further set, or the same sets in another order"
         doubt = f"It cannot be told whether the arms were scored on the same items: {why}."
         return c.warned(doubt) if required else c
-    others = f"The arms were scored on other items ({counts})"
+    others = f"The arms were scored on different items ({counts})"
     if not required:
         return replace(c, caveats=(*c.caveats, f"{others}, as task.same_items=false allows."))
     c = replace(c, coverage=c.coverage + Coverage(unseen=("the baseline's items, in the variant",)))

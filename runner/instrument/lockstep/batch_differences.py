@@ -1,4 +1,4 @@
-"""Saying how two batches differ: other items, or the same ones prepared otherwise."""
+"""Saying how two batches differ: other items, or the same ones preprocessed differently."""
 
 import gc
 from contextlib import suppress
@@ -53,10 +53,10 @@ def describe(own: CallRecord, match: Match) -> BatchDifference:
             if not how and (not is_first or _same_targets(own, match)):
                 how = differ
             row = int((theirs != rows).reshape(len(rows), -1).any(1).int().argmax())
-            cause = f"The items are the same, but {name} is prepared otherwise: {how}."
+            cause = f"The items are the same, but {name} is preprocessed differently: {how}."
             cause = cause if how else _other_items(own, match, theirs, rows)
             return BatchDifference(cause, name, size, bool(how), _shown(theirs[row], rows[row]))
-    return BatchDifference("The variant has other items.")
+    return BatchDifference("The variant has different items.")
 
 
 def other_targets(own: CallRecord, match: Match) -> str | None:
@@ -89,13 +89,13 @@ def _other_items(own: CallRecord, match: Match, theirs: Tensor, rows: Tensor) ->
     known = {hash(row.tobytes()) for row in widened(theirs).flatten().view(len(theirs), -1).numpy()}
     mine = widened(rows).to(widened(theirs).dtype).flatten().view(len(rows), -1).numpy()
     shared = sum(hash(row.tobytes()) in known for row in mine)
-    cause = "The variant has other items"
+    cause = "The variant has different items"
     cause += f": {shared} of a call's {len(rows)} are the baseline's." if shared else "."
     if (both := _targets(own, match)) and not both[1].is_floating_point():
         old, new = (len(targets.unique()) for targets in both)
         if 2 * new <= old or 2 * old <= new:
             held = "a single class" if new == 1 else f"{new} classes"
-            cause += f" Its targets hold {held}, against {old}."
+            cause += f" Its targets hold {held}, and the baseline's {old}."
     return cause
 
 

@@ -134,7 +134,7 @@ class Counterparts:
         self._judge.differ(
             Stage.WEIGHTS, cause, (alone["variant"] or alone["baseline"])[0], None, "shapes"
         )
-        return "the arms have other weights"
+        return "the arms have different weights"
 
     def judge_buffers(self, theirs: Mapping[int, Tensor], found: Findings | None) -> None:
         """Without `found`, they are only reset."""

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 
+from runner.analysis.errors import counted
 from runner.analysis.numerics.steps import Stage
 from runner.analysis.report import step_wording as words
 from runner.instrument.lockstep import batch_differences
@@ -116,7 +117,7 @@ class Evaluation:
             judge.note_once(
                 f"only the {side} evaluates",
                 f"After step {judge.step_of(_STAGE)}, only the {side} calls the model on "
-                f"{words.counted(counts.total(), 'item')} without training on them{line}.",
+                f"{counted(counts.total(), 'item')} without training on them{line}.",
             )
 
     def _missing(self, used: set[tuple[int, int]], trained: Pool) -> Counter[Lines]:
@@ -135,7 +136,7 @@ class Evaluation:
     def _other_items(self, found: int, missing: int) -> None:
         for own, weights in list(self._strangers.values())[-1:]:
             match = self.pool.find(own, weights, nearest=True)
-            described = batch_differences.BatchDifference("The variant has other items.")
+            described = batch_differences.BatchDifference("The variant has different items.")
             if match:
                 described = batch_differences.describe(own, replace(match, is_same=False))
             cause = described.cause

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
-from runner.analysis.errors import listed
+from runner.analysis.errors import counted, listed
 from runner.analysis.numerics.difference import ROOT
 from runner.analysis.numerics.steps import Agreement, Ledger, Stage, StepDifference
 from runner.analysis.report import step_wording as words
@@ -93,7 +93,7 @@ class Judge:
         elif len(call.other_modes) > 1:
             what = (
                 f"{path or call.own.name} ({own[path].kind}) and "
-                f"{words.counted(len(call.other_modes) - 1, 'more module')} are"
+                f"{counted(len(call.other_modes) - 1, 'more module')} are"
             )
         cause = f"{what} in {mode} mode, and the baseline's in {other} mode."
         if not call.modes_matter:
@@ -118,7 +118,7 @@ class Judge:
         places = {(chance, call.modules.get(path)) for chance, path in own}
         cause = ""
         if new != old:
-            cause = f"The probability of dropout is {new} against {old}."
+            cause = f"The probability of dropout is {new} against the baseline's {old}."
         elif places != set(theirs) and _have_the_same_layers(call):
             new, old = (
                 listed([*dict.fromkeys(path or "the input" for _, path in one)], 4)
@@ -210,7 +210,7 @@ class Judge:
         else:
             place, cause = ROOT, f"{cause}."
         if call.draws_otherwise:
-            cause += " The model also uses the random stream otherwise, so it draws other numbers."
+            cause += " The model also uses the random stream differently, so its draws differ."
         if not self.ledger.layers:
             self.ledger.layers = [(path, error) for _, path, error in call.layers]
         known = (one for (_, kind), one in self.ledger.found.items() if kind == "outputs")

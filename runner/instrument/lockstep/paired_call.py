@@ -40,7 +40,7 @@ class PairedCall:
         self.modules = pair_modules(self.own, match.first, numbers) if match else {}
         self.training = {path: module.training for path, module in self.own.modules.items()}
         self.precision = "float32"
-        self.not_compared: str | None = None if match else "the variant has other items"
+        self.not_compared: str | None = None if match else "the variant has different items"
         """Why its outputs were not. It follows "since"."""
         self.is_split_otherwise = False
         """The baseline's call takes in other layers, so their outputs are not the same thing."""
@@ -291,7 +291,7 @@ class PairedCall:
 
 
 DRAWS_OTHER_NUMBERS = (
-    "the model draws random numbers, and the arms split or order their items otherwise"
+    "the model draws random numbers, and the arms split or order their items differently"
 )
 
 

@@ -95,9 +95,9 @@ def judge_batch(judge: Judge, found: Findings, pool: Pool) -> None:
             judge.differ(Stage.BATCH, described.cause, described.place, described.size, kind, line)
         judge.ledger.items = judge.ledger.items or described.shown
         if not described.are_same_items and not all(judge.gather(_has_the_targets(given))):
-            found.no_loss = "the variant has other items, and keeps its own targets"
+            found.no_loss = "the variant has different items, and keeps its own targets"
     elif count == pool.size and any(own[3] for own in everyone):
-        judge.differ(Stage.BATCH, "The variant has other items.", kind="items", lines=line)
+        judge.differ(Stage.BATCH, "The variant has different items.", kind="items", lines=line)
     elif count == pool.size and not is_complete:
         who = "Its ranks are given the same items" if len(everyone) > 1 else "It repeats items"
         cause = f"The variant has only {len(used)} of the baseline's {count} items. {who}."
@@ -106,7 +106,7 @@ def judge_batch(judge: Judge, found: Findings, pool: Pool) -> None:
         judge.agree(Stage.BATCH, max(own[4] for own in everyone))
         _note_arrangement(judge, given, pool)
     if not is_complete:
-        found.go_no_further("the arms have other items")
+        found.go_no_further("the arms have different items")
 
 
 def _has_the_targets(calls: Sequence[PairedCall]) -> bool:

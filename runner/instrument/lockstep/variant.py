@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from runner.analysis.errors import counted
 from runner.analysis.numerics.steps import Stage
-from runner.analysis.report import step_wording as words
 from runner.cache.origins import package_versions
 from runner.cache.run_folder import pickled
 from runner.instrument.joining import our_modules
@@ -313,7 +313,7 @@ class Variant(StepWatcher):
         if own.script_ended != old.script_ended:
             sides = ("variant", "baseline") if own.script_ended else ("baseline", "variant")
             cause = (
-                f"The {sides[0]} ends after {words.counted(self.step - 1, 'step')}, and the "
+                f"The {sides[0]} ends after {counted(self.step - 1, 'step')}, and the "
                 f"{sides[1]} goes on."
             )
             judge.differ(Stage.BATCH, cause, kind="length")

@@ -126,7 +126,7 @@ class Look:
         if self.quantized and self.found.is_beyond_rounding and not faults:
             self._add(is_quantized=True, faults=tuple(self._roundings(self.quantized)), remark=None)
             if self.found.faults[1:]:
-                self._add(remark=f"The largest own error is that of {self.found.faults[1]}")
+                self._add(remark=f"The node that adds the most error is {self.found.faults[1]}")
 
     def _roundings(self, quantized: QuantizedGraph) -> Iterator[NodeFault]:
         """The first quantizer whose own error is beyond rounding, and the worst."""

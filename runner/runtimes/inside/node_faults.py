@@ -277,7 +277,7 @@ class NodeWalk:
         size = (
             f"is off by {percent(own.own_size)}" if math.isfinite(own.own_size) else "is not finite"
         )
-        cause = f"Fed the model's own values, it {size}{where}, against the model's {what}"
+        cause = f"Given the same input, it {size}{where} against PyTorch's {what}"
         cause += f" in {place}." if place and place != self.place(node, repair.partner) else "."
         if why := self._wrong_weight(node) or self._wrong_epsilon(node, repair.partner):
             return node, f"{cause} {why}"
@@ -327,7 +327,7 @@ class NodeWalk:
         known = self._model.epsilons.get(self.place(node, partner))
         if not known or any(math.isclose(own.f, eps, rel_tol=1e-3) for eps in known):
             return ""
-        return f"It has epsilon={own.f:.3g}, and the model {min(known):.3g}."
+        return f"It has epsilon={own.f:.3g}, and the PyTorch model has {min(known):.3g}."
 
     def _settings(self, node: Node) -> str:
         given: dict[str, Any] = {

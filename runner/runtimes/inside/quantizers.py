@@ -93,9 +93,9 @@ class QuantizedGraph:
             self._limits(one.quantize),
         )
         source = self._source.producer.get(one.quantize.inputs[0])
-        name = f"the output of {source.name}" if source else f"the input {one.quantize.inputs[0]}"
+        name = f"the output of {source.name}" if source else f"the input {one.quantize.inputs[0]!r}"
         step = "" if scale is None or scale.size > 1 else f", {scale.item():.3g},"
-        cause = f"The scale of {name}{step} changes it by {percent(error.overall)}."
+        cause = f"Quantizing {name} changes it by {percent(error.overall)}."
         if limits and limits[0] < min(_A_MASK, -100 * limits[1]):
             cause = f"A mask's {limits[0]:.2g} in {name} leaves no step for its other values."
         elif limits and error_of(value, value.clip(*limits)).overall > error.overall / 1.5:

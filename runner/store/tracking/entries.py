@@ -1,16 +1,16 @@
 """What MLflow is told about a run and about a trial."""
 
 import re
-import textwrap
 import time
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from urllib.parse import urlencode
 
 import runner
 from runner.analysis.numerics.difference import Difference
 from runner.analysis.numerics.steps import Ledger
-from runner.analysis.numerics.wording import headline
+from runner.analysis.report.charts import Charts
 from runner.cache.fingerprints import fingerprint
 from runner.cache.reads import Reads
 from runner.secrets import redact
@@ -35,6 +35,15 @@ class Entry:
     params: dict[str, str]
     metrics: list[tuple[str, float, int]] = field(default_factory=list)
     """Each with its name, value and step."""
+
+    def showing(self, pictures: Sequence[str], run_id: str) -> "Entry":
+        """With those artifacts of its run inside the description, after the answer."""
+        images = "".join(
+            f"![{path}](get-artifact?{urlencode({'path': path, 'run_uuid': run_id})})\n\n"
+            for path in pictures
+        )
+        text = re.sub(r"(?m)^(?=- |```|The command:)", images, self.tags[DESCRIPTION], count=1)
+        return replace(self, tags=self.tags | {DESCRIPTION: text[:_MAX_TEXT]})
 
 
 def run_entry(result: Result) -> Entry:
@@ -67,20 +76,26 @@ def run_entry(result: Result) -> Entry:
         tags=_texts(tags),
         params=_texts(config) | params,
         metrics=[(name, value, 0) for name, value in metrics.items()]
-        + [("loss", loss, step) for step, loss in result.curve],
+        + [("training loss" if "loss" in metrics else "loss", y, step) for step, y in result.curve]
+        + [("score during training", y, n) for n, y in enumerate(result.score_curve, 1)],
     )
 
 
-def diff_entry(title: str, command: str, found: Difference, ledger: Ledger, began: float) -> Entry:
+def diff_entry(
+    title: str, command: str, summary: str, found: Difference, ledger: Ledger, began: float
+) -> Entry:
     first = found.differences[0] if found.differences else None
-    text = "\n".join(f"    {line}" for line in textwrap.wrap(headline(found), 100))
     tags = {
         KIND: "diff",
         "seedtrial.format": str(FORMAT),
-        DESCRIPTION: text,
+        DESCRIPTION: summary,
         "class": found.kind.value,
+        "verdict": found.kind.value,
+        "kind": "diff",
     }
-    metrics = [("steps_compared", float(ledger.steps), 0)]
+    metrics = [("steps_compared", float(ledger.steps), 0)] if ledger.steps else []
+    errors = (_or_nan(layer.relative) for layer in found.layers)
+    metrics += [("relative error by layer", error, n) for n, error in enumerate(errors, 1)]
     if first:
         tags["stage"] = first.stage.value
         metrics.append(("first_differing_step", first.step, 0))
@@ -96,22 +111,27 @@ def diff_entry(title: str, command: str, found: Difference, ledger: Ledger, bega
     )
 
 
-def trial_entry(record: TrialRecord, summary: str) -> Entry:
+def trial_entry(record: TrialRecord, summary: str, charts: Sequence[Charts]) -> Entry:
     comparisons = record.comparisons
     counts = Counter(comparison.verdict for comparison in comparisons)
     verdicts = ", ".join(
         f"{n} {name}" if len(comparisons) > 1 else name for name, n in counts.items()
     )
     label = verdicts if record.state is State.FINISHED else record.state.value
-    metrics: dict[str, float | None] = {}
-    for number, comparison in enumerate(comparisons, 1):
-        prefix = _key(f"{number}_{comparison.task}_{comparison.variant}") + "/"
-        for name, value in _figures(comparison).items():
-            metrics[prefix + name if len(comparisons) > 1 else name] = value
+    metrics = []
+    for number, c in enumerate(comparisons, 1):
+        prefix = _key(f"{number}_{c.task}_{c.variant}") + "/" if len(comparisons) > 1 else ""
+        metrics += [(prefix + name, _or_nan(value), 0) for name, value in _figures(c).items()]
+        for name, points in charts[number - 1].items() if number <= len(charts) else ():
+            key = prefix + "/".join(map(_key, name.split("/")))
+            metrics += [(key, value, step) for step, value in points]
+    kind = re.match(r"python -m runner (evaluate|port) ", record.command)
     tags = {
         STATE: record.state.value,
         "seedtrial.format": str(FORMAT),
         "verdict": label,
+        "kind": kind[1] if kind else "trial",
+        "metric": ", ".join(dict.fromkeys(c.metric for c in comparisons)),
     }
     # Params cannot be changed, and a trial may be resumed under another margin.
     tags |= {"command": record.command} | {f"setting.{k}": v for k, v in record.settings.items()}
@@ -124,7 +144,7 @@ def trial_entry(record: TrialRecord, summary: str) -> Entry:
         ended=record.ended or record.started,
         tags=_texts(tags | {DESCRIPTION: summary, "mlflow.runName": name}),
         params={"planned_seeds": str(len(record.seeds))},
-        metrics=[(name, _or_nan(value), 0) for name, value in metrics.items()],
+        metrics=metrics,
     )
 
 
@@ -144,6 +164,13 @@ def reads_in(tags: Mapping[str, str]) -> dict[str, str]:
 def _figures(c: StoredComparison) -> dict[str, float | None]:
     low, high = c.interval or (None, None)
     figures = {"gap": c.gap, "pvalue": c.pvalue, "margin": c.margin, "seeds": c.seeds}
+    if c.pvalue is not None and c.pvalue_threshold is not None:
+        figures["pvalue_threshold"] = c.pvalue_threshold
+    if c.baseline_scores and c.variant_scores:
+        figures |= {
+            "baseline_score": c.baseline_scores.mean,
+            "variant_score": c.variant_scores.mean,
+        }
     if error := c.output_error:
         figures |= {f"output_error_{name}": value for name, value in vars(error).items()}
     if c.predictions_changed is not None:

@@ -2,19 +2,23 @@
 
 import itertools
 import tempfile
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from PIL import Image
 
 from runner.analysis.errors import InputError
 from runner.analysis.report.tables import as_csv
 from runner.cache.fingerprints import fingerprint
 from runner.secrets import redact
 from runner.store.files import StorageError
+from runner.store.outputs import main_pictures
 from runner.store.results import OUTPUT, Result, Results, trial_of
 from runner.store.tracking import client as store
+from runner.store.tracking import saved_view
 from runner.store.tracking.entries import KIND, LOGGED, RESULT, TRIAL, Entry, run_entry, trial_entry
 from runner.store.trials import State, TrialRecord, Trials
 
@@ -22,7 +26,7 @@ if TYPE_CHECKING:
     from mlflow.entities import Run
 
 _PARENT = "mlflow.parentRunId"
-_MAX_OUTPUT_BYTES = 20 << 20
+_MAX_OUTPUT_BYTES, _PICTURE_WIDTH = 20 << 20, 760
 _NO_ARTIFACTS = " without artifacts"
 
 
@@ -75,7 +79,6 @@ class MlflowLogger:
             with self._surviving_faults():
                 self.catch_up({trial_of(name) for name in record.used})
                 self._log_trial(record)
-                self._say("Dashboard: python -m runner ui")
         if self._store_failed:
             self._say("MLflow lacks part of this trial. The next trial, or ui, logs it.")
 
@@ -88,7 +91,8 @@ class MlflowLogger:
             for path in files:
                 if path.stat().st_size < _MAX_OUTPUT_BYTES:
                     self._upload(self._client.log_artifact, run.info.run_id, str(path))
-            self._write(run.info.run_id, replace(entry, tags={}))
+            pictures = [path for path in files if path.suffix == ".png"]
+            self._write(run.info.run_id, self._with_pictures(entry, pictures, run.info.run_id))
 
     def refuse(self, record: TrialRecord) -> None:
         """A refused trial is shown only if it had begun to be, and must not stay running."""
@@ -112,13 +116,15 @@ class MlflowLogger:
                     if mine:
                         self._close_damaged(trial)
 
-    def link(self, server: str) -> str:
-        """The latest trial's page, or the experiment's if it has none."""
-        page = f"{server.rstrip('/')}/#/experiments/{self._experiment}/runs"
-        query = f"tags.`{KIND}` = 'trial'"
-        if latest := self._client.search_runs([self._experiment], query, max_results=1):
-            page += f"/{latest[0].info.run_id}"
-        return f"{page}?workflowType=machine_learning"
+    def links(self, server: str) -> tuple[str, str]:
+        """The page of the latest answer, and the table of all of them."""
+        runs = page = f"{server.rstrip('/')}/#/experiments/{self._experiment}/runs"
+        for latest in self._client.search_runs(
+            [self._experiment], saved_view.ANSWERS, max_results=1
+        ):
+            page += f"/{latest.info.run_id}"
+        mode = "workflowType=machine_learning"
+        return f"{page}?{mode}", f"{runs}?{mode}&viewStateShareKey={saved_view.NAME}"
 
     def _open(self) -> None:
         for number in itertools.count(1):
@@ -142,6 +148,11 @@ class MlflowLogger:
                 "project has moved, log to a new experiment, with experiment=NAME."
             )
         self._experiment: str = experiment.experiment_id
+        if saved_view.TAG not in experiment.tags:
+            with suppress(Exception):  # a server may let a user log runs, and not edit this
+                self._client.set_experiment_tag(
+                    self._experiment, saved_view.TAG, saved_view.saved_view()
+                )
         self._parents: dict[str, str] = {}
         self._logged: dict[str, str | None] = {}
         self._deleted: set[str] = set()
@@ -195,7 +206,11 @@ class MlflowLogger:
         summary = "It ended without a verdict. Run its command again to resume it."
         if reported := bool(record.verdict) and (outputs / "summary.md").exists():
             summary = (outputs / "summary.md").read_text(encoding="utf-8")
-        self._write(parent, trial_entry(record, summary))
+        # A resumed trial is logged again, and MLflow would add its series to the earlier ones.
+        charts = self._trials.charts(record.id) if record.state is State.FINISHED else []
+        pictures = main_pictures(outputs) if reported else []
+        entry = trial_entry(record, summary, charts)
+        self._write(parent, self._with_pictures(entry, pictures, parent))
         rows = [
             (name, trial_of(name), self._runs_of(trial_of(name)).get(name, ("",))[0])
             for name in record.used
@@ -242,6 +257,15 @@ class MlflowLogger:
             self._write(run_id, entry)
             known[result.id] = run_id, True
 
+    def _with_pictures(self, entry: Entry, pictures: Sequence[Path], run_id: str) -> Entry:
+        """A description shows a picture at its own size, so it gets smaller copies."""
+        names = [f"overview/{path.name}" for path in pictures]
+        for path, name in zip(pictures, names, strict=True):
+            with Image.open(path) as picture:
+                picture.thumbnail((_PICTURE_WIDTH, picture.height), Image.Resampling.LANCZOS)
+                self._upload(self._client.log_image, run_id, picture, name)
+        return entry if self._artifacts_failed else entry.showing(names, run_id)
+
     def _upload_output(self, run_id: str, result_id: str) -> None:
         if (output := self._results.attachments(result_id) / OUTPUT).exists():
             with output.open("rb") as file:
@@ -249,7 +273,7 @@ class MlflowLogger:
                 text = file.read().decode(errors="replace")
             self._upload(self._client.log_text, run_id, text, OUTPUT)
 
-    def _upload(self, log: Callable[..., None], *arguments: str) -> None:
+    def _upload(self, log: Callable[..., None], *arguments: object) -> None:
         """Artifacts often live apart from the metrics, and their faults must not hold those up."""
         if self._artifacts_failed:
             return

@@ -32,6 +32,8 @@ class Observed(Stored):
     """The least hashes of the items that were evaluated, whatever their order."""
     diverged: str | None = None
     """How, in words."""
+    classes: int | None = None
+    """The width of the model's last output in eval mode, if that is a row for each item."""
     rewrite_may_score: bool = False
     is_evaluation: bool = False
     draws: str | None = None
@@ -75,6 +77,7 @@ class ProcessReport(Observed):
     notes: list[Note]
     initial_weights: str | None = None
     usage: Usage = Usage()
+    loss_curve: list[tuple[int, float]] = Field(default_factory=list)
     error: str | None
     """The last line of the exception that ended it."""
 

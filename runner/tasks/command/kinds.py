@@ -41,6 +41,7 @@ from runner.tasks.command.task import UsersTask
 from runner.tasks.interface import Needs, Preview, Run
 
 _RUN_DIR = "run"
+_SCRIPT = re.compile(r"([\w.-]+\.(?:py|sh))(?!\S)|(?<!\S)-m (?!torch\.distributed)([\w.]+)")
 _RANKS = re.compile(r"--(?:nproc[-_]per[-_]node|num[-_]processes)[= ](\w+)")
 
 
@@ -137,6 +138,11 @@ class CommandTask(ProgramTask):
     command: tuple[str, ...] = Field(min_length=1)
 
     @property
+    def title(self) -> str:
+        found = _SCRIPT.search(" ".join(self.command))
+        return os.path.basename(found[1] or found[2] if found else self.command[0])
+
+    @property
     def arguments(self) -> list[str]:
         return [*self.command, *shlex.split(self.variant_args)]
 
@@ -173,6 +179,10 @@ class ScriptTask(ProgramTask):
     args: ShellWords
 
     @property
+    def title(self) -> str:
+        return os.path.basename(self.path)
+
+    @property
     def arguments(self) -> list[str]:
         return [*shlex.split(self.args), *shlex.split(self.variant_args)]
 
@@ -201,6 +211,10 @@ class FunctionTask(UsersTask):
     description = "Your function of the seed: task.train=my.module.train"
 
     train: Text
+
+    @property
+    def title(self) -> str:
+        return self.train
 
     def start(self, run: Run, place: Callable[[str], str]) -> Outcome:
         self.watch_files(run, place)

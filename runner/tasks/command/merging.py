@@ -43,6 +43,7 @@ def merged(folder: RunFolder) -> Outcome:
         notes=list(
             dict.fromkeys([*(note for report in noting for note in report.notes), *on_runtimes])
         ),
+        curve=max((report.loss_curve for report in ran), key=len, default=[]),
         initial_weights=_together(report.initial_weights for report in ran[:1]),
         usage=Usage(
             processes=len(ran),
@@ -79,6 +80,7 @@ def _observed(reports: Sequence[ProcessReport], ran: Sequence[ProcessReport]) ->
         steps=max(one.steps for one in ran),
         items=sorted({item for one in ran if not one.error for item in one.items})[:ITEMS_KEPT],
         diverged=next((one.diverged for one in ran if one.diverged), None),
+        classes=next((one.classes for one in reversed(ran) if one.classes), None),
         rewrite_may_score=any(one.rewrite_may_score for one in ran),
         lines_run=(lines := {key: works for one in ran for key, works in one.lines_run.items()}),
         lines_skipped={

@@ -1,10 +1,13 @@
 """What the runs of a command or function show to be wrong with the trial itself."""
 
 from collections.abc import Iterator, Sequence
+from statistics import fmean
 
 from runner.analysis.coverage import Coverage
 from runner.analysis.errors import InputError, listed
+from runner.analysis.report import task_notes
 from runner.analysis.report.run_notes import worded
+from runner.analysis.statistics.direction import is_accuracy
 from runner.instrument.spec import ITEMS_KEPT, trains_its_model
 from runner.store.results import Result, Status
 from runner.tasks.command.details import Observed, observed
@@ -18,6 +21,7 @@ from runner.tasks.interface import (
 OPENING_SEEDS = 2
 _KERNEL_NOISE = 0.05
 """Gaps below this share of the seeds' own difference, between equal ops, are the kernels' noise."""
+_NEAR_CHANCE, _POINTS_TO_JUDGE, _SMALL_FALL = 1.1, 20, 0.02
 
 
 def evaluation_refusal(runs: PairedRuns, same_command: bool) -> InputError | None:
@@ -69,10 +73,10 @@ def refusal(runs: PairedRuns, fixed_seed: str, same_command: bool) -> InputError
 def _changes_nothing(runs: PairedRuns, how: str) -> InputError:
     baseline, variant = (arm.variant.name for arm in runs.arms)
     return InputError(
-        f"{variant} changes nothing: both arms ran the same code. It {how} as {baseline}, so "
-        "it would be reported as harmless. Check that the command acts on its arguments, "
-        "imports the changed files, and takes the changed path. To show that it changes nothing, "
-        "use seedtrial diff --require identical."
+        f"{variant} had no effect, so there is nothing to compare with {baseline}: both arms "
+        f"{how}. Check that the script uses its arguments, imports the changed files and takes the "
+        "changed path. If no effect is what you want to show, use seedtrial diff --require "
+        "identical."
     )
 
 
@@ -157,6 +161,24 @@ def warnings(runs: PairedRuns) -> Iterator[str]:
                 "No run changed its model's weights, so the verdict is about inference alone. For "
                 "a trained model, see seedtrial evaluate."
             )
+        else:
+            yield from filter(None, [_learnt_nothing(runs.baseline)])
+
+
+def _learnt_nothing(baseline: Sequence[Result]) -> str | None:
+    scores = [result.score for result in baseline if result.score is not None]
+    classes = observed(baseline[0]).classes or 0
+    if scores and classes > 1 and is_accuracy(baseline[0].metric):
+        share = fmean(scores) / (100 if max(scores) > 1 else 1)
+        if share < _NEAR_CHANCE / classes:
+            return task_notes.as_good_as_guessing(baseline[0].metric, fmean(scores), classes)
+    curves = [[loss for _, loss in r.curve] for r in baseline if len(r.curve) >= _POINTS_TO_JUDGE]
+    if curves:
+        first = fmean(curve[0] for curve in curves)
+        last = fmean(loss for curve in curves for loss in curve[-len(curve) // 4 :])
+        if last >= first - _SMALL_FALL * abs(first):
+            return task_notes.loss_did_not_fall(first, last)
+    return None
 
 
 def coverage(runs: PairedRuns) -> Coverage:
@@ -222,7 +244,7 @@ def _same_code(runs: PairedRuns, same_command: bool) -> str | None:
     if len(scores) >= OPENING_SEEDS and _kernels_are_noisy(runs):
         spread = max(old for old, _ in scores) - min(old for old, _ in scores)
         if all(abs(new - old) <= _KERNEL_NOISE * spread for old, new in scores):
-            return "ran the same ops and, but for its kernels' noise, got the same scores"
+            return "ran the same ops, and their scores differ only by non-deterministic kernels"
     return None
 
 
