@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import re
+import shlex
 import sqlite3
 import subprocess
 import sys
@@ -65,6 +66,7 @@ class Project:
         monkeypatch.setattr(worker, "ForkServer", servers)
         if "plots" not in extras:
             monkeypatch.setattr(files, "_pictures", lambda _: {})
+            monkeypatch.setattr("runner.analysis.report.plots.error", lambda _: None)
         if "mlflow" not in extras:
             for method in ("__init__", "begin", "add", "end", "refuse", "add_report"):
                 monkeypatch.setattr(MlflowLogger, method, lambda *_, **__: None)
@@ -128,6 +130,11 @@ class Project:
         )
         printed = self.python(*launcher, edited)
         return float(re.findall(rf"{name}\W+?(-?\d[\d.e-]*)", printed)[-1])
+
+    def next_step(self, ended, purpose):
+        """Runs the command that an answer offers for that purpose, as a shell would split it."""
+        [line] = re.findall(rf"\nNext, [^\n]*{purpose}.*:\n  seedtrial (.*)", ended.out)
+        return self.run(*shlex.split(line))
 
     def scores_of(self, variant):
         return [float(score) for (_, arm, _), score in self.scores().items() if arm == variant]

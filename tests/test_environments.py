@@ -55,7 +55,7 @@ def test_diff_and_evaluate(project, python):
 def test_blame_names_the_site(project, python):
     project.write("ops.py", test_blame.OPS), project.write("ev.py", test_blame.SCRIPT)
     ended = project.run("blame", *test_blame.PORT, "--", *python, "ev.py")
-    assert "At fault: 2.1" in ended.out, ended.err
+    assert "At fault: module 2.1" in ended.out, ended.err
 
 
 @pytest.mark.parametrize("python", ["OLDEST"], indirect=True)

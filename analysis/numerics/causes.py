@@ -190,7 +190,7 @@ def _beyond_the_output(case: Case) -> str:
     if wrong is not None and traces[wrong] > traces[1 - wrong]:
         return (
             f"{agree} the {name} differs {_size(case, name)}: the {SIDES[wrong]} detaches a value, "
-            "the gradient is cut off there."
+            "so the gradient is cut off."
         )
     if found := _relation(case, name):
         return f"{agree} the candidate's {name} is {found}."

@@ -82,14 +82,14 @@ def _mode_of(difference: StepDifference) -> str | None:
 
 
 def _agreeing_until(first: StepDifference, ledger: Ledger) -> str:
-    """The earlier steps if there are any, and otherwise the earlier stages of this one."""
     missed = {stage for (stage, _), (step, _) in ledger.skipped.items() if step <= first.step}
     stages = [s for s in _WORTH_SAYING if s.order < first.stage.order and ledger.compared[s]]
     nouns = [_NOUNS[stage] for stage in stages if stage not in missed]
     if not (nouns and first.step):
         return ""
-    before = " The steps before it agree." if first.step > 1 and not missed else ""
-    return before or f" Up to there, {_joined(nouns)} agree."
+    if first.step > 1 and not missed:
+        return f" All earlier steps agree, and so do this step's {_joined(nouns)}."
+    return f" Up to there, {_joined(nouns)} agree."
 
 
 def _scope(ledger: Ledger) -> str:

@@ -51,7 +51,7 @@ def checked_pairs(
         try:
             variant = _passed(planned.variant, new)
         except (InputError, ChildProcessError) as error:
-            errors[f"{planned.variant.variant.name} on {planned.variant.task.name}"] = error
+            errors[str(planned.variant)] = error
             continue
         if reason := _never_fired(baseline.preview):
             raise InputError(planned.baseline.explain(reason))

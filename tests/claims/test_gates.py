@@ -253,4 +253,4 @@ def test_items_of_a_script_that_never_turns_to_eval_mode(project):
         """
     project.write("train.py", script), project.write("conf/variant/b.yaml", "args: leak")
     project.trial("--config-dir=conf", "variant=b", "seed=0", "--", "python", "train.py")
-    assert "scored on other items (200 and 200" in project.comparison()["sentence"]
+    assert "scored on different items (200 and 200" in project.comparison()["sentence"]

@@ -74,7 +74,7 @@ def test_a_refused_variant_does_not_end_the_others(project):
         "good",
         "equivalent",
     )
-    assert sorted(project.verdict()["refused"]) == ["idle on command", "typo on command"]
+    assert sorted(project.verdict()["refused"]) == ["idle on ev.py", "typo on ev.py"]
     assert "require=not_worse is not met" in ended.out
     ended = project.run("diff", "--fixed-shapes", *variants, "--", "python", "ev.py")
     assert ended.status == 2 and "good against baseline" in ended.out and "never fires" in ended.err

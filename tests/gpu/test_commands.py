@@ -100,7 +100,7 @@ def test_blame_names_the_site(project, gpus):
         "with torch.no_grad():", "model = nn.DataParallel(model)\nwith torch.no_grad():"
     )
     ended = test_blame.blame(project, *test_blame.PORT, "task.gpus=all", script=script)
-    assert "At fault: 2.1 (torch.nn.LayerNorm -> ops.make_norm)" in ended.out
+    assert "At fault: module 2.1 (torch.nn.LayerNorm -> ops.make_norm)" in ended.out
 
 
 @pytest.mark.preload(*EXPORTERS)

@@ -37,7 +37,7 @@ def test_clipped_while_scaled(project):
     case(project, "clipped_while_scaled")
     one, found = first(project, "--extra-args", "--precision 16", *TRAIN)
     assert (one["step"], one["stage"], len(found["differences"])) == (1, "gradient", 1)
-    assert "1.53e-5 against 0.749" in one["cause"] and "1/65536" in one["cause"]
+    assert "1.53e-5 against the baseline's 0.749" in one["cause"] and "1/65536" in one["cause"]
 
 
 def test_loader(project, monkeypatch):
@@ -62,7 +62,10 @@ def test_scheduler_length(project):
     case(project, "scheduler_length")
     one, found = first(project, "--against-command", "python a.py", "--", "python", "b.py")
     assert (one["step"], one["stage"], len(found["differences"])) == (2, "update", 1)
-    assert "learning rate is 4.0e-4 against 4.447e-4" in one["cause"] and "beta1" in one["cause"]
+    assert (
+        "learning rate is 4.0e-4 against the baseline's 4.447e-4" in one["cause"]
+        and "beta1" in one["cause"]
+    )
     assert "batches, outputs, losses and gradients agree" in found["cause"]
 
 
@@ -71,7 +74,7 @@ def test_ignored_flag(project):
     settings = "task.metric=val_loss", "seed=range(6)", "margin=0.01", "require=equivalent"
     command = *TRAIN, "--seed", "{seed}", "--accumulate", "4"
     ended = project.trial("--extra-args", "--fast", *settings, *command, status=2)
-    ended.refused("changes nothing", "diff --require identical")
+    ended.refused("had no effect", "diff --require identical")
 
 
 def test_no_optimizer(project):

@@ -66,9 +66,12 @@ def test_accumulation_with_dropout_and_with_batchnorm(project):
     write(project)
     halves, more = compared(project, "halves", "halves more", base=["dropout"])
     assert is_harmless(halves) and "Dropout was off" in halves["text"].partition("\n")[0]
-    assert places(more)[0] == (1, "forward") and "0.2 against 0.1" in more["cause"]
+    assert places(more)[0] == (1, "forward") and "0.2 against the baseline's 0.1" in more["cause"]
     [norm] = compared(project, "halves", base=["bn"])
-    assert places(norm) == [(1, "forward")] and "other groups: 8 against 16" in norm["cause"]
+    assert (
+        places(norm) == [(1, "forward")]
+        and "other groups: 8 against the baseline's 16" in norm["cause"]
+    )
 
 
 def test_eval_mode_is_tried_where_the_steps_end_before_an_evaluation(project):

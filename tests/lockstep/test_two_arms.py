@@ -100,7 +100,7 @@ def test_the_report_and_the_packages(project):
     page = (project.folder / "out/report.html").read_text()
     assert page.count("<img") == 2 and "<b>" not in page and "&lt;b&gt;2" in page
     assert project.logged() == [
-        ("diff, different: new_command against baseline on command", "FINISHED")
+        ("diff, different: new_command against baseline on train.py", "FINISHED")
     ]
     project.write("mine/report.html", "precious")
     project.run("diff", "out=mine", "--extra-args=a", *TRAIN).refused("would be replaced")
@@ -114,7 +114,7 @@ def test_a_trial_gives_the_first_difference_and_checks_the_items(project):
     ended = project.trial("--against-command", "python old.py", SCORE, "seed=0,1", *TRAIN)
     assert "First difference: Step 1, batch" in ended.out and "plus 1" in ended.out
     assert project.comparison()["diff"]["differences"][0]["stage"] == "batch"
-    assert "other items" in project.comparison()["sentence"]
+    assert "different items" in project.comparison()["sentence"]
 
 
 @slow
@@ -123,9 +123,9 @@ def test_a_refactor_that_ran_is_equivalent_and_one_that_did_not_is_refused(proje
     git("init", "-q", "-b", "main"), git("add", "train.py"), git("commit", "-qm", "first")
     project.edit("train.py", "return 1", "return 2")
     trial = "--against=main", SCORE, "margin=0.01", "require=equivalent", *TRAIN
-    project.trial(*trial, status=2).refused("changes nothing")
+    project.trial(*trial, status=2).refused("had no effect")
     project.edit("train.py", "def unused", "if on('fast'):\n    x = x.half().float()\ndef unused")
-    project.trial(*trial, status=2).refused("changes nothing")
+    project.trial(*trial, status=2).refused("had no effect")
     project.edit("train.py", "rows", "indices")
     project.trial(*trial)
     assert "not seen to run (train.py:" in project.comparison()["sentence"]

@@ -60,7 +60,7 @@ def blame(project, *arguments, script=SCRIPT):
 
 def test_the_site_at_fault_is_named_and_the_written_variant_is_without_it(project):
     ended = blame(project, *PORT)
-    assert "At fault: 2.1 (torch.nn.LayerNorm -> ops.make_norm)" in ended.out
+    assert "At fault: module 2.1 (torch.nn.LayerNorm -> ops.make_norm)" in ended.out
     [line] = [line for line in ended.out.splitlines() if line.startswith("  seedtrial evaluate")]
     again = project.run("evaluate", "out=out", *shlex.split(line)[2:])
     assert again.status == 0, again.err

@@ -39,7 +39,7 @@ def test_branch_imports_main(case, project):
         project.write(f"{folder}/scripts/train.py", (CASES / "branch_imports_main.py").read_text())
     project.write("conf/variant/branch.yaml", "task: {path: wt/scripts/train.py}")
     settings = ("--config-dir", "conf", "variant=branch", "task=script")
-    project.trial(*settings, "task.path=scripts/train.py", status=None).refused("the same code")
+    project.trial(*settings, "task.path=scripts/train.py", status=None).refused("had no effect")
 
 
 def test_crash_lines(case, project):

@@ -247,7 +247,7 @@ def test_a_long_run_with_a_derived_seed_and_a_late_rewrite_is_not_refused(projec
         "train.py", "return self.b(h)", "return self.b(h if torch.is_grad_enabled() else h.sin())"
     )
     ended = trial(project, *SILU, "--swap", "torch.sin=torch.cos", *PYTHON, "{seed}")
-    assert "torch.sin -> torch.cos has not fired in" in ended.err
+    assert "torch.sin -> torch.cos was not called in" in ended.err
 
 
 @slow
@@ -406,7 +406,7 @@ def test_a_revision_whose_change_never_runs_is_refused_on_noisy_kernels(reposito
     repository.edit("train.py", "# after a step", noise)
     git("commit", "-qam", "noise")
     repository.edit("layers.py", "    return", "    if False:\n        return x\n    return")
-    trial(repository, "--against", "main", *PYTHON, seeds=9, status=None).refused("the same code")
+    trial(repository, "--against", "main", *PYTHON, seeds=9, status=None).refused("had no effect")
 
 
 @slow

@@ -11,7 +11,14 @@ pytestmark = [pytest.mark.slow, pytest.mark.extras("diff", "plots", "mlflow")]
 
 
 def test_from_the_printed_link_to_the_verdict_and_the_report(page, project):
-    project.trial("variant=chained_interp", "seed=range(5)", *QUICK)
+    assert project.run("diff", "variant=explicit_norm", "--fixed-shapes", *QUICK).status == 0
+    project.trial("variant=chained_interp", "seed=range(3,8)", *QUICK)
+    client = mlflow.MlflowClient()
+    [trial] = client.search_runs(["1"], "tags.kind = 'trial'")
+    by_seed = client.get_metric_history(trial.info.run_id, "miou by seed/variant")
+    assert {point.step: point.value for point in by_seed} == dict(
+        enumerate(project.scores_of("chained_interp"), 3)
+    )
     found, dashboard = project.comparison(), project.start("ui", "--port", "0")
     try:
         link = dashboard.stdout.readline().strip()
@@ -23,11 +30,25 @@ def test_from_the_printed_link_to_the_verdict_and_the_report(page, project):
         ).to_be_visible()
         expect(page.get_by_text(found["sentence"])).to_be_visible()
         expect(page.get_by_text("interval_low").first).to_be_visible()
+        page.get_by_text("Show more").click()
+        page.wait_for_function("document.querySelector('img[src*=evidence]').naturalWidth > 0")
+        page.get_by_role("tab", name="Model metrics").click()
+        for section in ("miou by seed", "median training loss"):
+            expect(page.get_by_text(section).first).to_be_visible()
         page.get_by_role("tab", name="Artifacts").click()
         page.get_by_text("report.html").first.click()
         report = page.frame_locator("iframe")
         expect(report.get_by_text(found["sentence"])).to_be_visible()
         assert report.locator("img").first.evaluate("image => image.naturalWidth") > 0
+
+        table = next(line for line in dashboard.stderr if "one table" in line).split()[-1]
+        page.goto(table)
+        expect(page.get_by_text("2 matching runs")).to_be_visible()
+        expect(page.locator(".ag-cell[col-id*=gap]").first).to_contain_text(
+            f"{found['gap']:.5f}"[:5]
+        )
+        page.get_by_text("explicit_norm against baseline on unet").click()
+        expect(page.get_by_text("agree on ordinary input").first).to_be_visible()
     finally:
         dashboard.send_signal(signal.SIGINT)
         finish(dashboard, 130)

@@ -85,4 +85,4 @@ def test_mps_is_hidden_and_refused(project):
         print('{"acc": %f}' % model(torch.ones(1)).item())
         """,
     )
-    project.trial(*SCRIPT, status=None).refused("mine on script, seed 0", "MPS")
+    project.trial(*SCRIPT, status=None).refused("mine on train.py, seed 0", "MPS")

@@ -102,7 +102,7 @@ def test_every_call_is_compared_and_the_worst_place_leads(folder):
         folder, INFERS, "--plot", "layers.png", *(f"--swap={swap}" for swap in swaps)
     ).json()
     places = {place["name"]: place for place in found["places"]}
-    assert list(places)[:2] == ["4", "(model)"] and found["cause"].startswith("At 4, ")
+    assert list(places)[:2] == ["4", "(model)"] and found["cause"].startswith("In module 4, ")
     assert "with dim=-1, where it was given 0" in places["(model)"]["cause"]
     assert [*found["equal_layers"], *(one["name"] for one in found["layers"])] == [
         *"01234",

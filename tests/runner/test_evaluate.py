@@ -41,7 +41,7 @@ def test_the_figures_and_the_verdict_from_top1(project):
     layers = {layer["name"]: layer["relative"] for layer in c["outputs"]["layers"]}
     assert layers["0"] == 0 < layers["1"]
     assert project.counts() == (2, 0)  # its initial weights and its loader's seed are no draws
-    assert "max_changed=0.01 is not met" in ended.out and "seedtrial blame" in ended.err
+    assert "max_changed=0.01 is not met" in ended.out and "seedtrial blame" in ended.out
     page = (project.folder / "out/report.html").read_text()
     headings = [
         page.index(f"<h3>{h}") for h in ("Changed pred", "Error by layer", "The items that")
@@ -305,7 +305,7 @@ def test_what_an_evaluation_refuses(project):
     set_up(project)
     evaluate(project, f"--swap={F}.silu=ops.relu", status=2).refused("never fires")
     project.write("conf/variant/idle.yaml", "args: --unused")
-    evaluate(project, "--config-dir=conf", "variant=idle", status=2).refused("changes nothing")
+    evaluate(project, "--config-dir=conf", "variant=idle", status=2).refused("had no effect")
     evaluate(project, FAR, command=(), status=2).refused("Name the trained model")
     for setting in ("task.items=top1", "max_changed=0.1"):
         project.run(FAR, setting, "--", "python", "ev.py").refused("seedtrial evaluate")

@@ -306,7 +306,7 @@ def test_a_trial_that_is_refused_late_is_not_left_running(project):
     )
     script = ("task=script", "task.path=train.py", "task.args={seed}")
     project.spawn(*MINE[:3], "seed=range(3)", *script, status=2).refused("different scores")
-    assert ("refused: mine on script", "FAILED") in project.logged()
+    assert ("refused: mine on train.py", "FAILED") in project.logged()
     assert "RUNNING" not in str(project.logged())
     project.run("compare", "--experiment", "seedtrial").refused("has no runs")
 

@@ -159,7 +159,7 @@ def test_failed_pairing_is_reported(project):
 @pytest.mark.slow
 def test_a_variant_of_args(project):
     project.write("conf/variant/mine.yaml", "args: --extra")
-    project.trial(*RUN, status=None).refused("changes nothing")
+    project.trial(*RUN, status=None).refused("had no effect")
     project.edit("train.py", "nn.GELU()", "nn.GELU() if options.extra is None else nn.ReLU()")
     project.trial(*RUN)
     assert project.comparison()["gap"]

@@ -113,7 +113,7 @@ def test_the_three_cases_are_told_apart_in_a_python_without_torch(project, tmp_p
     exported(model, inputs, "m.onnx")
     ended = compared(project, "evaluate", *gates, python=python, status=1)
     assert stages(project.comparison()) == ["forward"] and project.counts() == (1, 1)
-    assert "blame variant=onnxruntime variant.file=m.onnx -- python a.py" in ended.err
+    assert "blame variant=onnxruntime variant.file=m.onnx -- python a.py" in ended.out
 
     project.edit("b.py", "/ 255 - 0.5", "[:, ::-1] / 255")
     found = compared(project, "diff", "--json", python=python).json()
@@ -132,7 +132,7 @@ def test_the_three_cases_are_told_apart_in_a_python_without_torch(project, tmp_p
     exported(torch.nn.Sequential(model, torch.nn.Softmax(1)), inputs, "m.onnx")
     project.edit("b.py", ".argmax()", ".argmin()")
     ended = compared(project, "evaluate", "max_changed=0.02", python=python, status=1)
-    assert stages(project.comparison()) == ["forward", "evaluation"] and "blame" not in ended.err
+    assert stages(project.comparison()) == ["forward", "evaluation"] and "blame" not in ended.out
     assert "ends with a softmax" in ended.out and "same order" not in ended.out
 
 
@@ -160,7 +160,7 @@ def test_what_was_not_the_same_or_not_seen_passes_no_gate(project):
     assert compared(project, "diff", "--require=rounding").out.count("That is for all 100 items")
     project.edit("b.py", "x.astype", "x[:70].astype"), project.edit("b.py", "== y", "== y[:70]")
     compared(project, "evaluate", "margin=0.05", "require=not_worse", status=1)
-    assert "scored on other items" in project.comparison()["sentence"]
+    assert "scored on different items" in project.comparison()["sentence"]
     set_up(project)
     value = "onnxruntime.OrtValue.ortvalue_from_numpy(x)"
     project.edit(
@@ -194,7 +194,7 @@ def test_a_mask_that_keeps_the_padding_is_not_put_down_to_the_tokens_alone(proje
     project.write("b.py", f"from model import *\n{session}.run(None, {feeds})")
     printed = compared(project, "diff").out
     assert "on 16 of 80 items, first on item 64: in input_ids or attention_mask" in printed
-    assert "6 tokens that are not masked, against 4. On the baseline's inputs" in printed
+    assert "6 tokens that are not masked, and the baseline's 4. On the baseline's inputs" in printed
 
 
 IMAGES = np.random.default_rng(0).uniform(size=(6, 3, 8, 8))

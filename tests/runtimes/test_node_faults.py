@@ -39,14 +39,14 @@ FAULTS = {
     "weight": (CONV, weight(lambda x: x * 1.01), "blocks.1.conv", "differs by 1%"),
     "other weights": (CONV, weight(lambda x: -x[::-1]), "blocks.1.", "off by"),
     "one channel": (CONV, weight(one_entry, 2), "blocks.1.conv", "in channel 3"),
-    "activation": ("/blocks/blocks.2/act/Relu", op("Sigmoid"), "blocks.2.act", "model's relu"),
+    "activation": ("/blocks/blocks.2/act/Relu", op("Sigmoid"), "blocks.2.act", "PyTorch's relu"),
     "left out": (
         "/blocks/blocks.0/act/Relu",
         op("Identity"),
         "blocks.0.act",
         "leaves out the relu",
     ),
-    "residual": ("/blocks/blocks.1/Add", op("Sub"), "blocks.1", "model's add"),
+    "residual": ("/blocks/blocks.1/Add", op("Sub"), "blocks.1", "PyTorch's add"),
     "epsilon": (
         "/mixer/norm/LayerNormalization",
         attribute("epsilon", 0.1),
@@ -54,7 +54,7 @@ FAULTS = {
         "epsilon=0.1",
     ),
     "axis": ("/mixer/Softmax", attribute("axis", 2), "mixer", "axis=2"),
-    "erf": ("/mixer/act/Erf", op("Tanh"), "mixer.act", "model's gelu"),
+    "erf": ("/mixer/act/Erf", op("Tanh"), "mixer.act", "PyTorch's gelu"),
     "last": ("/head/Gemm", attribute("beta", 0.0), "head", "beta=0"),
     "epsilon in parts": ("/mixer/norm/Add", constant(0.1), "mixer.norm", "the constant 0.1"),
 }
@@ -152,7 +152,7 @@ def test_a_small_fault_is_told_from_the_rounding_of_its_own_node(tmp_path):
     assert [one.node for one in found.faults] == [node] and found.faults[0].error < 1e-4
     fault = "/mixer/norm/LayerNormalization", attribute("epsilon", 1.1e-5)
     [found] = planted(tmp_path / "m.onnx", fault)[0].faults
-    assert found.cause == "It has epsilon=1.1e-05, and the model 1e-05."
+    assert found.cause == "It has epsilon=1.1e-05, and the PyTorch model has 1e-05."
     found, [node] = planted(tmp_path / "m.onnx", ("/head/Gemm", attribute("alpha", 1.00005)))
     assert [one.node for one in found.faults] == [node] and not found.is_beyond_rounding
     # This rounds by far more, since its terms cancel.

@@ -86,7 +86,7 @@ def test_calibration_on_other_inputs_is_named(tmp_path):
     model, x = network()
     exported(model, x, source := tmp_path / "float.onnx")
     found = look(model, x, file=quantized(source, x / 10, "QDQ")).found
-    assert "Calibration gave the input x the range" in found.faults[0].cause
+    assert "Calibration gave the input 'x' the range" in found.faults[0].cause
 
 
 @pytest.mark.slow

@@ -30,7 +30,7 @@ CAUSES = {
     "rope_half_split": "it pairs the two halves",
     "sliding_window_dropped": "only from index 64 on along axis 2 (the positions)",
     "batchnorm_biased_running_var": "buffer running_var",
-    "batchnorm_detached_mean": "cut gradient",
+    "batchnorm_detached_mean": "gradient is cut off",
     "bilinear_chain": (
         "blur of the reference's: away from the border, by [0.25, 0, 0.25, 0, 0.25, 0, 0.25]"
     ),
@@ -38,7 +38,7 @@ CAUSES = {
     "clips_two_dropouts": "drawn in another order",
     "clips_wrong_reshape": "permuted across samples",
     "focus_vs_pixel_unshuffle": "channels (axis 1) permuted",
-    "gelu_tanh": "its approximate is left out in the reference and 'tanh'",
+    "gelu_tanh": "approximate is left out in the reference and 'tanh'",
     "groupnorm_unbiased_var": "constant factor",
     "layernorm_decomposed_fp16": "overflow",
     "layernorm_one_pass_var": "cancellation",

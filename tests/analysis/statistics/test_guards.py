@@ -34,7 +34,7 @@ def test_under_five_seeds_nothing_is_decided():
 
 def test_a_default_margin_needs_ten_seeds():
     old, new = close_arms(10)
-    withheld(compare(old[:9], new[:9]), "too rough a margin")
+    withheld(compare(old[:9], new[:9]), "equivalent needs 10 seeds")
     assert compare(old, new).verdict == "equivalent"
 
 
@@ -54,7 +54,7 @@ def test_tied_gaps_allow_for_steps_that_the_seeds_missed():
 
 
 def test_scores_that_are_all_equal_need_twenty_seeds():
-    withheld(compare([0.75] * 19, [0.75] * 19, margin=0.05), "Coarse scores")
+    withheld(compare([0.75] * 19, [0.75] * 19, margin=0.05), "Every run scored 0.75")
     assert compare([0.75] * 20, [0.75] * 20, margin=0.05).verdict == "equivalent"
 
 
@@ -68,7 +68,7 @@ def test_a_withheld_equivalent_is_not_worse():
     old, new = close_arms(9)
     found = compare(old, new - 0.002)
     assert found.beyond_noise
-    withheld(found, "too rough a margin")
+    withheld(found, "equivalent needs 10 seeds")
 
 
 def test_a_variant_that_wins_on_every_seed_is_better():
@@ -98,7 +98,7 @@ def test_one_run_of_each_gives_the_scores_and_the_way_to_an_answer():
     found = compare([0.9132], [0.9071])
     assert found.verdict == "inconclusive"
     assert all(figure in str(found) for figure in ("0.9132", "0.9071", "-0.0061"))
-    assert "cheapest way" in found.notes[0]
+    assert "cheapest answer" in found.notes[0]
 
 
 def test_a_margin_in_points_against_fractions_is_warned_of():

@@ -154,7 +154,7 @@ def test_diff_differentiates_through_a_dataclass():
 
     inputs = (Record(torch.randn(4), torch.randn(4)),)
     found = runner.diff(lambda given: Record(given.a * given.b, None), cut, inputs)
-    assert found.kind == "different" and "a cut gradient" in found.cause
+    assert found.kind == "different" and "gradient is cut off" in found.cause
 
 
 def test_recording_leaves_the_models_outputs_resizable(tmp_path):
