@@ -81,7 +81,7 @@ def main() -> None:
                 ["-c", f"import pandas; {reads}"],
                 ["-m", "runner", "compare", *files, *flags],
             )
-            times = repeats if "--items" in flags else 1  # the rest only have to finish
+            times = 1 if "--out" in flags else repeats  # a report only has to finish
             costs = [[run(command, folder) for command in commands] for _ in range(times)]
             theirs, ours = (statistics.median(pair[n][0] for pair in costs) for n in (0, 1))
             size = sum((folder / file).stat().st_size for file in files) / 1e6

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from ..numerics.difference import Difference
 from ..statistics.comparison import Comparison, Requirement
@@ -47,8 +48,7 @@ class Evidence:
     why_no_diff: str | None = None
 
 
-@dataclass(frozen=True)
-class ScoreRow:
+class ScoreRow(NamedTuple):
     task: str
     variant: str
     seed: str
@@ -56,10 +56,10 @@ class ScoreRow:
     score: float | None
     metric: str
     lower_is_better: bool
-    swept: Mapping[str, Any] = field(default_factory=dict)
+    swept: Mapping[str, Any] = MappingProxyType({})
     max_seeds: int | None = None
     """The seeds planned, in a trial that could stop early."""
-    metrics: Mapping[str, float] = field(default_factory=dict)
+    metrics: Mapping[str, float] = MappingProxyType({})
 
 
 @dataclass(frozen=True)

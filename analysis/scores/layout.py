@@ -1,9 +1,11 @@
 """From a table of runs to each arm's scores."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -24,8 +26,7 @@ _NO_RESULT = (
 )  # fmt: skip
 
 
-@dataclass(frozen=True)
-class Score:
+class Score(NamedTuple):  # there may be 400,000, and a frozen dataclass is slow to make
     place: str
     arm: str
     seed: str | None
@@ -164,6 +165,7 @@ def _describe(table: Table, roles: Roles) -> str:
     return f"Read {table.source}: {layout}{apart}."
 
 
+@functools.lru_cache(1 << 14)
 def _label(cell: str) -> str:
     """7, 07 and 7.0 are one seed."""
     whole, _, fraction = cell.removeprefix("'").replace(",", ".").partition(".")

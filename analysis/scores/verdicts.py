@@ -38,7 +38,7 @@ def findings_for(reading: Reading, question: Question, command: str) -> Findings
                 where = ", ".join(group.settings.values())
                 said[f"{name} has no scores at all for {where}."] = None
                 if variants or len(arms) == 1:  # its runs may all have died
-                    arms[name] = [replace(s, arm=name, value=None) for s in arms.get(baseline, [])]
+                    arms[name] = [s._replace(arm=name, value=None) for s in arms.get(baseline, [])]
     pairs = [
         (group, arms, name)
         for group, arms in grouped
@@ -67,7 +67,7 @@ def _arms(group: Group) -> Arms:
     spelt: dict[str, str] = {}
     for score in group.scores:
         name = spelt.setdefault(unicodedata.normalize("NFKC", score.arm).casefold(), score.arm)
-        arms.setdefault(name, []).append(score if name == score.arm else replace(score, arm=name))
+        arms.setdefault(name, []).append(score if name == score.arm else score._replace(arm=name))
     for name, scores in arms.items():
         others = [other for other in arms if len(arms[other]) >= MIN_SEEDS and other in name]
         if len(scores) == 1 and any(len(name) - len(other) < 2 for other in others):
@@ -190,10 +190,13 @@ def _shorter_arm(*arms: Sequence[Score]) -> Iterator[str]:
 
 def _hiding_unit(scores: Floats) -> float:
     """The unit of the last digit, if the scores vary too little for rounding to average out."""
-    finite = scores[np.isfinite(scores)].tolist()
-    digits = (Decimal(repr(score)).normalize().as_tuple().exponent for score in finite)
-    unit = 10.0 ** min((int(exponent) for exponent in digits), default=-300)
-    return min(unit, 1) if finite and np.std(finite) < min(unit, 1) / 2 else 0.0
+    finite, unit = scores[np.isfinite(scores)], 1.0
+    spread = np.std(finite) if len(finite) else math.inf
+    for score in finite.tolist():
+        unit = min(unit, 10.0 ** int(Decimal(repr(score)).normalize().as_tuple().exponent))
+        if spread >= unit / 2:
+            break
+    return unit if spread < unit / 2 else 0.0
 
 
 def _pairing(
@@ -254,10 +257,11 @@ def _rows(group: Group, arm: Sequence[Score], design: Design) -> Iterator[ScoreR
     swept = {
         key: value for key, value in group.settings.items() if bare(key) not in ("task", "metric")
     }
+    task = next((value for key, value in group.settings.items() if bare(key) == "task"), "")
     for number, score in enumerate(arm):
         finite = score.value is not None and math.isfinite(score.value)
         yield ScoreRow(
-            task=next((v for key, v in group.settings.items() if bare(key) == "task"), ""),
+            task=task,
             variant=score.arm,
             seed=score.seed or f"{score.arm} {number}",  # so that nothing pairs them by accident
             status="finished" if finite else "missing" if score.value is None else "diverged",
