@@ -6,15 +6,17 @@ import shutil
 
 import pytest
 
-from tests.project import QUICK, ROOT
+from tests.project import EXPORTERS, QUICK, ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+TUTORIAL = ROOT / "docs/tutorial.md"
+
+
 def blocks(language):
-    return [
-        b for page in PAGES for b in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
-    ]
+    texts = (page.read_text() for page in PAGES if page != TUTORIAL)
+    return [b for text in texts for b in re.findall(rf"```{language}\n(.*?)```", text, re.S)]
 
 
 COMMANDS = sorted(
@@ -37,7 +39,7 @@ def test_commands(project, command):
         shutil.copytree(ROOT / "examples/trained_model", ".", dirs_exist_ok=True)
         project.python("train.py")
     words = shlex.split(re.sub(r"range\(\d+\)", "range(2)", command))
-    built_in = "variant=" in command and "eval.py" not in command
+    built_in = "variant=" in command and " -- " not in command
     words += QUICK if built_in else ()
     # Two seeds meet no requirement.
     checks = "require=" in command or (words[0] == "ops" and "--target" in command)
@@ -46,6 +48,31 @@ def test_commands(project, command):
         assert ended.status == checks and ended.out, ended.err
     else:
         assert ": inconclusive" in project.trial(*words, status=checks).out
+
+
+def without_figures(text):
+    """Another CPU rounds differently."""
+    return re.sub(r"[-+]?\d*\.\d+", "#", " ".join(text.split()))
+
+
+@pytest.mark.slow
+@pytest.mark.extras("diff")
+@pytest.mark.preload(*EXPORTERS)
+def test_the_tutorial_prints_what_it_shows(project, monkeypatch):
+    shutil.copytree(ROOT / "examples", "examples")
+    steps = re.findall(r"```sh\n(.*?)```\s*(?:```text\n(.*?)```)?", TUTORIAL.read_text(), re.S)
+    assert sum(bool(shown) for _, shown in steps) == 6
+    for commands, shown in steps:
+        for program, *words in (shlex.split(line, comments=True) for line in commands.splitlines()):
+            if program == "cd":
+                monkeypatch.chdir(*words)
+            elif program == "python":
+                project.python(*words)
+            elif program == "seedtrial":
+                ended = project.run(*words)
+                assert ended.status == 0, ended.out + ended.err
+        for sentence in filter(None, re.split(r"(?<=\.)\s+", shown)):
+            assert without_figures(sentence) in without_figures(ended.out)
 
 
 @pytest.mark.parametrize("code", blocks("python"))

@@ -1,6 +1,7 @@
 """Every replacement of the catalogue does what its file says."""
 
 import itertools
+import re
 
 import pytest
 import torch
@@ -40,7 +41,8 @@ def test_every_entry_has_cases_and_no_known_bug_or_control_is_offered():
     offered = {r.replacement for entry in catalogue().values() for r in entry.rewrites}
     assert not [name for name in offered if "invstd" in name or "misordered" in name]
     manual = (ROOT / "docs/catalogue.md").read_text()
-    assert all(f"| `{name}` | {entry.kind} |" in manual for name, entry in catalogue().items())
+    for name, entry in catalogue().items():
+        assert re.search(rf"^\| {entry.kind} \|.*`{name}`", manual, re.M)
 
 
 @pytest.mark.filterwarnings("error:The rewrite")
