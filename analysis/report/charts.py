@@ -35,14 +35,13 @@ def _series(found: Evidence) -> Iterator[tuple[str, Curve]]:
         for title, curves in ("training loss", losses), (f"{metric} during training", numbered):
             if any(curves):
                 steps, values = at_shared_steps(curves)
-                yield f"median {title}/{name}", list(zip(steps, np.median(values, 0), strict=True))
+                yield (
+                    f"median {title}/{name}",
+                    list(zip(steps, np.nanmedian(values, 0), strict=True)),
+                )
 
 
-def at_shared_steps(curves: Sequence[Curve]) -> tuple[Floats, Floats]:
-    """The steps of the longest curve, and a row of values for each curve that has those steps.
-
-    That leaves out the runs that diverged or stopped on the way.
-    """
-    steps = [step for step, _ in max(curves, key=len)]
-    whole = np.array([curve for curve in curves if [step for step, _ in curve] == steps])
-    return whole[0, :, 0], whole[:, :, 1]
+def at_shared_steps(curves: Sequence[Curve]) -> tuple[list[int], Floats]:
+    """The steps of the run that went furthest, and a row for each run, with NaN for no value."""
+    steps = [step for step, _ in max(filter(None, curves), key=lambda curve: curve[-1][0])]
+    return steps, np.array([[own.get(step, np.nan) for step in steps] for own in map(dict, curves)])

@@ -205,7 +205,7 @@ def _curves(axes: Axes, found: Evidence) -> None:
     ):
         if any(curves):
             steps, losses = at_shared_steps(curves)
-            low, middle, high = np.percentile(losses, [10, 50, 90], axis=0)
+            low, middle, high = np.nanpercentile(losses, [10, 50, 90], axis=0)
             axes.fill_between(steps, low, high, color=colour, alpha=0.2, lw=0)
             axes.plot(steps, middle, color=colour, label=name, lw=1.2)
     axes.set(title="Training loss", xlabel="step", ylabel="loss (median; 80% of seeds shaded)")

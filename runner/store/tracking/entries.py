@@ -163,7 +163,8 @@ def reads_in(tags: Mapping[str, str]) -> dict[str, str]:
 
 def _figures(c: StoredComparison) -> dict[str, float | None]:
     low, high = c.interval or (None, None)
-    figures = {"gap": c.gap, "pvalue": c.pvalue, "margin": c.margin, "seeds": c.seeds}
+    figures = {"gap": c.gap, "interval_low": low, "interval_high": high, "margin": c.margin}
+    figures |= {"seeds": c.seeds, "pvalue": c.pvalue}
     if c.pvalue is not None and c.pvalue_threshold is not None:
         figures["pvalue_threshold"] = c.pvalue_threshold
     if c.baseline_scores and c.variant_scores:
@@ -175,7 +176,7 @@ def _figures(c: StoredComparison) -> dict[str, float | None]:
         figures |= {f"output_error_{name}": value for name, value in vars(error).items()}
     if c.predictions_changed is not None:
         figures["predictions_changed"] = c.predictions_changed
-    return figures | {"interval_low": low, "interval_high": high}
+    return figures
 
 
 def _or_nan(value: float | None) -> float:
