@@ -68,7 +68,7 @@ _BY_REASON = {
     "Report from a process that ends without its exit handlers": ["os:_exit"],
     "Report the error that ends a rank": ["sys:excepthook"],
     # Seeds
-    "Mix in the run's seed, and tell whether an evaluation is random": [
+    "Mix in the run's seed, and tell whether the code is seeded or an evaluation is random": [
         "random:seed",
         "numpy.random:seed",
         "torch:manual_seed torch.random:manual_seed",

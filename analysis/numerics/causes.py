@@ -96,8 +96,10 @@ def _plain(case: Case, name: str) -> str:
     if _place(case, name):
         return f"{text}."
     most = patterns.peak(distance(*case.best.values[name]), _given(case))
-    evenly = most or ("all over it" if case.best.values[name][0].numel() > 1 else "")
-    return ", ".join(filter(None, [text, evenly, "with no pattern found in it."]))
+    if most:
+        return f"{text}, {most}."
+    evenly = ", all over it" if case.best.values[name][0].numel() > 1 else ""
+    return f"{text}{evenly}, with no pattern found in it."
 
 
 def _precision(case: Case, name: str) -> str | None:

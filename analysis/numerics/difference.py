@@ -161,6 +161,8 @@ class Difference:
     """The baseline's and the variant's version of each loaded package in which they differ."""
     next_step: str | None = None
     """In place of the advice on a rewrite, where the arms differ by a runtime."""
+    metric: str | None = None
+    """The name of the score that both runs printed."""
     model_file: str | None = None
     """The ONNX file that a deployed script runs, if the difference lies in it."""
     picture: dict[str, Any] | None = dataclasses.field(default=None, repr=False)

@@ -49,7 +49,7 @@ class StepDifference:
     size: float | None
     """The relative error. None where there is no such figure, or it is not finite."""
     cause: str
-    """A sentence. Where it has two values, the variant's comes first."""
+    """A sentence."""
     line: str | None = None
     """Of the variant's script."""
     ranks: tuple[int, ...] = ()
@@ -117,6 +117,8 @@ class Ledger:
     """Each one's relative error, at the first difference in the outputs."""
     items: tuple[ShownItem, ShownItem] | None = None
     packages: dict[str, tuple[str, str]] = field(default_factory=dict)
+    seeds: tuple[int | None, int | None] | None = None
+    """What the baseline's script and the variant's had given to torch by their first step."""
     fired: dict[str, dict[str, int]] = field(default_factory=dict)
     run_notes: list[Note] = field(default_factory=list)
     start_again_with: str | None = None

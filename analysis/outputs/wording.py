@@ -6,7 +6,7 @@ from ..errors import counted, percent
 from .changes import ROUNDING, MovedItem, OutputChanges, OutputError
 
 _OTHER_OUTPUTS = 3
-AS_WELL = "It scores as well, but is not the same model"
+AS_WELL = "Its score is within the margin, but it is not the same model"
 
 
 def predictions(found: OutputChanges) -> str:

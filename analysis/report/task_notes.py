@@ -15,7 +15,7 @@ DETERMINISTIC = (
 )
 _SAYS_LITTLE = "Then the verdict says little about a model that works."
 _HOW_TO_PASS_THE_SEED = {
-    "command": "Pass the seed, as in --seed {seed}.",
+    "command": "Pass the seed, as in --seed {seed}, and check that the script uses it.",
     "script": "Pass the seed, as in task.args='--seed {seed}'.",
     "function": "Use the seed that it is given.",
 }

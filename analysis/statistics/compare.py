@@ -137,6 +137,9 @@ def with_outputs(c: Comparison, outputs: OutputChanges) -> Comparison:
     """A verdict on scores, together with how the outputs behind them differ."""
     if c.verdict is Verdict.EQUIVALENT and (caveat := wording.not_the_same(outputs)):
         c = replace(c, caveats=(*c.caveats, caveat))
+    if (inside := outputs.inside) and inside.faults and not inside.is_quantized:
+        fault = f"The file differs from the PyTorch model at the node {inside.faults[0].node}."
+        c = replace(c, caveats=(*c.caveats, fault))
     if count := outputs.unmatched:
         c = c.warned(
             f"{count} inputs were given to one arm only, so their outputs are not compared."

@@ -86,6 +86,7 @@ def _over_items(c: Comparison) -> Iterator[str]:
 
 
 def _over_seeds(c: Comparison, design: Design, scores: Floats) -> Iterator[str]:
+    is_too_rough = "rough_margin" in c.guards and c.verdict == "inconclusive"
     if "borrows_spread" in c.guards:
         yield (
             f"Few runs: the arm with only {c.seeds} is taken to vary as the other does. That can "
@@ -96,12 +97,12 @@ def _over_seeds(c: Comparison, design: Design, scores: Floats) -> Iterator[str]:
             f"Few seeds: a verdict needs {MIN_SEEDS} with finite scores. If you set margin, "
             f"{rule.MIN_SEEDS_LARGE_GAP} can show a gap that is far larger than it."
         )
-    elif "rough_margin" in c.guards and c.seeds < rule.MIN_SEEDS_DEFAULT_MARGIN:
+    elif is_too_rough and c.seeds < rule.MIN_SEEDS_DEFAULT_MARGIN:
         yield (
             f"Few seeds: equivalent needs {rule.MIN_SEEDS_DEFAULT_MARGIN} seeds, or {MIN_SEEDS} "
             "if you set margin."
         )
-    elif "rough_margin" in c.guards:
+    elif is_too_rough:
         yield (
             "The default margin is itself an estimate, and the interval comes too near it to be "
             "called equivalent. Set margin."
@@ -144,7 +145,8 @@ def _over_seeds(c: Comparison, design: Design, scores: Floats) -> Iterator[str]:
             else ""
         )
     skew = c.support.skew
-    if skew is not None and abs(skew) > max(1, 2 * math.sqrt(6 / c.seeds)):
+    is_clear = c.not_worse and c.interval and 4 * max(map(abs, c.interval)) < (c.margin or 0)
+    if skew is not None and not is_clear and abs(skew) > max(1, 2 * math.sqrt(6 / c.seeds)):
         yield (
             f"The gaps are strongly skewed ({skew:+.1f}): a few seeds differ far more than the "
             "rest. The verdict allows for that, but is a little less sure than its interval says."

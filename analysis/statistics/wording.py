@@ -118,6 +118,8 @@ def _finding(c: Comparison) -> str:
         f"{100 * c.confidence_level:.4g}% interval {span(c.interval)}, {count}"
     )
     opening = f"the gap is {'real' if c.beyond_noise else f'within {noise}'} ({figures})"
+    if not c.beyond_noise and low * high > 0:  # an exact test does not agree with the interval
+        opening = f"the gap may or may not be real ({figures})"
     side = "worse" if (c.gap < 0) != c.lower_is_better else "better"
     if c.margin is None:
         return f"{opening}: the variant scores {side}" if c.beyond_noise else opening

@@ -187,7 +187,9 @@ def _next_steps(
 
 
 def _effect(effect: float | None) -> str:
-    return f"{'breaks it' if effect is None else format(effect, '.2g'):>10}"
+    if effect is None:
+        return f"{'breaks it':>10}"
+    return f"{percent(effect) if effect < 1 else format(effect, ',.0%'):>10}"
 
 
 def _among(site: SiteEffect) -> str:

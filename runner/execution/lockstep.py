@@ -20,6 +20,7 @@ from runner.execution.deployed import compare_scripts
 from runner.execution.messages import Reply
 from runner.execution.requests import Request, in_folder, scratch_run
 from runner.execution.worker import FailedError, Worker
+from runner.inspection.around_the_steps import with_the_scores, with_the_seeds
 from runner.inspection.step_answer import answer_from
 from runner.instrument.lockstep.settings import LEDGER, ONLY_EVALUATES, USES_A_RUNTIME, Lockstep
 from runner.instrument.run_failures import Cause, Failure
@@ -83,6 +84,12 @@ class InLockstep(Request[Compared]):
         if not failure and (idle := never_fired(fired, list(map(word, ledger.run_notes)))):
             raise InputError(idle)
         difference = answer_from(ledger, dropout_off=settings.dropout_off, modes=self.modes)
+        if self.logs and not failure:
+            difference = with_the_scores(
+                difference, ledger, self.logs, self.variant.task.score_query
+            )
+            if not self.variant.task.shares_a_process_with(self.baseline.task):
+                difference = with_the_seeds(difference, ledger)
         yield Compared(difference, ledger, failure.message if failure else None)
 
     def _compare(

@@ -39,7 +39,7 @@ def runtime_blame(sample: Sample, question: BlameQuestion) -> Blame:
     )
     effects = (
         "An effect is what that node adds to the outputs' relative error, on the items that moved "
-        "most."
+        "most. So it can exceed the error over all items."
     )
     if inside.is_beyond_rounding or faults:
         said = [

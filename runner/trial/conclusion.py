@@ -178,8 +178,8 @@ def _retries(runs: PairedRuns, table: RunTable) -> Iterator[str]:
 def _reread(runs: PairedRuns) -> Iterator[str]:
     if runs.arms[0].needs.no_reuse and any(r.reread for r in runs.baseline + runs.variant):
         yield (
-            "Scores were read from the stored output of the trial before. If data that native "
-            "code reads has changed since, run this again with fresh=true."
+            "Scores were read from the stored output of the trial before. If your data has "
+            "changed since, run this again with fresh=true."
         )
 
 

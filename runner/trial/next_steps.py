@@ -121,7 +121,13 @@ def after_a_diff(plan: Plan, pair: ArmPair, found: Difference) -> list[NextStep]
     words = " ".join(line.users_command)
     if words and "{seed}" not in words and not line.has("task.override_seed="):
         trial = trial.adding("task.override_seed=true")  # or a seed in the code would hold
-    return [trial.as_next_step("to learn whether it changes the score by more than seed noise")]
+    purpose = "to learn whether it changes the score by more than seed noise"
+    if words and not line.has("task.metric=", "task.pattern="):
+        if found.metric:
+            trial = trial.adding(f"task.metric={found.metric}")
+        else:
+            purpose += " (add task.metric=NAME if the code prints several numbers)"
+    return [trial.as_next_step(purpose)]
 
 
 def _for_one_variant(plan: Plan, pair: ArmPair) -> CommandLine:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from runner.analysis.errors import InputError, listed
 from runner.cache.fingerprints import FileHashes
-from runner.cache.keys import BASELINE
+from runner.cache.keys import BASELINE, Identity
 from runner.cache.reads import ChangeDetector
 from runner.cache.written import written_since
 from runner.execution.requests import CheckedArm
@@ -105,7 +105,7 @@ class RunTable:
                         self.enter(result)
             reasons = Counter(why for seed, why in refused.items() if not self.get(checked, seed))
             if not fresh and not self.stored.ids(key):
-                if old := self.stored.nearest(checked.identity):
+                if (old := self.stored.nearest(checked.identity)) and _is_of_the_job(old, checked):
                     since = _changed(checked.identity.changes_since(old))
                     reasons[since] += 1
             for reason, _ in reasons.most_common(1):
@@ -236,6 +236,13 @@ class RunTable:
         if result.reads and not result.reads.complete and not checked.arm.needs.no_reuse:
             return "it read files that could not be tracked; add them to task.inputs"
         return checked.arm.needs.no_reuse
+
+
+def _is_of_the_job(old: Identity, checked: CheckedArm) -> bool:
+    """Whether the user might expect its runs to be reused: not those of another script or mode."""
+    own, title = checked.identity, checked.arm.task.title
+    has_the_script = any(title in text for text in (old.task, *old.config.values()))
+    return has_the_script and old.config.get("apply") == own.config.get("apply")
 
 
 def _changed(changes: Sequence[str]) -> str:

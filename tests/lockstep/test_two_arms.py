@@ -161,3 +161,16 @@ def test_compiling_stays_on_where_it_is_the_change(project):
     assert places(found)[0] == (1, "forward")
     ended = project.trial("--extra-args=compile", SCORE, "seed=0", *TRAIN)
     assert "task.compile=true" in ended.err and project.comparison()["gap"] != 0
+
+
+@slow
+def test_a_forgotten_seed_or_a_bug_in_the_scoring_does_not_pass_as_identical(project):
+    seeded = "torch.manual_seed(0) if on('seeded') else None"
+    write(project, before=seeded, after="print('accuracy:', 0.5 + 0.25 * on('bug'), 'lr:', 1)")
+    flags = ("--require", "identical")
+    [unseeded] = compared(project, "seeded", flags=flags, status=1)
+    assert "the baseline's own random numbers" in unseeded["unseen"][0]
+    bug, same = compared(project, "bug", "nothing", flags=flags, status=1)
+    assert bug["class"] == "different" and "0.75 against the baseline's 0.5" in bug["cause"]
+    assert "task.metric=accuracy" in bug["next_steps"][0]["command"]
+    assert same["class"] == "identical" and "Neither run calls" in same["provisos"][0]

@@ -62,6 +62,7 @@ class Baseline(StepWatcher):
         self._has_evaluated |= any(not (one.trained or one.training) for one in passes.calls)
         if passes.is_last and not self._has_evaluated:
             passes.calls += [again.record for again in in_eval_mode(self, self.live)]
+        passes.seed = self.script_seed
         passes.buffers = self.weights.changed(buffers_only=True)
         passes.frozen = frozenset(n for n, tensor in self.weights if not tensor.requires_grad)
         if self.step == 1 or passes.is_last:

@@ -95,7 +95,7 @@ def judge_batch(judge: Judge, found: Findings, pool: Pool) -> None:
             judge.differ(Stage.BATCH, described.cause, described.place, described.size, kind, line)
         judge.ledger.items = judge.ledger.items or described.shown
         if not described.are_same_items and not all(judge.gather(_has_the_targets(given))):
-            found.no_loss = "the variant has different items, and keeps its own targets"
+            found.no_loss = "the arms' items and targets differ"
     elif count == pool.size and any(own[3] for own in everyone):
         judge.differ(Stage.BATCH, "The variant has different items.", kind="items", lines=line)
     elif count == pool.size and not is_complete:

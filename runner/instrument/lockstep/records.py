@@ -93,6 +93,8 @@ class Passes:
     gradient_sample: dict[str, Tensor] = field(default_factory=dict)
     compile_calls: list[str] = field(default_factory=list)
     packages: dict[str, str] = field(default_factory=dict)
+    seed: int | None = None
+    """The last that the script has given to torch."""
     is_last: bool = False
     """No update follows: the script has ended, or the steps that were asked for have."""
     script_ended: bool = False

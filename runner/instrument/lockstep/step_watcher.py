@@ -73,6 +73,8 @@ class StepWatcher(Observer):
         self.live: list[LiveCall] = []
         """The step's calls that a backward pass has reached, or may yet."""
         self._begin_step()
+        self.script_seed: int | None = None
+        patch("torch:manual_seed", self._manual_seed)
         patch("torch.optim:Optimizer.__init__", self._new_optimizer)
         patch("torch.autograd:backward", self._backward)
         patch("torch.amp:GradScaler.scale", self._scale)
@@ -80,6 +82,11 @@ class StepWatcher(Observer):
         register_optimizer_step_pre_hook(self._before_update)
         if self.settings.dropout_off:
             turn_off_dropout(lambda chance: self._dropouts.append((chance, len(self._layers))))
+
+    def _manual_seed(self, native: Callable[..., torch.Generator], seed: Any) -> torch.Generator:
+        generator = native(seed)
+        self.script_seed = generator.initial_seed()
+        return generator
 
     # What each arm does
 

@@ -210,6 +210,7 @@ class Variant(StepWatcher):
             call.match = call.match if call.match and call.match.first.trained else None
         if own.compile_calls != old.compile_calls and not self.settings.compiles:
             judge.ledger.start_again_with = "compiles"
+        judge.ledger.seeds = judge.ledger.seeds or (old.seed, self.script_seed)
         if old.packages:
             versions = package_versions()
             judge.ledger.packages |= {

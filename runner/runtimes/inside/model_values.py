@@ -101,7 +101,10 @@ class ModelValues:
             self.weights.add(place, name, form)
 
     def _compute(self, op: Any, args: Any, kwargs: Any, within: str = "") -> Any:
-        name, given = op.overloadpacket.__name__.strip("_"), tensors_in((args, kwargs))
+        name, given = (
+            op.overloadpacket.__name__.strip("_").removeprefix("safe_"),
+            tensors_in((args, kwargs)),
+        )
         in_parts: list[Tensor] = []
         if self._whole and not within and name in _IN_PARTS and (parts := decomposition_of(op)):
             with suppress(Exception), dispatching(partial(self._compute, within=name)):
