@@ -86,7 +86,9 @@ def _conclude(
 
         outputs.write(options.out, render(findings), spare=read)
         say(f"Report: {options.out / 'report.html'}")
-    answer_next_steps(() if options.json else findings.next_steps)
+    answer_next_steps(
+        () if options.json else findings.next_steps, after_a_gate=options.max_changed is not None
+    )
     return Exit.DONE if findings.meets(options.require, options.max_changed) else Exit.NOT_MET
 
 

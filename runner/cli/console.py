@@ -49,9 +49,10 @@ def next_steps_text(steps: Iterable[NextStep]) -> str:
     return "".join(f"\n\nNext, {step.purpose}:\n  {program()} {step.arguments}" for step in steps)
 
 
-def answer_next_steps(steps: Iterable[NextStep]) -> None:
+def answer_next_steps(steps: Iterable[NextStep], *, after_a_gate: bool = False) -> None:
+    """A gate's outcome stays the last line of standard output, where scripts look for it."""
     if text := next_steps_text(steps):
-        answer(text[1:])
+        (say if after_a_gate else answer)(text[1:])
 
 
 def answer_json(value: Any) -> None:

@@ -16,27 +16,16 @@ from runner.inspection.questions import Blame, OpsReport
 def parse_with_command(parser: Parser, arguments: Sequence[str]) -> Namespace:
     """Adds the flags that name a change. `rest` has them, and the command, for `plan_for`."""
     add = parser.add_argument_group("the change").add_argument
-    add(
-        "--swap",
-        action="append",
-        default=[],
-        metavar="OLD=NEW",
-        help="replace a function or module",
-    )
-    for flag, metavar, text in (
-        ("--against", "REV", "the baseline is this git revision"),
-        ("--against-command", "CMD", "the baseline is this command"),
-        ("--extra-args", "ARGS", "the variant adds these arguments to the command"),
-    ):
-        several = (
-            {"action": "append", "default": []} if flag == "--extra-args" else dict[str, Any]()
-        )
-        add(
-            flag,
-            metavar=metavar,
-            help=text if parser.prog.endswith("diff") else SUPPRESS,
-            **several,
-        )
+
+    def for_diff(text: str) -> str:
+        """The other commands look at one program, and refuse these with the reason."""
+        return text if parser.prog.endswith("diff") else SUPPRESS
+
+    add("--swap", action="append", default=[], metavar="OLD=NEW", help="replace an op or module")
+    add("--against", metavar="REV", help=for_diff("the baseline is this git revision"))
+    add("--against-command", metavar="CMD", help=for_diff("the baseline is this command"))
+    text = for_diff("the variant adds these arguments to the command")
+    add("--extra-args", action="append", default=[], metavar="ARGS", help=text)
     add("--config-dir", metavar="DIR", help="a folder with your own variant files")
     parser.usage = "%(prog)s [options] [key=value ...] [-- YOUR COMMAND]"
     ours, command = split_command(arguments)

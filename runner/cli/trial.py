@@ -30,7 +30,7 @@ def main(arguments: Sequence[str], *, evaluates: bool = False) -> Exit:
         say(f"{reason} Starting again with it on. Next time, add task.compile=true.")
         others = [a for a in arguments if a != "task.compile=false"]
         return main(["task.compile=true", *others], evaluates=evaluates)
-    answer_next_steps(findings.next_steps)
+    answer_next_steps(findings.next_steps, after_a_gate=plan.line.has("require=", "max_changed="))
     return status
 
 

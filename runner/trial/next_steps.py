@@ -54,9 +54,8 @@ def _a_fuller_verdict(line: CommandLine, found: Evidence) -> Iterator[NextStep]:
         return
     added, purpose = [], "for a confidence interval"
     if outputs and c.is_of_one_set and is_accuracy(c.labels.metric) and not line.has("task.items="):
-        can_be_counted = found.design.precision * outputs.items <= 1 + 99 * (
-            c.baseline_scores.mean > 1
-        )
+        one_item = (100 if c.baseline_scores.mean > 1 else 1) / max(outputs.items, 1)
+        can_be_counted = found.design.precision <= one_item
         if outputs.is_one_class and outputs.share_changed is not None and can_be_counted:
             added.append("task.items=top1")
     if c.margin is None and c.verdict == "inconclusive":

@@ -132,7 +132,7 @@ def test_other_test_set(case):
     trial("task.metric=Acc@1", status=2).refused("several values", "task.in_line=last")
     trial("task.metric=Acc@1", "task.in_line=last", status=1)
     c = project.comparison()
-    assert c["verdict"] == "inconclusive" and "other items (400 and 256" in c["sentence"]
+    assert c["verdict"] == "inconclusive" and "different items (400 and 256" in c["sentence"]
     trial("task.metric=val_accuracy", "task.same_items=false", status=1)  # for its few seeds
     allowed = project.comparison()
     assert allowed["verdict"] == "better" and allowed["gap"] == pytest.approx(c["gap"])

@@ -46,7 +46,7 @@ def test_loader(project, monkeypatch):
     monkeypatch.chdir("repo")
     one, _ = first(project, "--against", "main", "--require", "identical", *TRAIN, status=1)
     assert (one["step"], one["stage"]) == (1, "batch")
-    assert "other items" in one["cause"] and "a single class" in one["cause"]
+    assert "different items" in one["cause"] and "a single class" in one["cause"]
 
 
 def test_ranks_not_averaged(project):
@@ -66,7 +66,7 @@ def test_scheduler_length(project):
         "learning rate is 4.0e-4 against the baseline's 4.447e-4" in one["cause"]
         and "beta1" in one["cause"]
     )
-    assert "batches, outputs, losses and gradients agree" in found["cause"]
+    assert "so do this step's batches, outputs, losses and gradients" in found["cause"]
 
 
 def test_ignored_flag(project):

@@ -41,7 +41,7 @@ def test_the_figures_and_the_verdict_from_top1(project):
     layers = {layer["name"]: layer["relative"] for layer in c["outputs"]["layers"]}
     assert layers["0"] == 0 < layers["1"]
     assert project.counts() == (2, 0)  # its initial weights and its loader's seed are no draws
-    assert "max_changed=0.01 is not met" in ended.out and "seedtrial blame" in ended.out
+    assert "max_changed=0.01 is not met" in ended.out and "seedtrial blame" in ended.err
     page = (project.folder / "out/report.html").read_text()
     headings = [
         page.index(f"<h3>{h}") for h in ("Changed pred", "Error by layer", "The items that")

@@ -273,8 +273,9 @@ def test_an_inexact_rewrite_that_costs_accuracy_leads_to_a_trial(project):
     ended = port(project, "unsupported: [gelu, erf, tanh, exp]", "margin=0.001")
     assert "gelu by gelu_sigmoid" in ended.out and project.comparison()["verdict"] == "worse"
     words = shlex.split(ended.out.splitlines()[-1])
-    assert words[:2] == ["seedtrial", "variant=out/variant.yaml"]
-    assert project.run("evaluate", "out=again", words[1], "--", "python", "ev.py").status == 0
+    variant = "variant=out/variant.yaml"
+    assert words[0] == "seedtrial" and words[-3:] == [variant, "--", "YOUR_TRAINING_COMMAND"]
+    assert project.run("evaluate", "out=again", variant, "--", "python", "ev.py").status == 0
     assert project.comparison("again")["gap"] == pytest.approx(project.comparison()["gap"], 1e-2)
 
 

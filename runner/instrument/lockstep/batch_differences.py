@@ -95,7 +95,7 @@ def _other_items(own: CallRecord, match: Match, theirs: Tensor, rows: Tensor) ->
         old, new = (len(targets.unique()) for targets in both)
         if 2 * new <= old or 2 * old <= new:
             held = "a single class" if new == 1 else f"{new} classes"
-            cause += f" Its targets hold {held}, and the baseline's {old}."
+            cause += f" Its targets hold {held}, and the baseline's hold {old}."
     return cause
 
 
