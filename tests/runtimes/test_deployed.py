@@ -113,7 +113,7 @@ def test_the_three_cases_are_told_apart_in_a_python_without_torch(project, tmp_p
     exported(model, inputs, "m.onnx")
     ended = compared(project, "evaluate", *gates, python=python, status=1)
     assert stages(project.comparison()) == ["forward"] and project.counts() == (1, 1)
-    assert "blame variant=onnxruntime variant.file=m.onnx -- python a.py" in ended.out
+    assert "blame variant=onnxruntime variant.file=m.onnx -- python a.py" in ended.err
 
     project.edit("b.py", "/ 255 - 0.5", "[:, ::-1] / 255")
     found = compared(project, "diff", "--json", python=python).json()
@@ -132,7 +132,7 @@ def test_the_three_cases_are_told_apart_in_a_python_without_torch(project, tmp_p
     exported(torch.nn.Sequential(model, torch.nn.Softmax(1)), inputs, "m.onnx")
     project.edit("b.py", ".argmax()", ".argmin()")
     ended = compared(project, "evaluate", "max_changed=0.02", python=python, status=1)
-    assert stages(project.comparison()) == ["forward", "evaluation"] and "blame" not in ended.out
+    assert stages(project.comparison()) == ["forward", "evaluation"] and "blame" not in ended.err
     assert "ends with a softmax" in ended.out and "same order" not in ended.out
 
 
