@@ -92,18 +92,24 @@ def read_scores(table: Table, columns: Columns) -> Reading:
 
     groups: dict[tuple[str, ...], Group] = {}
     rows = zip(
-        table.cells.to_numpy().tolist(), states, values.T.tolist(), table.places(), strict=True
+        table.cells.to_numpy().tolist(),
+        states.tolist(),
+        values.T.tolist(),
+        table.places(),
+        strict=True,
     )
     for row, state, numbers, place in rows:
-        key = tuple(unescaped(row[n]) for n in roles.by)
+        key = tuple(unescaped(row[n]) for n in roles.by) if roles.by else ()
         if key not in groups:
             groups[key] = _group(table, roles, row, metric)
         seed = None if roles.seed is None else _label(row[roles.seed])
         if seed == "" and state not in _NO_RESULT:
             raise InputError(f"{table.source}, {place}, has no seed. Fill it in.")
         counter = None if roles.counter is None else _label(row[roles.counter])
-        settings = tuple(_label(row[n]) for n in roles.settings)
-        moment = "".join(f"{table.header[n]} {_label(row[n])}" for n in roles.moments[:1] if row[n])
+        settings = tuple(_label(row[n]) for n in roles.settings) if roles.settings else ()
+        moment = ""
+        if roles.moments and row[when := roles.moments[0]]:
+            moment = f"{table.header[when]} {_label(row[when])}"
         for n, number in zip(roles.scored, numbers, strict=True):
             arm = unescaped(table.header[n] if roles.arm is None else row[roles.arm])
             value = number if row[n] and state not in _NO_RESULT else None

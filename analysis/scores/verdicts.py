@@ -64,13 +64,19 @@ def findings_for(reading: Reading, question: Question, command: str) -> Findings
 def _arms(group: Group) -> Arms:
     """Names that differ only in letter case are one arm."""
     arms: Arms = {}
-    spelt: dict[str, str] = {}
+    first: dict[str, str] = {}
+    spelt = {
+        arm: first.setdefault(unicodedata.normalize("NFKC", arm).casefold(), arm)
+        for arm in dict.fromkeys(score.arm for score in group.scores)
+    }
     for score in group.scores:
-        name = spelt.setdefault(unicodedata.normalize("NFKC", score.arm).casefold(), score.arm)
+        name = spelt[score.arm]
         arms.setdefault(name, []).append(score if name == score.arm else score._replace(arm=name))
     for name, scores in arms.items():
+        if len(scores) > 1:
+            continue
         others = [other for other in arms if len(arms[other]) >= MIN_SEEDS and other in name]
-        if len(scores) == 1 and any(len(name) - len(other) < 2 for other in others):
+        if any(len(name) - len(other) < 2 for other in others):
             raise InputError(f"Only {scores[0].place} has the arm {name!r}. Is it {others[0]!r}?")
     return arms
 

@@ -109,7 +109,7 @@ def _dispatch(arguments: list[str]) -> int:
     first = arguments[0] if arguments else ""
     if first in ("compare", "evaluate") or first not in _COMMANDS:
         # Collecting during large imports, and again at the exit, would take up to seconds.
-        gc.set_threshold(1_000_000)
+        gc.set_threshold(5_000_000 if first == "compare" else 1_000_000)
         atexit.register(gc.freeze)
     evaluates = first == "evaluate"
     if first in _COMMANDS and not evaluates:
