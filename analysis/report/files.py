@@ -56,8 +56,9 @@ def render_diff(
     """The report of `diff`. The ledger is empty unless two runs were compared in lockstep."""
     from . import plots, step_plots
 
-    drawn, layers = {"error": plots.error(found) if found.steps_compared is None else None}, None
-    if found.steps_compared is not None:
+    if found.steps_compared is None:
+        drawn, layers = {"error": plots.error(found)}, None
+    else:
         drawn = {"steps": step_plots.steps(ledger), "items": step_plots.items(ledger.items)}
         layers = plots.by_layer(found.layers)
     pictures = {name: picture for name, picture in drawn.items() if picture}

@@ -69,12 +69,12 @@ def main(arguments: Sequence[str]) -> Exit:
 def _conclude(
     findings: Findings, options: argparse.Namespace, read: list[Path], arguments: Sequence[str]
 ) -> Exit:
-    for c in findings.comparisons[:1]:
-        if c.margin is None and c.gap is not None and c.baseline_scores.mean is not None:
-            margin, purpose = example_margin(c.baseline_scores.mean)
-            again = redact(shlex.join(["compare", *arguments, "--margin", margin]))
-            is_open = c.verdict == "inconclusive"
-            findings = replace(findings, next_steps=[NextStep(purpose, again)] if is_open else [])
+    c = findings.comparisons[0]
+    lacks_a_margin = c.verdict == "inconclusive" and c.margin is None and c.gap is not None
+    if lacks_a_margin and c.baseline_scores.mean is not None:
+        margin, purpose = example_margin(c.baseline_scores.mean)
+        again = redact(shlex.join(["compare", *arguments, "--margin", margin]))
+        findings = replace(findings, next_steps=[NextStep(purpose, again)])
     for sentence in findings.reading:
         say(sentence)
     if options.json:

@@ -17,6 +17,7 @@ from runner.analysis.logs.reading import printed_score
 from runner.analysis.numerics.difference import Difference, Kind
 from runner.analysis.numerics.steps import Ledger, Stage, StepDifference
 from runner.analysis.report.step_wording import against
+from runner.store.files import end_of_text
 
 _BYTES_READ, _FAR_APART = 1 << 20, 0.05
 
@@ -72,12 +73,7 @@ def _scores(logs: Path, query: ScoreQuery) -> list[ReportedScore]:
     """The baseline's and the variant's, or none."""
     with suppress(InputError, OSError):
         return [
-            printed_score(_end_of(logs / f"{side}.log"), query) for side in ("baseline", "variant")
+            printed_score(end_of_text(logs / f"{side}.log", _BYTES_READ), query)
+            for side in ("baseline", "variant")
         ]
     return []
-
-
-def _end_of(path: Path) -> str:
-    with path.open("rb") as file:
-        file.seek(max(path.stat().st_size - _BYTES_READ, 0))
-        return file.read().decode(errors="replace")

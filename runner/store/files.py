@@ -72,3 +72,9 @@ def load(path: Path, kind: type[StoredT]) -> StoredT:
         f"{path} has format {document['format']}, and this seedtrial reads up to {FORMAT}. "
         "Upgrade it, or set results= to another folder."
     )
+
+
+def end_of_text(path: Path, most_bytes: int) -> str:
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - most_bytes, 0))
+        return file.read().decode(errors="replace")

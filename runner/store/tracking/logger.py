@@ -14,7 +14,7 @@ from runner.analysis.errors import InputError
 from runner.analysis.report.tables import as_csv
 from runner.cache.fingerprints import fingerprint
 from runner.secrets import redact
-from runner.store.files import StorageError
+from runner.store.files import StorageError, end_of_text
 from runner.store.outputs import main_pictures
 from runner.store.results import OUTPUT, Result, Results, trial_of
 from runner.store.tracking import client as store
@@ -268,9 +268,7 @@ class MlflowLogger:
 
     def _upload_output(self, run_id: str, result_id: str) -> None:
         if (output := self._results.attachments(result_id) / OUTPUT).exists():
-            with output.open("rb") as file:
-                file.seek(max(output.stat().st_size - _MAX_OUTPUT_BYTES, 0))
-                text = file.read().decode(errors="replace")
+            text = end_of_text(output, _MAX_OUTPUT_BYTES)
             self._upload(self._client.log_text, run_id, text, OUTPUT)
 
     def _upload(self, log: Callable[..., None], *arguments: object) -> None:
