@@ -109,7 +109,7 @@ def _in_a_task(options: argparse.Namespace, asked: DiffOptions, command: str) ->
         answer_json(worst | ({"variants": entries} if len(entries) > 1 else {}))
     else:
         answer("\n\n\n".join(texts))
-    status = _conclude(found, options)
+    status = _conclude(found, options, is_whole=not (refused or failed))
     for (pair, one), own in zip(answers, steps, strict=True):
         reports.write(pair, one, own)
     answer_next_steps(() if options.json else dict.fromkeys(chain(*steps)))
@@ -120,12 +120,14 @@ def _worst(found: Sequence[Difference]) -> Difference:
     return max(found, key=lambda one: one.kind.rank)
 
 
-def _conclude(found: Sequence[Difference], options: argparse.Namespace) -> Exit:
+def _conclude(
+    found: Sequence[Difference], options: argparse.Namespace, *, is_whole: bool = True
+) -> Exit:
     if options.plot:
         _plot(_worst(found), options.plot)
     if not options.require:
         return Exit.DONE
-    met = all(one.meets(options.require) for one in found)
+    met = is_whole and all(one.meets(options.require) for one in found)
     say(f"--require {options.require} is {'met' if met else 'not met'}.")
     return Exit.DONE if met else Exit.NOT_MET
 

@@ -26,15 +26,9 @@ from runner.tasks.interface import Arm
 from runner.telemetry import turn_off_telemetry
 
 _MARK = "diff.json"
-_FILES = (
-    _MARK,
-    "report.html",
-    "steps.png",
-    "items.png",
-    "error.png",
-    "baseline.log",
-    "variant.log",
-)
+_LOGS = ("baseline.log", "variant.log")
+_FILES = (_MARK, "report.html", "steps.png", "items.png", *_LOGS)
+"""Those of a report's folder."""
 
 
 class DiffReports:
@@ -76,7 +70,9 @@ class DiffReports:
                 write_whole(folder / name, content)
             if in_lockstep:
                 say(f"Report: {folder / 'report.html'}, beside each arm's log.")
-            self._log(entry, [folder / name for name in _FILES if (folder / name).exists()])
+            self._log(
+                entry, [folder / name for name in (*files, *_LOGS) if (folder / name).exists()]
+            )
 
     def _log(self, entry: Entry, files: list[Path]) -> None:
         settings = self._plan.settings

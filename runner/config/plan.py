@@ -62,7 +62,7 @@ class ArmPair:
 
     def skip(self, reason: str) -> "Skip":
         arm = self.variant
-        return Skip(arm.variant.name, arm.task.title, arm.explain(reason), self.optional)
+        return Skip(arm.variant.name, arm.task.name, arm.explain(reason), self.optional)
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class Plan:
 
 def refuse_skips(skips: Sequence[Skip], pairs: Sequence[ArmPair]) -> None:
     """A variant may be skipped on a task only as a whole, and only if another task has it."""
-    kept = {(pair.variant.variant.name, pair.variant.task.title) for pair in pairs}
+    kept = {(pair.variant.variant.name, pair.variant.task.name) for pair in pairs}
     names = {name for name, _ in kept}
     for skip in skips:
         elsewhere = skip.variant in names and (skip.variant, skip.task) not in kept

@@ -76,7 +76,10 @@ def test_a_refused_variant_does_not_end_the_others(project):
     )
     assert sorted(project.verdict()["refused"]) == ["idle on ev.py", "typo on ev.py"]
     assert "require=not_worse is not met" in ended.out
-    ended = project.run("diff", "--fixed-shapes", *variants, "--", "python", "ev.py")
+    ended = project.run(
+        "diff", "--fixed-shapes", "--require=edge", *variants, "--", "python", "ev.py"
+    )
+    assert "--require edge is not met" in ended.err
     assert ended.status == 2 and "good against baseline" in ended.out and "never fires" in ended.err
     project.trial("--config-dir=conf", "variant=idle,explicit_norm", "seed=0", *QUICK, status=2)
     assert project.comparison()["variant"] == "explicit_norm"

@@ -91,9 +91,11 @@ def test_the_report_and_the_packages(project):
     )
     for version in (1, 2):
         project.write(f"<b>{version}/scaling.py", f"__version__, FACTOR = '{version}.0', {version}")
+    own_file = project.write("out/error.png", "the user's")
     ended = project.run(
         "diff", "out=out", "--against-command", "python train.py '<b>1'", *TRAIN, "<b>2"
     )
+    assert own_file.read_text() == "the user's"
     assert "times 2" in ended.out and "scaling 2.0 against 1.0" in ended.out
     assert "chatter" not in ended.out + ended.err
     assert "chatter" in (project.folder / "out/variant.log").read_text()
